@@ -55,7 +55,7 @@ def run_publish(
     verb = "would tag" if args.dry_run else "already tagged" if done.previous == done.digest else "tagged"
     lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in sizes.items()]
     lines += [
-        f"evidence {', '.join(done.attached)}; {'signed' if signer else 'not signed'}",
+        f"evidence {', '.join(done.attached)} ({human_size(done.attached_bytes)}); {'signed' if signer else 'not signed'}",
         f"{verb} {done.target}",
         f"digest: {done.digest}",
     ]
@@ -65,5 +65,6 @@ def run_publish(
         "previous": done.previous,
         "dry_run": args.dry_run,
         "attached": done.attached,
+        "attached_bytes": done.attached_bytes,
     }
     return Outcome({**document, "bytes": {action: sum(each) for action, each in sizes.items()}}, lines)

@@ -62,6 +62,12 @@ def mount_source(image: Image, target: RegistryReference) -> str | None:
     return None
 
 
+def _may_be_mounted(image: Image, descriptor: Descriptor) -> bool:
+    """What we made, or hold in a layout, is not in the repository that the other layers come from."""
+    is_held = isinstance(image.store, LayoutStore) and image.store.holds(descriptor)
+    return not (is_held or descriptor.digest in image.own_blobs or descriptor == image.config_descriptor)
+
+
 class Pusher:
     def __init__(self, target: RegistryReference, context: Context, mount_from: str | None = None) -> None:
         if context.offline:
@@ -77,8 +83,9 @@ class Pusher:
         def decide(descriptor: Descriptor) -> Transfer:
             if self.has_blob(descriptor):
                 return Transfer(descriptor, "present")
-            is_ours = descriptor.digest in image.own_blobs or descriptor == image.config_descriptor
-            return Transfer(descriptor, "mount" if self._mount_from and not is_ours else "upload")
+            return Transfer(
+                descriptor, "mount" if self._mount_from and _may_be_mounted(image, descriptor) else "upload"
+            )
 
         with ThreadPoolExecutor(2 * PARALLEL_TRANSFERS) as pool:
             return list(pool.map(decide, dict.fromkeys([*image.layers, image.config_descriptor])))

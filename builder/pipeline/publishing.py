@@ -43,6 +43,7 @@ class Published:
     previous: str | None  # what the tag named before
     transfers: list[Transfer]
     attached: list[str] = field(default_factory=list)
+    attached_bytes: int = 0
 
 
 def tag_from(template: str, recorded: Recorded) -> str:
@@ -113,7 +114,12 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     ]
     attachments += [Attachment(REPORT_TYPE, f"{report.get('kind')}.json", readable_json(report)) for report in reports]
     result = Published(
-        target, image.digest, previous, pusher.plan(image), [attachment.name for attachment in attachments]
+        target,
+        image.digest,
+        previous,
+        pusher.plan(image),
+        [attachment.name for attachment in attachments],
+        sum(len(attachment.data) for attachment in attachments),
     )
     if options.dry_run:
         return result

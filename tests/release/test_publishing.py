@@ -108,6 +108,23 @@ def test_a_release_tag_needs_a_full_pass_for_this_digest_and_force_to_move(toy, 
     toy.run("promote", f"{name}-layer-only", code=1)
 
 
+@pytest.mark.parametrize("origin", ["base in this registry", "base in a layout", "whole layout", "pushed image"])
+def test_a_dry_run_gives_the_bytes_of_the_real_run(toy, registry, context, origin):
+    if origin != "base in a layout":
+        toy.set(base={"image": registry.upload(toy.base, "base:1")})
+    pushed = f"{registry.host}/elsewhere:1"
+    built = toy.build(*{"whole layout": ["--out", "whole"], "pushed image": ["--push", pushed]}.get(origin, []))
+    command = ["publish", f"{registry.host}/image", "--candidate", "--json"]
+    command += ["--image", pushed] if origin == "pushed image" else []
+    planned, done = toy.run(*command, "--dry-run").json, toy.run(*command).json
+    assert planned == {**done, "dry_run": True}
+    if origin == "base in this registry":
+        assert planned["bytes"]["upload"] == built.manifest["layers"][-1]["size"] + built.manifest["config"]["size"]
+    store = RegistryStore(parse_reference(done["ref"]), context)
+    manifests = [json.loads(store.fetch_manifest(each.digest)) for each in attached_evidence(store, built.digest)]
+    assert planned["attached_bytes"] == sum(manifest["layers"][0]["size"] for manifest in manifests)
+
+
 def test_the_sbom_and_provenance_are_valid(toy, registry, context):
     digest = toy.build().digest
     name = toy.run("publish", f"{registry.host}/image", "--candidate", "--json").json["ref"]
