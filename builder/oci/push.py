@@ -1,7 +1,6 @@
 """Sending an image to a registry: only what it lacks, and the tag last."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urljoin
@@ -17,9 +16,11 @@ from builder.oci.transport import Transport
 from builder.support import http
 from builder.support.context import Context
 from builder.support.files import MB
+from builder.support.parallel import in_parallel
 from builder.support.streams import counted
 
 PARALLEL_TRANSFERS = 4
+PARALLEL_REQUESTS = 8  # of those that carry little or nothing
 _SMALL_BLOB = 4 * MB
 _UPLOAD_FAULTS = http.RETRIED_STATUSES | {400, 401, 404, 416}
 
@@ -87,8 +88,7 @@ class Pusher:
                 descriptor, "mount" if self._mount_from and _may_be_mounted(image, descriptor) else "upload"
             )
 
-        with ThreadPoolExecutor(2 * PARALLEL_TRANSFERS) as pool:
-            return list(pool.map(decide, dict.fromkeys([*image.layers, image.config_descriptor])))
+        return in_parallel(decide, dict.fromkeys([*image.layers, image.config_descriptor]), PARALLEL_REQUESTS)
 
     def send_blobs(self, image: Image, plan: list[Transfer]) -> list[Transfer]:
         """Carry out a plan and return what really happened: a registry may decline a mount."""
@@ -102,11 +102,7 @@ class Pusher:
                 done = self.send_blob(blob, lambda: counted(image.read_blob(blob), advance), step.action == "mount")
                 return Transfer(blob, done)
 
-            pool = ThreadPoolExecutor(PARALLEL_TRANSFERS)
-            try:
-                return list(pool.map(carry_out, plan))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+            return in_parallel(carry_out, plan, PARALLEL_TRANSFERS)
 
     def has_blob(self, descriptor: Descriptor) -> bool:
         response = self.transport.request("HEAD", self.transport.url(f"blobs/{descriptor.digest}"))

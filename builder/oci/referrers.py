@@ -6,12 +6,14 @@ from typing import Any
 
 from builder.oci.layout import index_entries, index_for
 from builder.oci.model import OCI, OCI_INDEX, Descriptor
-from builder.oci.push import Pusher
+from builder.oci.push import PARALLEL_REQUESTS, Pusher
 from builder.oci.transport import Transport
 from builder.support.files import canonical_json
+from builder.support.parallel import in_parallel
 
 EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
 _EMPTY = Descriptor.of(EMPTY_TYPE, b"{}")
+_BLOB_TYPE = "application/octet-stream"
 _MOST_PAGES = 100
 
 
@@ -52,18 +54,20 @@ def list_referrers(transport: Transport, digest: str) -> tuple[list[dict[str, An
 def attach(pusher: Pusher, subject: Descriptor, attachments: list[Attachment]) -> list[str]:
     """Attach what is not there yet. Returns the digest of each attachment's manifest."""
     listed, has_api = list_referrers(pusher.transport, subject.digest)
-    digests, added = [], []
-    for attachment in attachments:
-        manifest = attachment.manifest(subject)
-        descriptor = Descriptor.of(OCI.manifest, manifest)
-        digests.append(descriptor.digest)
-        if any(entry.get("digest") == descriptor.digest for entry in listed):
-            continue
-        for data in (b"{}", attachment.data):
-            if not pusher.has_blob(blob := Descriptor.of(attachment.artifact_type, data)):
-                pusher.send_blob(blob, partial(iter, [data]))
-        pusher.put_manifest(manifest, OCI.manifest, descriptor.digest)
-        added.append({**descriptor.to_json(), "artifactType": attachment.artifact_type})
-    if added and not has_api:
+    described = {each: Descriptor.of(OCI.manifest, each.manifest(subject)) for each in attachments}
+    lacking = [each for each in described if all(entry.get("digest") != described[each].digest for entry in listed)]
+
+    def send_data(data: bytes) -> None:
+        if not pusher.has_blob(blob := Descriptor.of(_BLOB_TYPE, data)):
+            pusher.send_blob(blob, partial(iter, [data]))
+
+    def send_manifest(attachment: Attachment) -> None:
+        pusher.put_manifest(attachment.manifest(subject), OCI.manifest, described[attachment].digest)
+
+    # The documents are small, so their time is all in round trips.
+    in_parallel(send_data, dict.fromkeys(data for each in lacking for data in (b"{}", each.data)), PARALLEL_REQUESTS)
+    in_parallel(send_manifest, lacking, PARALLEL_REQUESTS)
+    if lacking and not has_api:
+        added = [{**described[each].to_json(), "artifactType": each.artifact_type} for each in lacking]
         pusher.put_manifest(index_for([*listed, *added]), OCI_INDEX, fallback_tag(subject.digest))
-    return digests
+    return [described[attachment].digest for attachment in attachments]

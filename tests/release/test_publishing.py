@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -220,6 +221,23 @@ def test_evidence_is_found_through_the_referrers_api_however_it_is_listed(toy, r
         results = checks(toy, f"{host}/image:1")
     assert results["evidence"] == results["smoke"] == "pass"
     assert requests.get(f"http://{registry.host}/v2/image/tags/list").json()["tags"] == ["1"]
+
+
+def test_documents_are_attached_side_by_side_and_each_blob_is_sent_once(toy, registry, context):
+    image = open_image(parse_reference(toy.build("--push", f"{registry.host}/image:1").report["pushed"]), context)
+    attachments = [Attachment(REPORT_TYPE, f"{n}.json", b'{"n": %d}' % (n % 4)) for n in range(5)]
+    meetings, sent = {"blobs": threading.Barrier(5), "manifests": threading.Barrier(5)}, []
+
+    def hold_until_all_have_come(request):
+        if request.command == "PUT" and "/manifests/sha256-" not in request.path:
+            sent.append(kind := request.path.split("/")[3])
+            meetings[kind].wait(20)
+
+    with faulty_proxy(registry.host, hold_until_all_have_come) as host:
+        digests = attach(Pusher(parse_reference(f"{host}/image:1"), context), image.descriptor, attachments)
+    assert sent == ["blobs"] * 5 + ["manifests"] * 5  # four different documents, and the empty config
+    found = attached_evidence(RegistryStore(parse_reference(f"{registry.host}/image"), context), image.digest)
+    assert [(each.digest, each.document["n"]) for each in found] == list(zip(digests, [0, 1, 2, 3, 0], strict=True))
 
 
 def test_a_registrys_policy_is_named_and_not_retried(toy):
