@@ -1,6 +1,7 @@
 """Parsing the command line, and turning outcomes and errors into output and exit codes."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import json
@@ -54,7 +55,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     chosen = arguments[0] if arguments else "--help"
     if chosen not in COMMANDS and not chosen.startswith("-"):
         raise BadInput(f"there is no command {chosen!r}", hint=did_you_mean(chosen, COMMANDS))
-    for name, summary in COMMANDS.items():
+    for name, summary in ({chosen: COMMANDS[chosen]} if chosen in COMMANDS else COMMANDS).items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
             importlib.import_module(f"builder.cli.commands.{name}").configure(command)
@@ -72,6 +73,8 @@ def _failure(error: DayzeroError) -> Outcome:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(100_000)  # the default spends much of a run rescanning tables and syntax trees
+    if argv is None:
+        atexit.register(gc.freeze)  # or Python searches every module for garbage on its way out
     for name in (signal.SIGTERM, signal.SIGHUP):  # clean up as for Ctrl-C
         if signal.getsignal(name) == signal.SIG_DFL:
             signal.signal(name, signal.default_int_handler)

@@ -1,6 +1,5 @@
 """The columns of a tuned table, and the one spelling of each value."""
 
-import difflib
 import math
 import re
 from collections.abc import Callable
@@ -100,6 +99,8 @@ def _named(known: tuple[str, ...], *, open_ended: bool) -> Reader:
     def read(text: str, decimal_comma: bool) -> str:
         if text.lower() in by_folded:
             return by_folded[text.lower()]
+        import difflib
+
         nearest = difflib.get_close_matches(f"{prefix}.{text.rpartition('.')[2]}".lower(), by_folded, 1, 0.94)
         if open_ended and not nearest and re.fullmatch(rf"{prefix}\.\w+", text):
             return text  # later aiters add members

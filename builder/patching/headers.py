@@ -6,14 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from email.errors import HeaderParseError
 from pathlib import Path
-
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from typing import TYPE_CHECKING
 
 from builder.errors import BadInput
 from builder.patching.model import Commit, FileChange, Patch
 from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.support.files import decode_text
 from builder.support.suggest import did_you_mean
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 PATCH_FORMAT = 1
 # Where the words end: git's line above the diffstat, or what diff and quilt put above a file.
@@ -48,17 +50,24 @@ def trailer(patch: Patch, name: str) -> str | None:
     return found[1] if found else None
 
 
-def read_limits(patch: Patch) -> Patch:
-    if (version := trailer(patch, "Dayzero-Format")) not in (None, str(PATCH_FORMAT)):
-        raise BadInput(f"{patch.path} has format {version}; this dayzero reads {PATCH_FORMAT}", hint="upgrade dayzero")
-    versions = trailer(patch, "Applies-To")
+def _version_range(patch: Patch) -> "SpecifierSet | None":
+    if not (versions := trailer(patch, "Applies-To")):
+        return None
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
     try:
-        specifiers = SpecifierSet(versions, prereleases=True) if versions else None
+        return SpecifierSet(versions, prereleases=True)
     except InvalidSpecifier as error:
         raise BadInput(
             f"{patch.path}: Applies-To is {versions!r}, which is not a version range",
             hint="write it like: Applies-To: >=0.5.14,<0.5.16",
         ) from error
+
+
+def read_limits(patch: Patch) -> Patch:
+    if (version := trailer(patch, "Dayzero-Format")) not in (None, str(PATCH_FORMAT)):
+        raise BadInput(f"{patch.path} has format {version}; this dayzero reads {PATCH_FORMAT}", hint="upgrade dayzero")
+    specifiers = _version_range(patch)
     gpus = tuple((trailer(patch, "GPUs") or "").lower().replace(",", " ").split())
     for gpu in gpus:
         if gpu not in COMPUTE_UNITS:

@@ -1,6 +1,5 @@
 """Applying hunks to one file: every context line must match, and the place must be certain."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -76,6 +75,8 @@ def _explain(lines: list[bytes], hunk: Hunk, number: int, expected: int, places:
     if places:
         where = ", ".join(str(place + 1) for place in places[:10])
         return HunkMismatch(f"{name} is not at its line, and fits at several others: {where}")
+    import difflib
+
     match = difflib.SequenceMatcher(None, hunk.old, lines).find_longest_match()
     start = max(match.b - match.a if match.size > 1 else expected, 0)
     found = lines[start : start + len(hunk.old)]

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from packaging.specifiers import SpecifierSet
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Patch:
     commits: tuple[Commit, ...]
     had_crlf: bool = False
     strip: int | None = None  # -pN from a quilt series
-    versions: SpecifierSet | None = None
+    versions: "SpecifierSet | None" = None
     gpus: tuple[str, ...] = ()
     proof_name: str | None = None
 

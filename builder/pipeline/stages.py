@@ -9,7 +9,6 @@ from builder.patching.applying import PatchedTree, apply_series
 from builder.patching.reach import reach_of
 from builder.patching.series import load_series
 from builder.pipeline.results import Build, Missing
-from builder.proofs.runner import Prover
 from builder.recipe.lock import LockedSource
 from builder.sources.inputs import Inputs
 from builder.sources.remotes import resolve_ref
@@ -70,8 +69,14 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
 
 def run_proofs(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build, wanted: bool) -> None:
     """Run the proofs that this machine is ready for. One that fails with its patch fails the build."""
+    if not wanted:
+        build.facts["proofs"] = []
+        build.add("proofs", "not-run", "left out by --no-proofs")
+        return
+    from builder.proofs.runner import Prover
+
     prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, inputs.context, set_up=False)
-    proofs = [proof for tree in patched.values() for proof in prover.prove(tree)] if wanted else []
+    proofs = [proof for tree in patched.values() for proof in prover.prove(tree)]
     if failed := [f"{proof.patch}: {proof.after.evidence}" for proof in proofs if proof.after.verdict == "fail"]:
         raise CheckFailed(
             "a fault is still there with the patches applied", details=failed, hint="mend the patch, or its proof"
@@ -79,9 +84,7 @@ def run_proofs(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build,
     build.facts["proofs"] = [proof.to_json() for proof in proofs]
     notes = [f"{proof.patch}: {proof.in_words()}" for proof in proofs]
     shown = sum((proof.before.verdict, proof.after.verdict) == ("fail", "pass") for proof in proofs)
-    if not wanted:
-        build.add("proofs", "not-run", "left out by --no-proofs")
-    elif proofs:
+    if proofs:
         build.add(
             "proofs",
             "ok" if shown == len(proofs) else "warning",

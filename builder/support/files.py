@@ -6,7 +6,6 @@ import io
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -96,7 +95,7 @@ def read_versioned_json(path: Path, *, newest: int, hint: str, limit: int = 64 *
 
 def _sibling(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.parent / f".tmp-{uuid.uuid4().hex}"
+    return path.parent / f".tmp-{os.urandom(16).hex()}"
 
 
 @contextmanager

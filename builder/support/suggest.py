@@ -1,10 +1,11 @@
 """The nearest right word for a wrong one."""
 
-import difflib
 from collections.abc import Iterable
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
     options = sorted(choices)
     by_folded = {option.lower(): option for option in options}
     if close := difflib.get_close_matches(word.lower(), by_folded, n=1):
