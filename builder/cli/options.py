@@ -2,8 +2,8 @@
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.cli.output import Outcome, TerminalProgress
 from builder.errors import BadInput
@@ -39,8 +39,7 @@ def context_of(args: argparse.Namespace) -> Context:
     return Context.from_environment(offline=args.offline, progress=TerminalProgress())
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     workspace: Workspace
     lock_file: LockFile
     inputs: Inputs

@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from builder.errors import CheckFailed, Unavailable
 from builder.support.files import human_size
@@ -17,8 +16,7 @@ from builder.support.secrets import redact_userinfo
 EXIT_CODES = {"pass": 0, "fail": CheckFailed.exit_code, "not-run": Unavailable.exit_code}
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     document: dict[str, Any]
     lines: Sequence[str]
     exit_code: int = 0

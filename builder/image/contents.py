@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from builder.image.survey import Question, Survey
 from builder.moe.baking import BAKED_PATH
@@ -23,8 +23,7 @@ _PAYLOAD = Path(__file__).with_name("payload")
 _JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
 
 
-@dataclass(frozen=True)
-class FileSwap:
+class FileSwap(NamedTuple):
     name: str  # from the package's parent, as in sglang/srt/server_args.py
     before: str | None  # the hash that the base must have; None for "no such file"
     after: FileState | None

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from builder.errors import CheckFailed
 from builder.moe.checking import column_problems, duplicate_problems, row_problems
@@ -23,8 +22,7 @@ ORIGINS_FORMAT = 1
 _SHOWN_PROBLEMS = 20
 
 
-@dataclass(frozen=True)
-class LoadedTable:
+class LoadedTable(NamedTuple):
     pin: TablePin
     table: Table
 
@@ -44,8 +42,7 @@ class LoadedTable:
         }
 
 
-@dataclass(frozen=True)
-class Baked:
+class Baked(NamedTuple):
     rows: tuple[Row, ...]
     csv: bytes
     origins: dict[str, Any]

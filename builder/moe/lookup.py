@@ -1,7 +1,7 @@
 """Which key aiter looks up for a batch, and which row it finds (`get_2stage_cfgs` in aiter/fused_moe.py)."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from builder.moe.columns import ACT_TYPE, TOKEN
 from builder.moe.rules import LookupRules, round_up
@@ -69,15 +69,13 @@ class TunedKeys:
         return self._exact[found] if found else None
 
 
-@dataclass(frozen=True)
-class Bucket:
+class Bucket(NamedTuple):
     tokens: int
     key: Key
     table: str | None  # None where aiter falls to its heuristic
 
 
-@dataclass(frozen=True)
-class Coverage:
+class Coverage(NamedTuple):
     profile: Profile
     buckets: tuple[Bucket, ...]
 

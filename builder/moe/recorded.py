@@ -1,14 +1,13 @@
 """What we know of particular aiter commits, for when their source is out of reach."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from builder.moe.columns import KEY_COLUMNS
 from builder.moe.rules import JUNE_2026_RULES, LookupRules
 
 
-@dataclass(frozen=True)
-class RecordedAiter:
+class RecordedAiter(NamedTuple):
     columns: tuple[str, ...]  # the header of aiter/configs/tuned_fmoe.csv
     flydsl_names: re.Pattern[str]  # the names that aiter/ops/flydsl/moe_kernels.py resolves
     rules: LookupRules = JUNE_2026_RULES

@@ -5,8 +5,7 @@ import struct
 import tarfile
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 WHITEOUT = ".wh."
 OPAQUE_WHITEOUT = ".wh..wh..opq"
@@ -15,8 +14,7 @@ FIXED_TIME = 315532800
 _STORED_BLOCK_SIZE = 0xFFFF
 
 
-@dataclass(frozen=True)
-class LayerEntry:
+class LayerEntry(NamedTuple):
     path: str  # absolute
     kind: Literal["file", "folder", "symlink"] = "file"
     data: bytes = b""  # a file's content, or a link's target

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from builder.errors import BadInput
 from builder.oci.reference import DIGEST
@@ -18,8 +18,7 @@ OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     """Media types that belong together; engines refuse an image that mixes families."""
 
     manifest: str
@@ -48,8 +47,7 @@ def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
-@dataclass(frozen=True)
-class Descriptor:
+class Descriptor(NamedTuple):
     media_type: str
     digest: str
     size: int

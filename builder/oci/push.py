@@ -1,8 +1,7 @@
 """Sending an image to a registry: only what it lacks, and the tag last."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urljoin
 
 import requests
@@ -27,8 +26,7 @@ _UPLOAD_FAULTS = http.RETRIED_STATUSES | {400, 401, 404, 416}
 Action = Literal["present", "mount", "upload"]
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     descriptor: Descriptor
     action: Action
 

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from builder.errors import BadInput
 from builder.patching.hunks import HunkMismatch, apply_hunks
@@ -14,8 +14,7 @@ from builder.support.files import stays_inside
 _MOST_STRIPPED = 4
 
 
-@dataclass(frozen=True)
-class Anchor:
+class Anchor(NamedTuple):
     strip: int
     prefix: str
 

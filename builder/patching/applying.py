@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.errors import BadInput, CheckFailed
 from builder.patching.anchoring import Anchor, find_anchor, refuse_escapes
@@ -29,8 +30,7 @@ class AppliedCommit:
     absent: tuple[str, ...]  # paths that this kind of source cannot hold, such as a wheel's tests
 
 
-@dataclass(frozen=True)
-class AppliedPatch:
+class AppliedPatch(NamedTuple):
     patch: Patch
     commits: tuple[AppliedCommit, ...]
 

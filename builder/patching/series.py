@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -19,8 +19,7 @@ MAX_PATCHES = 2000
 _SUFFIXES = (".patch", ".diff")
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(NamedTuple):
     folder: Path
     patches: tuple[Patch, ...]
     skipped: frozenset[str] = frozenset()  # names that the manifest leaves out

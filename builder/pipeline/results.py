@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from builder.image.labels import Kind, tag_for
 from builder.oci.model import Image
@@ -14,8 +14,7 @@ BUILD_RECORD_FORMAT = 1
 Status = Literal["ok", "warning", "not-run", "missing", "fail"]
 
 
-@dataclass(frozen=True)
-class BuildOptions:
+class BuildOptions(NamedTuple):
     method: Literal["layer", "source"] = "layer"
     layer_only: bool = False
     partial: bool = False

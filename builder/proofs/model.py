@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from builder.errors import BadInput
 from builder.patching.model import Patch
@@ -17,8 +17,7 @@ DEFAULT_TIME_LIMIT = 120
 _SUFFIXES = (".py", ".sh")
 
 
-@dataclass(frozen=True)
-class Proof:
+class Proof(NamedTuple):
     path: Path
     text: str
     needs_hip: bool = False

@@ -4,8 +4,9 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.errors import Unavailable
 from builder.patching.applying import PatchedTree
@@ -20,8 +21,7 @@ from builder.support.files import code_hash, content_key, sha256
 _PARALLEL_PROOFS = 4
 
 
-@dataclass(frozen=True)
-class Proven:
+class Proven(NamedTuple):
     patch: str
     upstream: str
     before: Result

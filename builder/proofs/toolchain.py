@@ -4,8 +4,8 @@ import json
 import os
 import re
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.errors import Unavailable
 from builder.recipe.lock import Wheel
@@ -33,8 +33,7 @@ struct hipLaunchConfig_t {
 """
 
 
-@dataclass(frozen=True)
-class Toolchain:
+class Toolchain(NamedTuple):
     description: str
     command: tuple[str, ...]
     env: dict[str, str]

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli
 
@@ -16,41 +15,34 @@ from builder.support.suggest import did_you_mean
 MAX_TOML_SIZE = 1 * MB
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     meaning: str = "text on one line"
     pattern: str = r"[^\x00-\x1f]+"
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     options: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Whole:
+class Whole(NamedTuple):
     least: int = 1
     most: int = 1 << 24
 
 
-@dataclass(frozen=True)
 class Flag:
-    pass
+    """True or false."""
 
 
-@dataclass(frozen=True)
-class ListOf:
+class ListOf(NamedTuple):
     item: "Rule"
 
 
-@dataclass(frozen=True)
-class MapOf:
+class MapOf(NamedTuple):
     name: Text
     value: "Rule"
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     keys: Mapping[str, "Rule"]
 
 

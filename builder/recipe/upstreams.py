@@ -1,10 +1,9 @@
 """Fixed facts about the two upstreams and the GPUs."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Upstream:
+class Upstream(NamedTuple):
     name: str
     git: str
     package: str  # the import package's folder in the repository

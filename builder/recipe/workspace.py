@@ -1,8 +1,8 @@
 """A workspace: any folder with manifests/ and patches/."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.errors import BadInput
 from builder.recipe.loading import load_manifest
@@ -21,8 +21,7 @@ def shipped_root() -> Path:
     return installed if installed.is_dir() else _PACKAGE.parent
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(NamedTuple):
     root: Path
     is_read_only: bool = False  # the shipped recipes, used from outside any workspace
 

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from builder.errors import BadInput
 from builder.recipe.upstreams import Upstream
@@ -16,8 +16,7 @@ REGULAR, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
 _VERSION_LINE = re.compile(rb"""^__version__ = (?:version = )?['"]([^'"]+)['"]""", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class FileState:
+class FileState(NamedTuple):
     data: bytes  # a link's target, for a symlink
     mode: int = REGULAR
 

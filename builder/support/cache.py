@@ -6,9 +6,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from builder.errors import BadInput, DayzeroError
 from builder.support.files import atomic_folder, canonical_json, sha256_file, write_atomic
@@ -23,8 +22,7 @@ def default_cache_root() -> Path:
     return platformdirs.user_cache_path("dayzero")
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     root: Path
 
     def blob_path(self, sha256: str) -> Path:

@@ -7,8 +7,8 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from builder.errors import Unavailable
 from builder.support.secrets import redact
@@ -16,8 +16,7 @@ from builder.support.secrets import redact
 Command = Sequence[str | Path]
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     returncode: int
     stdout: str
     stderr: str
