@@ -1,93 +1,125 @@
 """One patch changed, to the image in the registry: us, buildah, and crane, which only appends a ready tar.
 
-All start from the same base in the same registry. Neither of the others runs proofs, so ours are off.
+All start from the same base in the same registry. Neither of the others runs proofs, so ours are off. buildah gets
+its best case: the patched files ready made, and one COPY.
 """
 
 import itertools
 import json
+import os
 import shutil
+import statistics
+from collections import defaultdict
 
 from tests.benchmarks.bases import base_in, filler, workspace_in
-from tests.benchmarks.measuring import command, install_alone, median_time, show, timed
+from tests.benchmarks.measuring import command, install_alone, show, timed
 from tests.helpers.images import SGLANG_AT, Built, tar_of
+from tests.helpers.proxy import counting_relay
 from tests.helpers.real_base import KERNEL
 from tests.helpers.registry import real_registry
 from tests.helpers.repos import write_files
 from tests.helpers.runnable import Buildah
 from tests.helpers.tools import sh, tool
 
+SGLANG_MEGABYTES = 13
+ROUNDS, SHORT_RUNS = 3, 5
 _edits = itertools.count()
 
 
-def _measure(folder, workspace, registry, megabytes, program):
-    base = registry.upload(base_in(folder / "base", below=[filler(megabytes)]), f"base{megabytes}:1")
-    shutil.rmtree(folder / "base")
-    target, patch = f"{registry.host}/image{megabytes}", workspace / "patches/sglang/0001-guard-cuda-include.patch"
-    original, reports = patch.read_text(), []
+class Contest:
+    """The ways from an edit to the registry, on a base of one size."""
 
-    def ours():
+    def __init__(self, folder, workspace, program, registry, megabytes):
+        self.folder, self.workspace, self.program, self.host = folder, workspace, program, registry.host
+        self.base, self.target = f"base{megabytes}:1", f"image{megabytes}"
+        registry.upload(base_in(folder / "base", below=[filler(megabytes - SGLANG_MEGABYTES)]), self.base)
+        shutil.rmtree(folder / "base")
+        built = Built(self.build_and_push()["layout"])
+        self.size = sum(layer["size"] for layer in built.manifest["layers"][:-1])
+        self.files = {
+            name: built.read(name) for name, member in built.members.items() if member.isfile() and "/.wh." not in name
+        }
+        self.times = defaultdict(list)
+
+    def _dayzero(self, *arguments):
+        return json.loads(command(*arguments, "mine", "--workspace", self.workspace, "--json", program=self.program))
+
+    def _edit_and_build(self, host, *options):
+        patch = self.workspace / "patches/sglang/0001-guard-cuda-include.patch"
+        original = patch.read_text()
         patch.write_text(original.replace("+#endif", f"+#endif  // {next(_edits)}"))
-        reports.append(
-            json.loads(
-                command(
-                    "build",
-                    "mine",
-                    "--workspace",
-                    workspace,
-                    "--base",
-                    base,
-                    "--no-proofs",
-                    "--push",
-                    f"{target}:ours",
-                    "--json",
-                    program=program,
-                )
-            )
-        )
+        report = self._dayzero("build", "--base", f"{host}/{self.base}", "--no-proofs", *options)
+        patch.write_text(original)
+        return report
 
-    ours()
-    seconds, built = median_time(ours), Built(reports[-1]["layout"])
-    patch.write_text(original)
-    files = {
-        name: built.read(name) for name, member in built.members.items() if member.isfile() and "/.wh." not in name
-    }
-    buildah = Buildah(folder / "buildah")
+    def build_and_push(self, host=None):
+        host = host or self.host
+        return self._edit_and_build(host, "--push", f"{host}/{self.target}:ours")
 
-    def with_buildah():
-        changed = {**files, f"{SGLANG_AT}/{KERNEL}": f"// {next(_edits)}\n"}
-        write_files(
-            folder / "context",
-            {"Dockerfile": f"FROM {base}\nCOPY files /\n", **{f"files/{name}": data for name, data in changed.items()}},
-        )
-        buildah("build", "-q", "--tls-verify=false", "-t", "image", folder / "context")
-        buildah("push", "-q", "--tls-verify=false", "image", f"docker://{target}:buildah")
+    def build_and_publish(self):
+        self._edit_and_build(self.host)
+        self._dayzero("publish", "--candidate", f"{self.host}/{self.target}")
 
-    def with_crane():
-        (folder / "layer.tar").write_bytes(tar_of({**files, "edit": str(next(_edits))}))
-        sh(tool("crane"), "append", "-b", base, "-f", folder / "layer.tar", "-t", f"{target}:crane")
+    def buildah(self, buildah):
+        changed = {**self.files, f"{SGLANG_AT}/{KERNEL}": f"// {next(_edits)}\n"}
+        context = {f"files/{name}": data for name, data in changed.items()}
+        write_files(self.folder / "context", {"Dockerfile": f"FROM {self.host}/{self.base}\nCOPY files /\n", **context})
+        buildah("build", "-q", "--tls-verify=false", "-t", "image", self.folder / "context")
+        buildah("push", "-q", "--tls-verify=false", "image", f"docker://{self.host}/{self.target}:buildah")
 
-    cold, warm, floor = timed(with_buildah), median_time(with_buildah, 3), median_time(with_crane)
-    shutil.rmtree(folder / "buildah")
-    moved = built.manifest["layers"][-1]["size"] + built.manifest["config"]["size"]
-    show(
-        f"sglang and {megabytes} MB: dayzero",
-        f"{seconds:.2f} s, {moved / 1000:.0f} kB moved",
-        "under 1 MB",
-        moved < 10**6,
-    )
-    show("  buildah, cold", f"{cold:.1f} s, {cold / seconds:.0f}x", "20x", cold / seconds >= 20)
-    show("  buildah, warm", f"{warm:.1f} s, {warm / seconds:.0f}x", "3x", warm / seconds >= 3)
-    show("  crane append", f"{floor:.2f} s; we take {seconds / floor:.1f}x that")
-    return seconds
+    def crane(self):
+        (layer := self.folder / "layer.tar").write_bytes(tar_of({**self.files, "edit": str(next(_edits))}))
+        base, target = f"{self.host}/{self.base}", f"{self.host}/{self.target}:crane"
+        sh(tool("crane"), "append", "-b", base, "-f", layer, "-t", target)
+
+    def start_python(self):
+        sh(self.program[0].with_name("python"), "-c", "import requests")
+
+    def time_buildah(self):
+        buildah = Buildah(self.folder / "buildah")
+        for state in ("cold", "warm"):
+            self.times[state].append(timed(lambda: self.buildah(buildah)))
+        shutil.rmtree(self.folder / "buildah")
+        os.sync()  # or the next tool pays for what buildah wrote
+
+    def time_the_others(self):
+        for way in (self.build_and_push, self.build_and_publish, self.crane, self.start_python):
+            self.times[way.__name__].append(timed(way))
+
+    def median(self, name):
+        return statistics.median(self.times[name])
+
+    def bytes_moved(self):
+        with counting_relay(self.host) as (host, passed):
+            self.build_and_push(host)
+        return sum(passed)
+
+
+def _report(contest):
+    ours, moved = contest.median("build_and_push"), contest.bytes_moved()
+    label = f"a base of {contest.size / 10**6:.0f} MB: build --push"
+    show(label, f"{ours:.2f} s, {moved / 1000:.0f} kB moved", "under 1 MB", moved < 10**6)
+    for state, least in (("cold", 20), ("warm", 3)):
+        seconds = contest.median(state)
+        label = f"  buildah, {state}, on {contest.size / 10**6:.0f} MB"
+        show(label, f"{seconds:.1f} s, {seconds / ours:.1f}x", f"{least}x", seconds / ours >= least)
+    show("  crane append", f"{contest.median('crane'):.2f} s; we take {ours / contest.median('crane'):.1f}x that")
+    show("  Python, starting and importing requests", f"{contest.median('start_python'):.2f} s")
+    show("  build, then publish with evidence", f"{contest.median('build_and_publish'):.2f} s")
 
 
 def run(folder):
+    sizes = sorted(map(int, os.environ.get("DAYZERO_TEST_BASE_MB", "28,280").split(",")))
     workspace, program = workspace_in(folder), install_alone(folder / "venv")
     with real_registry(folder / "registry") as registry:
-        small, large = (_measure(folder, workspace, registry, megabytes, program) for megabytes in (15, 260))
-    show(
-        "our time on the larger base, beside the smaller",
-        f"{large / small:.2f}x",
-        "no growth: under 1.25x",
-        large / small < 1.25,
-    )
+        contests = [Contest(folder, workspace, program, registry, megabytes) for megabytes in sizes]
+        # The tools and the sizes take turns, so that a machine whose speed drifts slows them all alike.
+        for _ in range(ROUNDS):
+            for contest in contests:
+                contest.time_buildah()
+            for contest in contests * SHORT_RUNS:
+                contest.time_the_others()
+        for contest in contests:
+            _report(contest)
+    growth = contests[-1].median("build_and_push") / contests[0].median("build_and_push")
+    show("our time on the largest base, beside the smallest", f"{growth:.2f}x", "no growth: under 1.25x", growth < 1.25)

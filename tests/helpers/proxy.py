@@ -1,15 +1,17 @@
-"""Proxies in front of a registry on loopback: one breaks requests, and one adds the referrers API."""
+"""Proxies in front of a registry on loopback: they break requests, add the referrers API or count bytes."""
 
 import contextlib
 import http.client
 import json
+import select
 import socket
+import socketserver
 import time
 
 import requests
 
 from builder.oci.model import Descriptor
-from tests.helpers.servers import serving
+from tests.helpers.servers import QuietServer, running, serving
 
 FAULTS = ("reset", "lost-answer", "cut-body", "429", "500", "stall", "corrupt", "expired-token")
 
@@ -71,3 +73,20 @@ def with_referrers_api(registry_host, type_of):
 
     with serving(answer) as host:
         yield host
+
+
+@contextlib.contextmanager
+def counting_relay(host):
+    """Yields its own host, and a list with the size of all that has passed in either direction."""
+    passed = []
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(host.split(":")) as upstream:
+                other = {self.request: upstream, upstream: self.request}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    passed.append(len(data))
+                    other[ready].sendall(data)
+
+    with running(QuietServer(("127.0.0.1", 0), Relay)) as server:
+        yield f"127.0.0.1:{server.server_port}", passed
