@@ -74,7 +74,7 @@ class Pusher:
         scopes = [f"repository:{target.repository}:pull,push"]
         if mount_from:
             scopes.append(f"repository:{mount_from}:pull")
-        self.transport = Transport(target.registry, target.repository, tuple(scopes))
+        self.transport = Transport(target.registry, target.repository, tuple(scopes), context.cache)
         self._mount_from = mount_from
         self._progress = context.progress
 
@@ -125,30 +125,29 @@ class Pusher:
 
     def send_blob(self, blob: Descriptor, read: Callable[[], Iterable[bytes]], try_mount: bool = False) -> Action:
         location: str | None = None
-        for attempt in range(http.ATTEMPTS):
-            offset = 0
-            if location:
-                location, offset = self._resume(location)
-            if location is None:
-                location = self._begin(blob, try_mount)
-                if location is None:
-                    return "mount"
-            response = None
+        failures = furthest = 0
+        while True:
+            location, offset = self._resume(location) if location else (None, 0)
+            if furthest < offset <= blob.size:  # a large layer may break many times, and still arrive
+                failures, furthest = 0, offset
+            if not (location := location or self._begin(blob, try_mount)):
+                return "mount"
+            response, is_last = None, failures == http.ATTEMPTS - 1
             try:
                 response = self._upload(location, blob, _skip(read(), offset), offset)
             except (http.Interrupted, CheckFailed):  # the line broke, or the source sent corrupt bytes
-                if attempt == http.ATTEMPTS - 1:
+                if is_last:
                     raise
-            if response is not None and response.status_code not in _UPLOAD_FAULTS:
-                break
-            if self.has_blob(blob):  # only the answer was lost
+            is_fault = response is None or response.status_code in _UPLOAD_FAULTS
+            if is_fault and self.has_blob(blob):  # only the answer was lost
+                return "upload"
+            if response is not None and (is_last or not is_fault):
+                self.transport.expect(response, f"receiving {blob.digest}", 201)
                 return "upload"
             if response is not None and response.status_code in (400, 404, 416):
                 location = None
-            http.wait_before_retry(attempt, response)
-        assert response is not None
-        self.transport.expect(response, f"receiving {blob.digest}", 201)
-        return "upload"
+            http.wait_before_retry(failures, response)
+            failures += 1
 
     def _begin(self, blob: Descriptor, try_mount: bool) -> str | None:
         """Open an upload and return its URL, or None when the blob was mounted."""

@@ -30,7 +30,7 @@ class RegistryStore:
 
         self._context.require_network(str(self.reference))
         repository = self.reference.repository
-        return Transport(self.reference.registry, repository, (f"repository:{repository}:pull",))
+        return Transport(self.reference.registry, repository, (f"repository:{repository}:pull",), self._context.cache)
 
     def fetch_manifest(self, selector: str) -> bytes:
         from builder.support import http

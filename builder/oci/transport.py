@@ -5,7 +5,6 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -16,10 +15,11 @@ from builder.oci.credentials import IDENTITY_TOKEN_USER, Credentials, find_crede
 from builder.oci.model import MAX_DOCUMENT_SIZE
 from builder.oci.reference import DOCKER_HUB
 from builder.support import http
+from builder.support.authorities import bundle_for
+from builder.support.cache import Cache
 from builder.support.secrets import redact
 
 _CHALLENGE_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
-_CERTIFICATE_FOLDERS = ("~/.config/containers/certs.d", "/etc/containers/certs.d", "/etc/docker/certs.d")
 _RENEWALS = 4
 
 
@@ -33,19 +33,15 @@ def _keep_our_header(request: requests.PreparedRequest) -> requests.PreparedRequ
 
 
 class Transport:
-    def __init__(self, registry: str, repository: str, scopes: tuple[str, ...]) -> None:
+    def __init__(self, registry: str, repository: str, scopes: tuple[str, ...], cache: Cache) -> None:
         self.registry, self.repository = registry, repository
-        self._scopes = scopes
+        self._scopes, self._cache = scopes, cache
         self._session = http.new_session()
         self._session.auth = _keep_our_header
         self._origin: str | None = None
         self._authorization: str | None = None
         self._lock = threading.RLock()
         self._tls: dict[str, Any] = {}
-        for folder in _CERTIFICATE_FOLDERS:
-            if authority := next(iter(sorted(Path(folder, registry).expanduser().glob("*.crt"))), None):
-                self._tls = {"verify": os.fspath(authority)}
-                break
 
     def url(self, path: str) -> str:
         return f"{self._connect()}/v2/{self.repository}/{path}"
@@ -65,14 +61,15 @@ class Transport:
             return self._origin
 
     def _ping(self, origin: str) -> requests.Response:
+        if origin.startswith("https:") and (bundle := bundle_for(self.registry, self._cache)):
+            self._tls = {"verify": os.fspath(bundle)}
         return http.send(self._session, "GET", f"{origin}/v2/", **self._tls)
 
     def request(self, method: str, url: str, *, repeatable: bool = True, **options: Any) -> requests.Response:
         """Send, renewing the token when it has expired. Only the registry's own origin gets credentials."""
         is_ours = urlsplit(url)[:2] == urlsplit(self._connect())[:2]
         headers = dict(options.pop("headers", {}))
-        if is_ours:
-            options.update(self._tls)
+        options.update(self._tls)
         for _ in range(_RENEWALS):
             used = self._authorization
             if is_ours and used:

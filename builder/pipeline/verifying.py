@@ -37,7 +37,7 @@ def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cos
     )
     if signer:
         complaints = {
-            d: signer.complaint(reference.pinned(d))
+            d: signer.complaint(reference.pinned(d), inputs.context)
             for d in dict.fromkeys([digest, *(each.digest for each in evidence)])
         }
         signature = judged(

@@ -1,11 +1,14 @@
 """Signing and checking signatures, which cosign does."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
 from builder.errors import Unavailable
+from builder.oci.credentials import IDENTITY_TOKEN_USER, find_credentials
 from builder.oci.reference import RegistryReference
 from builder.support import process
+from builder.support.authorities import bundle_for
 from builder.support.context import Context
 
 _SECONDS = 600
@@ -14,6 +17,19 @@ _SECONDS = 600
 @cache
 def _has_signing_config() -> bool:
     return "--use-signing-config" in process.run(["cosign", "sign", "--help"]).stdout
+
+
+def _access_to(reference: RegistryReference, context: Context) -> dict[str, str]:
+    """The login and the authorities that we use, as cosign's variables: other users can read a command line."""
+    if any(name == "COSIGN_REPOSITORY" or name.startswith("COSIGN_REGISTRY_") for name in os.environ):
+        return {}  # the user has set cosign up, maybe for another host, which must not get this login
+    access: dict[str, str] = {}
+    login = find_credentials(reference.registry, reference.repository)
+    if login and login.username != IDENTITY_TOKEN_USER:  # cosign trades such a token itself, from Docker's file
+        access |= {"COSIGN_REGISTRY_USERNAME": login.username, "COSIGN_REGISTRY_PASSWORD": login.secret}
+    if bundle := bundle_for(reference.registry, context.cache):
+        access["COSIGN_REGISTRY_CACERT"] = str(bundle)
+    return access
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,7 @@ class Cosign:
         if not process.is_installed("cosign"):
             raise Unavailable("cosign is not installed", hint="install it, or leave the signature options out")
 
-    def complaint(self, reference: RegistryReference) -> str | None:
+    def complaint(self, reference: RegistryReference, context: Context) -> str | None:
         """Why cosign does not accept the signature, or None if it does."""
         signer = (
             [f"--key={self.key}"]
@@ -35,7 +51,8 @@ class Cosign:
             else [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         )
         private = [] if self.transparency_log else ["--insecure-ignore-tlog=true"]
-        finished = process.run(["cosign", "verify", *signer, *private, str(reference)], timeout=_SECONDS)
+        command = ["cosign", "verify", *signer, *private, str(reference)]
+        finished = process.run(command, env=_access_to(reference, context), timeout=_SECONDS)
         return None if finished.returncode == 0 else " ".join(finished.last_lines(1)) or "cosign failed"
 
     def sign(self, references: list[RegistryReference], context: Context) -> None:
@@ -45,17 +62,24 @@ class Cosign:
             options += ["--tlog-upload=false", *(["--use-signing-config=false"] if _has_signing_config() else [])]
         with context.cache.scratch() as folder, context.progress.task("signing"):
             if self.key:
-                self._run("public-key", f"--key={self.key}", f"--outfile={folder / 'key.pub'}")
+                self._run(
+                    "public-key",
+                    f"--key={self.key}",
+                    f"--outfile={folder / 'key.pub'}",
+                    hint="check the key; an encrypted one needs COSIGN_PASSWORD",
+                )
             checker = Cosign(str(folder / "key.pub"), transparency_log=self.transparency_log)
             for reference in references:
-                if not self.key or checker.complaint(reference):
-                    self._run("sign", *options, str(reference))
+                if not self.key or checker.complaint(reference, context):
+                    self._run(
+                        "sign",
+                        *options,
+                        str(reference),
+                        env=_access_to(reference, context),
+                        hint="mend that and run the command again; the tag has not moved",
+                    )
 
     @staticmethod
-    def _run(*arguments: str) -> None:
-        if (finished := process.run(["cosign", *arguments], timeout=_SECONDS)).returncode != 0:
-            raise Unavailable(
-                f"cosign {arguments[0]} failed",
-                details=finished.last_lines(2),
-                hint="an encrypted key needs COSIGN_PASSWORD",
-            )
+    def _run(*arguments: str, hint: str, env: dict[str, str] | None = None) -> None:
+        if (finished := process.run(["cosign", *arguments], env=env, timeout=_SECONDS)).returncode != 0:
+            raise Unavailable(f"cosign {arguments[0]} failed", details=finished.last_lines(2), hint=hint)

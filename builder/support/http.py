@@ -12,6 +12,7 @@ import requests
 
 from builder import __version__
 from builder.errors import NotFound, Unavailable
+from builder.support.authorities import named_bundle
 from builder.support.files import CHUNK_SIZE
 from builder.support.secrets import redact
 from builder.support.settings import connect_timeout, stall_timeout
@@ -51,8 +52,15 @@ def send_once(session: requests.Session, method: str, url: str, **options: Any) 
     options.setdefault("timeout", (connect_timeout(), stall_timeout()))
     if is_loopback(host):
         options.setdefault("proxies", {"http": "", "https": "", "all": ""})
+    if url.startswith("https:") and "verify" not in options:
+        named_bundle()  # for its errors, which name the file
     try:
         return session.request(method, url, **options)
+    except requests.exceptions.ProxyError as error:
+        raise Interrupted(
+            f"cannot reach {host} through the proxy: {_root_cause(error)}",
+            hint="check HTTPS_PROXY and its login, or add the host to NO_PROXY",
+        ) from error
     except requests.exceptions.SSLError as error:
         if "CERTIFICATE" not in str(error).upper():
             raise Interrupted(f"cannot reach {host}: {_root_cause(error)}") from error

@@ -1,11 +1,11 @@
-"""Proxies in front of a registry on loopback: they break requests, add the referrers API or count bytes."""
+"""Proxies in front of a registry on loopback: they break requests, add the referrers API, count bytes or tunnel."""
 
+import base64
 import contextlib
 import http.client
 import json
 import select
 import socket
-import socketserver
 import time
 
 import requests
@@ -75,18 +75,39 @@ def with_referrers_api(registry_host, type_of):
         yield host
 
 
+def _relay(client, host):
+    """Pass bytes both ways until one side closes, yielding the size of each piece."""
+    with socket.create_connection(host.split(":")) as upstream:
+        other = {client: upstream, upstream: client}
+        while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+            yield len(data)
+            other[ready].sendall(data)
+
+
 @contextlib.contextmanager
 def counting_relay(host):
     """Yields its own host, and a list with the size of all that has passed in either direction."""
     passed = []
 
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(host.split(":")) as upstream:
-                other = {self.request: upstream, upstream: self.request}
-                while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
-                    passed.append(len(data))
-                    other[ready].sendall(data)
+    def handle(client, address, server):
+        passed.extend(_relay(client, host))
 
-    with running(QuietServer(("127.0.0.1", 0), Relay)) as server:
+    with running(QuietServer(("127.0.0.1", 0), handle)) as server:
         yield f"127.0.0.1:{server.server_port}", passed
+
+
+@contextlib.contextmanager
+def tunnelling_proxy(routes, login):
+    """An HTTPS proxy that wants a login, and leads only to `routes`: name -> host on loopback."""
+
+    def answer(request):
+        request.close_connection = True
+        if request.headers.get("Proxy-Authorization") != f"Basic {base64.b64encode(login.encode()).decode()}":
+            return request.reply(407)
+        if request.path not in routes:
+            return request.reply(403)
+        request.reply(200)
+        sum(_relay(request.connection, routes[request.path]))
+
+    with serving(answer) as host:
+        yield host

@@ -22,16 +22,18 @@ from tests.helpers.tools import free_port, skopeo, tool
 
 USER, PASSWORD = "releaser", "correct-horse-battery"
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+BEHIND_PROXY = "registry.invalid"  # only `tunnelling_proxy` knows where it is
 
 
 def _certificate(folder):
     key = rsa.generate_private_key(65537, 2048)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test registry")])
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"test registry {uuid.uuid4()}")])
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    hosts = map(x509.DNSName, ("localhost", BEHIND_PROXY))
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
         .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost")]),
+            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1")), *hosts]),
             False,
         )
         .add_extension(x509.BasicConstraints(True, None), True)
@@ -43,6 +45,19 @@ def _certificate(folder):
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
     return key, certificate
+
+
+def tls_in(folder):
+    """A server's TLS settings, with a new authority of its own in `folder/ca.crt`."""
+    folder.mkdir(parents=True)
+    _certificate(folder)
+    return _tls_from(folder)
+
+
+def _tls_from(folder):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "ca.crt", folder / "key.pem")
+    return context
 
 
 def _token_service(key, certificate, issued):
@@ -117,10 +132,8 @@ def real_registry(folder, auth=None, tls=False):
             (folder / "htpasswd").write_text(f"{USER}:{bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4)).decode()}\n")
             config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
         elif auth == "token":
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(folder / "ca.crt", folder / "key.pem")
             service = _token_service(key, certificate, registry.tokens)
-            host = stack.enter_context(serving(service, tls=context if tls else None))
+            host = stack.enter_context(serving(service, tls=_tls_from(folder) if tls else None))
             realm = f"https://localhost:{host.partition(':')[2]}" if tls else f"http://{host}"
             settings = {"service": "registry", "issuer": "tests", "rootcertbundle": str(folder / "ca.crt")}
             config["auth"] = {"token": {"realm": f"{realm}/token", **settings}}
