@@ -14,11 +14,12 @@ from builder.oci.registry import RegistryStore
 from builder.release.attached import Evidence, attached_evidence
 from builder.release.cosign import Cosign
 from builder.release.evidence import PROVENANCE_TYPE, SBOM_TYPE, passes_the_gate, subject_of
-from builder.release.rebuilding import rebuild_layer
+from builder.release.rebuilding import files_that_differ, rebuild_layer
 from builder.release.recorded import Recorded
 from builder.sources.inputs import Inputs
 
 SIGNATURE = "signature"
+_SHOWN_FILES = 5
 
 
 def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cosign | None) -> list[Check]:
@@ -100,11 +101,11 @@ def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
     except (CheckFailed, BadInput) as error:
         return Check("layer", "fail", error.message)
     rebuilt, image = digest_of(gzip_stored(tar)), recorded.image
-    is_same = (rebuilt, digest_of(tar)) == (image.layers[-1].digest, image.diff_ids[-1])
-    return judged(
-        "layer",
-        is_same,
-        "; ".join(
-            [f"rebuilt as {rebuilt}" + ("" if is_same else f", but the image has {image.layers[-1].digest}"), *notes]
-        ),
+    if (rebuilt, digest_of(tar)) == (image.layers[-1].digest, image.diff_ids[-1]):
+        return Check("layer", "pass", "; ".join([f"rebuilt as {rebuilt}", *notes]))
+    paths = files_that_differ(recorded, tar)
+    shown = ", ".join(paths[:_SHOWN_FILES]) + (f" and {len(paths) - _SHOWN_FILES} more" if paths[_SHOWN_FILES:] else "")
+    notes.insert(0, f"it differs in {shown or 'owners, modes, links or packing'}")
+    return Check(
+        "layer", "fail", "; ".join([f"rebuilt as {rebuilt}, but the image has {image.layers[-1].digest}", *notes])
     )

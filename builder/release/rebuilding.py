@@ -1,5 +1,7 @@
 """Making an image's layer again from upstream's sources and what the image records."""
 
+import io
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from builder.oci.model import Image, manifest_for
 from builder.patching.applying import PatchedTree
 from builder.patching.parsing import parse_patch
 from builder.recipe.manifest import TablePin
-from builder.release.recorded import Recorded
+from builder.release.recorded import Recorded, files_in
 from builder.sources.inputs import Inputs
 from builder.sources.installed import image_tree
 from builder.sources.tree import SourceTree
@@ -96,3 +98,9 @@ def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes
         return write_tar(layer_entries(contents, survey))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise CheckFailed(f"the layer's record does not fit its content: {error!r}") from error
+
+
+def files_that_differ(recorded: Recorded, rebuilt: bytes) -> list[str]:
+    with tarfile.open(fileobj=io.BytesIO(rebuilt)) as archive:
+        ours, theirs = files_in(archive), recorded.files
+    return sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))

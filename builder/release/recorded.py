@@ -20,6 +20,10 @@ def table_hash(table: dict[str, Any]) -> str:
     return str(table.get("sha256") or table["rows_sha256"])
 
 
+def files_in(archive: tarfile.TarFile) -> dict[str, bytes]:
+    return {f"/{m.name}": stream.read() for m in archive if m.isfile() and (stream := archive.extractfile(m))}
+
+
 class Recorded:
     def __init__(self, image: Image, name: str) -> None:
         self.image, self.name = image, name
@@ -59,9 +63,7 @@ class Recorded:
             with tarfile.open(fileobj=io.BytesIO(b"".join(self.image.read_blob(layer)))) as archive:
                 if sum(member.size for member in archive) > MAX_LAYER_SIZE:
                     raise tarfile.TarError("it is too large")
-                return {
-                    f"/{m.name}": stream.read() for m in archive if m.isfile() and (stream := archive.extractfile(m))
-                }
+                return files_in(archive)
         except (tarfile.TarError, EOFError, OSError) as error:
             raise CheckFailed(
                 f"the top layer of {self.name} is not dayzero's: {error}", hint="build and publish it again"

@@ -161,13 +161,24 @@ def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, co
     )
     push_image(forged, parse_reference(f"{registry.host}/image:forged"), context)
     toy.run("publish", f"{registry.host}/image:forged", "--candidate", "--image", f"{registry.host}/image:forged")
-    assert checks(toy, f"{registry.host}/image:forged-candidate", code=1)["layer"] == "fail"
+    layer = toy.run("verify", f"{registry.host}/image:forged-candidate", "--json", code=1).json["checks"][-1]
+    assert (layer["name"], layer["result"]) == ("layer", "fail")
+    assert f"; it differs in /{SGLANG_AT}/srt/model.py" in layer["detail"]
     attach(
         Pusher(parse_reference(name), context),
         image.descriptor,
         [Attachment(REPORT_TYPE, "smoke.json", b'{"image_digest": "sha256:0"}')],
     )
     assert checks(toy, name, code=1)["evidence"] == "fail"
+
+
+def test_a_recipes_layer_stays_the_one_that_published_images_hold(toy):
+    """`verify` makes the layer with today's code and scripts. To change them, first teach it to make the old layer."""
+    fix = "--- a/python/sglang/srt/model.py\n+++ b/python/sglang/srt/model.py\n@@ -1,2 +1,2 @@\n"
+    (toy.patches / "0001-fix.patch").write_text(f"{fix}-line_1 = 1\n+line_1 = 0\n line_2 = 2\n")
+    assert (
+        toy.build().report["layer_digest"] == "sha256:a453b59d9038e627ace5cc5140bab17948cfd903351c17b80cb99f027d03482b"
+    )
 
 
 def test_diff_reads_neither_base(toy, registry):
