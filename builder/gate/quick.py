@@ -7,7 +7,7 @@ from pathlib import Path
 from builder.audit.shapes import key_json
 from builder.gate.report import Check
 from builder.moe.lookup import lookup_key
-from builder.moe.rules import JUNE_2026_RULES
+from builder.moe.rules import LookupRules
 from builder.moe.table import Key
 from builder.recipe.manifest import Manifest
 from builder.runners.interface import Job, Runner
@@ -19,11 +19,9 @@ _PACKAGE = Path(__file__).parent.parent
 _SENT = ("gate/in_image.py", "proofs/standins.py", "proofs/model_probe.py", "proofs/glm_config.py")
 
 
-def required_keys(manifest: Manifest) -> list[Key]:
+def required_keys(manifest: Manifest, rules: LookupRules) -> list[Key]:
     keys = (
-        lookup_key(
-            manifest.moe_shape, manifest.profiles[name], manifest.gpu, manifest.compute_units, tokens, JUNE_2026_RULES
-        )
+        lookup_key(manifest.moe_shape, manifest.profiles[name], manifest.gpu, manifest.compute_units, tokens, rules)
         for name, required in manifest.required_tokens.items()
         for tokens in required
         if manifest.moe_shape
@@ -31,9 +29,8 @@ def required_keys(manifest: Manifest) -> list[Key]:
     return list(dict.fromkeys(keys))
 
 
-def write_job(folder: Path, manifest: Manifest) -> list[str]:
+def write_job(folder: Path, manifest: Manifest, keys: list[Key]) -> list[str]:
     """Put the checks and their request into a folder; returns the checks' names."""
-    keys = required_keys(manifest)
     names = [name for name in ("gpu", "patched-files", "kernel", "quant-lookup") if name not in manifest.smoke_skip]
     names += ["tuned-rows"] if keys else []
     (folder / "checks").mkdir()
@@ -50,9 +47,9 @@ def write_job(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def run_quick(
-    runner: Runner, manifest: Manifest, folder: Path, log: Path, seconds: float, progress: Progress
+    runner: Runner, manifest: Manifest, keys: list[Key], folder: Path, log: Path, seconds: float, progress: Progress
 ) -> list[Check]:
-    names = write_job(folder, manifest)
+    names = write_job(folder, manifest, keys)
     job = Job(
         ["python3", "-m", "checks.in_image"],
         folder,

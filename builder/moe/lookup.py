@@ -92,6 +92,12 @@ def coverage_of(shape: MoeShape, profiles: Iterable[Profile], manifest: Manifest
     return [Coverage(profile, tuple(bucket(profile, tokens) for tokens in tuned.rules.buckets)) for profile in profiles]
 
 
+def untuned_keys(coverage: Iterable[Coverage], rules: LookupRules) -> list[Key]:
+    """What a tuner must time. A tier that borrows the row below it is left out."""
+    buckets = [bucket for layout in coverage for bucket in layout.buckets if bucket.table is None]
+    return list(dict.fromkeys(bucket.key for bucket in buckets if rules.needs_own_row(bucket.tokens)))
+
+
 def unmet_requirements(manifest: Manifest, coverage: Iterable[Coverage]) -> list[str]:
     unmet = []
     for layout in coverage:

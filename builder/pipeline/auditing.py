@@ -13,7 +13,8 @@ from builder.audit.probing import model_from, probe
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import Settings
 from builder.errors import Unavailable
-from builder.moe.lookup import Coverage, coverage_of
+from builder.moe.lookup import Coverage, coverage_of, untuned_keys
+from builder.moe.table import Key
 from builder.patching.applying import PatchedTree
 from builder.patching.series import load_series
 from builder.pipeline.tables import planned_tables
@@ -38,6 +39,7 @@ class Audit:
     kernels: KernelAudit | None = None
     shape: MoeShape | None = None
     coverage: list[tuple[str, Coverage]] = field(default_factory=list)
+    keys_to_tune: list[Key] = field(default_factory=list)
 
 
 def patched_sglang(recipe: Inputs, inputs: Inputs, unchecked: list[str]) -> PatchedTree:
@@ -175,4 +177,5 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
             shape, [p for p in profiles if shapes.fits(shape, p)], inputs.manifest, planned.baked.tuned
         )
         audit.coverage += [(part, layout) for layout in coverage]
+        audit.keys_to_tune += untuned_keys(coverage, planned.baked.tuned.rules)
         audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not planned.unchecked)

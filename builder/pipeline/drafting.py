@@ -126,8 +126,8 @@ def draft_recipe(
     )
     result.files[path] = _manifest_text(manifest, audit, model, _useful_tables(inputs, audit, notes), folder, workspace)
     result.files[lock_path(path)] = fit_lock(manifest, [inputs.lock]).to_bytes()
-    if keys := [b.key for _, layout in audit.coverage for b in layout.buckets if b.table is None and b.tokens <= 32768]:
-        result.files[path.parent / "moe" / f"{name}-untuned.csv"] = untuned_csv(keys)
+    if audit.keys_to_tune:
+        result.files[path.parent / "moe" / f"{name}-untuned.csv"] = untuned_csv(audit.keys_to_tune)
     return result
 
 

@@ -12,7 +12,10 @@ from builder.gate.full import GATED_DEPTH, Limits, Observed
 from builder.gate.logcheck import check_log, load_signatures
 from builder.gate.quick import required_keys, run_quick
 from builder.gate.report import Check, Report
+from builder.moe.rules import JUNE_2026_RULES
+from builder.moe.table import Key
 from builder.pipeline.records import keep_report, report_folder
+from builder.pipeline.tables import lookup_rules_of
 from builder.pipeline.targets import open_target
 from builder.recipe.manifest import Manifest, Profile
 from builder.runners.workers import Pool, Worker
@@ -64,13 +67,15 @@ def _name(depth: int) -> str:
 def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
     """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
     manifest, context = inputs.manifest, inputs.context
-    signatures, required = load_signatures([*manifest.log_signatures, *options.signatures]), required_keys(manifest)
+    signatures = load_signatures([*manifest.log_signatures, *options.signatures])
     report = Report("quick" if options.quick else "full", manifest.name, report_folder(options.out, "smoke"))
     report.settings = {
         "gpu": manifest.gpu,
         "skipped_by_manifest": list(manifest.smoke_skip),
         "allow_untuned": options.allow_untuned,
     }
+
+    required = _required_keys(inputs, report)
 
     def log_check(name: str, log: Path | None) -> Check:
         return check_log(f"{name}/log", log, signatures, lambda key: options.allow_untuned and key not in required)
@@ -81,7 +86,7 @@ def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
         else:
             pool = Pool(options.workers, context.progress)
             report.hardware = {"gpus": []}
-            report.checks += pool.run([partial(_quick, inputs, options, report)])[0]
+            report.checks += pool.run([partial(_quick, inputs, options, required, report)])[0]
             report.hardware["device"] = report.checks[0].detail if report.checks[0].name == "gpu" else None
             if not options.quick and report.verdict == "fail":
                 report.checks.append(Check("servers", "not-run", "the quick checks failed, so no model was loaded"))
@@ -95,6 +100,16 @@ def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
     report.save()
     keep_report(report.to_json(), f"smoke-{report.level}", context.cache)
     return report
+
+
+def _required_keys(inputs: Inputs, report: Report) -> list[Key]:
+    if not any(inputs.manifest.required_tokens.values()):
+        return []
+    rules = lookup_rules_of(inputs)
+    report.settings["lookup_rules"] = "read" if rules else "assumed"
+    if rules is None:
+        inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
+    return required_keys(inputs.manifest, rules or JUNE_2026_RULES)
 
 
 def _depths(profile: Profile, options: SmokeOptions) -> list[int]:
@@ -112,13 +127,13 @@ def _comparisons(deep: Observed, baselines: dict[int, Observed]) -> list[Check]:
     return [full.compare_output(deep, baselines.get(0)), *speeds]
 
 
-def _quick(inputs: Inputs, options: SmokeOptions, report: Report, worker: Worker) -> list[Check]:
+def _quick(inputs: Inputs, options: SmokeOptions, required: list[Key], report: Report, worker: Worker) -> list[Check]:
     manifest, context = inputs.manifest, inputs.context
     target = open_target(manifest, options.image, worker, context)
     report.image_digest, report.hardware["gpus"] = target.digest, target.gpus
     with context.cache.scratch() as folder:
         log = report.folder / "quick.log"
-        return run_quick(target.runner, manifest, folder, log, options.ready_seconds, context.progress)
+        return run_quick(target.runner, manifest, required, folder, log, options.ready_seconds, context.progress)
 
 
 def _launch_each(

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from builder.errors import Unavailable
 from builder.moe.baking import Baked, bake, load_table
-from builder.moe.facts import AiterFacts, flydsl_names
+from builder.moe.facts import AiterFacts, completed_from_record, flydsl_names
+from builder.moe.lookup import untuned_keys
 from builder.moe.pinned_aiter import pinned_facts
+from builder.moe.rules import LookupRules
 from builder.moe.table import Key, Table
 from builder.patching.applying import apply_series
 from builder.patching.series import load_series
@@ -24,6 +26,19 @@ def facts_for(inputs: Inputs, tables: Sequence[Table], *, stock: bool = False) -
         [f"{', '.join(facts.not_checked)}: {obstacle or 'this aiter is not understood'}"] if facts.not_checked else []
     )
     return facts, unchecked
+
+
+def lookup_rules_of(inputs: Inputs) -> LookupRules | None:
+    """How the recipe's aiter looks rows up, or None. The lock comes first, since a GPU node may have no network."""
+    surveyed = (inputs.lock.images["base"].survey or {}).get("moe")
+    facts = AiterFacts.from_json("the base's aiter", surveyed) if surveyed else AiterFacts("")
+    source = inputs.lock.sources.get("aiter")
+    try:
+        return (
+            completed_from_record(facts, source.commit if source else None, []).rules or facts_for(inputs, [])[0].rules
+        )
+    except Unavailable:
+        return None
 
 
 @dataclass(frozen=True)
@@ -50,5 +65,4 @@ def planned_tables(inputs: Inputs, *, stock: bool = False) -> Planned:
 
 def keys_to_tune(baked: Baked, profiles: Sequence[str]) -> list[Key]:
     layouts = [layout for layout in baked.coverage if not profiles or layout.profile.name in profiles]
-    buckets = [bucket for layout in layouts for bucket in layout.buckets if bucket.table is None]
-    return list(dict.fromkeys(bucket.key for bucket in buckets if baked.tuned.rules.needs_own_row(bucket.tokens)))
+    return untuned_keys(layouts, baked.tuned.rules)

@@ -9,12 +9,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from builder.gate.quick import write_job
+from builder.gate.quick import required_keys, write_job
+from builder.moe.rules import JUNE_2026_RULES
 from builder.recipe.workspace import Workspace
+from tests.helpers.images import make_layout
 from tests.helpers.releases import sglang_tree
 from tests.helpers.repos import write_files
 from tests.helpers.scripted_server import MOE_MISS, scripted
 from tests.helpers.tools import free_port, sh
+from tests.helpers.toy import AITER, base_layer
 
 
 def results(report, result):
@@ -162,10 +165,31 @@ def test_the_checks_inside_the_image_fail_on_stock_sglang_the_wrong_gpu_and_an_u
     toy.set(moe={**toy.recipe["moe"], "require": {"fast": [16, 32]}}, smoke={"skip": ["kernel"]})
     aiter = "from types import SimpleNamespace as S\nActivationType, QuantType = S(Silu=0), S(per_1x32=3)\n"
     write_files(tmp_path / "job", {"torch.py": TORCH, "aiter/__init__.py": aiter, "aiter/fused_moe.py": AITER_LOOKUP})
-    write_job(tmp_path / "job", Workspace(toy.root).load())
+    manifest = Workspace(toy.root).load()
+    write_job(tmp_path / "job", manifest, required_keys(manifest, JUNE_2026_RULES))
     env = {"PYTHONPATH": str(sglang_tree().package_folder.parent), "PYTHONDONTWRITEBYTECODE": "1"}
     sh(sys.executable, "-S", "-m", "checks.in_image", cwd=tmp_path / "job", env=env)
     found = json.loads((tmp_path / "job/results.json").read_text())
     assert [result for result, _ in found.values()] == ["fail"] * 4
     assert "gfx942 with 304" in found["gpu"][1] and 'shared_experts.down_proj": true' in found["quant-lookup"][1]
     assert found["tuned-rows"][1] == "aiter falls to its heuristic for 32 tokens at inter_dim 512"
+
+
+COARSE_LOOKUP = "def get_padded_M(tokens):\n    return 32 if tokens <= 32 else 1024\ndef get_2stage_cfgs(): ...\n"
+
+
+@pytest.mark.parametrize(
+    ("where", "tokens", "rules"), [("base", 32, "read"), ("git", 32, "read"), (None, 16, "assumed")]
+)
+def test_required_shapes_are_rounded_as_the_recipes_aiter_rounds_them(toy, gpu_engine, tmp_path, where, tokens, rules):
+    toy.set(moe={**toy.recipe["moe"], "require": {"fast": [9]}})
+    if where == "base":
+        layer = base_layer(aiter={**AITER, "fused_moe.py": COARSE_LOOKUP})
+        toy.set(base={"image": make_layout(tmp_path / "coarse", [layer])})
+    elif where == "git":
+        toy.set(aiter={**toy.recipe["aiter"], "commit": toy.aiter.commit({"aiter/fused_moe.py": COARSE_LOOKUP})})
+    toy.build()
+    result = toy.run("smoke", "--quick", "--json")
+    assert [key["token"] for key in gpu_engine.requested["keys"]] == [tokens]
+    assert result.json["settings"]["lookup_rules"] == rules
+    assert ("assuming" in result.err) == (rules == "assumed")

@@ -59,7 +59,8 @@ class GpuEngine(FakeEngine):
         words, work = container["config"]["Cmd"], self._work(name)
         command = ["-m", "tests.helpers.scripted_server", *words[2:], "--port", str(container["port"])]
         if words[1] == "checks.in_image":
-            checks = json.loads((work / "request.json").read_text())["checks"]
+            self.requested = json.loads((work / "request.json").read_text())
+            checks = self.requested["checks"]
             (work / "results.json").write_text(
                 json.dumps({check: self.quick_results.get(check, ["pass", "canned"]) for check in checks})
             )
