@@ -20,7 +20,7 @@ _WARNINGS = {
 def tag_for(tag: str, kind: str) -> str:
     """An image that is not whole never gets a whole image's tag."""
     suffix = "" if kind == "complete" else f"-{kind}"
-    return tag if tag.endswith(suffix) else tag[: 128 - len(suffix)] + suffix
+    return tag if tag.endswith(suffix) else tag + suffix
 
 
 def labels_for(

@@ -184,8 +184,10 @@ class Pusher:
         return self.transport.request("PUT", location, **finish)
 
 
-def push_image(image: Image, target: RegistryReference, context: Context) -> list[Transfer]:
-    pusher = Pusher(target, context, mount_source(image, target))
+def push_image(
+    image: Image, target: RegistryReference, context: Context, pusher: Pusher | None = None
+) -> list[Transfer]:
+    pusher = pusher or Pusher(target, context, mount_source(image, target))
     done = pusher.send_blobs(image, pusher.plan(image))
     pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)
     return done

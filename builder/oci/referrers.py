@@ -14,6 +14,9 @@ from builder.support.parallel import in_parallel
 EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
 _EMPTY = Descriptor.of(EMPTY_TYPE, b"{}")
 _BLOB_TYPE = "application/octet-stream"
+# Other tools attach provenance and SBOMs under the same types. This marks ours, and its value is their format.
+EVIDENCE_ANNOTATION, EVIDENCE_FORMAT = "dayzero.evidence", "1"
+_MARK = {EVIDENCE_ANNOTATION: EVIDENCE_FORMAT}
 _MOST_PAGES = 100
 
 
@@ -30,7 +33,8 @@ class Attachment:
             "annotations": {"org.opencontainers.image.title": self.name},
         }
         head = {"schemaVersion": 2, "mediaType": OCI.manifest, "artifactType": self.artifact_type}
-        return canonical_json({**head, "config": _EMPTY.to_json(), "layers": [layer], "subject": subject.to_json()})
+        body = {"config": _EMPTY.to_json(), "layers": [layer], "subject": subject.to_json()}
+        return canonical_json({**head, **body, "annotations": _MARK})
 
 
 def fallback_tag(digest: str) -> str:
@@ -68,6 +72,6 @@ def attach(pusher: Pusher, subject: Descriptor, attachments: list[Attachment]) -
     in_parallel(send_data, dict.fromkeys(data for each in lacking for data in (b"{}", each.data)), PARALLEL_REQUESTS)
     in_parallel(send_manifest, lacking, PARALLEL_REQUESTS)
     if lacking and not has_api:
-        added = [{**described[each].to_json(), "artifactType": each.artifact_type} for each in lacking]
+        added = [{**described[e].to_json(), "artifactType": e.artifact_type, "annotations": _MARK} for e in lacking]
         pusher.put_manifest(index_for([*listed, *added]), OCI_INDEX, fallback_tag(subject.digest))
     return [described[attachment].digest for attachment in attachments]

@@ -1,18 +1,24 @@
 """`dayzero build`, for either method."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from builder.errors import BadInput
+from builder.errors import BadInput, Unavailable
 from builder.image.labels import tag_for
 from builder.oci.layout import check_output_folder, write_layout
 from builder.oci.model import Image, hex_of
+from builder.oci.reference import RegistryReference
 from builder.pipeline.layer_build import build_layer, patch_for_layer
 from builder.pipeline.records import save_record
 from builder.pipeline.results import Build, BuildOptions
 from builder.pipeline.stages import run_proofs
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
+from builder.support.context import Context
 from builder.support.files import human_size
+
+if TYPE_CHECKING:
+    from builder.oci.push import Pusher
 
 
 def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> Build:
@@ -23,6 +29,8 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
         from builder.pipeline import source_build
 
         builder = source_build.choose_builder(options, inputs.context.progress)
+        if options.push:
+            _check_tag_before_compiling(build.push_target(options.push), build, inputs.context)
         patched = source_build.patch_for_source(inputs, build)
         run_proofs(inputs, patched, build, options.proofs)
         source_build.build_from_source(
@@ -47,6 +55,23 @@ def _check_options(options: BuildOptions) -> None:
         check_output_folder(options.out)
 
 
+def _pusher_to(target: RegistryReference, image: Image | None, context: Context) -> "Pusher":
+    from builder.oci.push import Pusher, mount_source
+    from builder.release.protection import refuse_to_move_a_release
+
+    pusher = Pusher(target, context, mount_source(image, target) if image else None)
+    refuse_to_move_a_release(pusher, target, image.digest if image else None, context)
+    return pusher
+
+
+def _check_tag_before_compiling(target: RegistryReference, build: Build, context: Context) -> None:
+    try:
+        _pusher_to(target, None, context)
+    except Unavailable as error:  # the engine does the push, and may reach what we cannot
+        context.progress.say(f"warning: cannot tell whether {target} is a release: {error.message}")
+        build.add("tag", "not-run", f"{target} may have named a release", error.message)
+
+
 def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) -> None:
     context = inputs.context
     build.image, build.digest = image, image.digest
@@ -68,7 +93,7 @@ def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) 
         from builder.oci.push import push_image
 
         target = build.push_target(options.push)
-        transfers = push_image(image, target, context)
+        transfers = push_image(image, target, context, _pusher_to(target, image, context))
         build.pushed = str(target)
         sent = sum(transfer.descriptor.size for transfer in transfers if transfer.action == "upload")
         build.add("push", "ok", f"{target}, {human_size(sent)} sent")

@@ -17,13 +17,14 @@ from builder.pipeline.records import kept_reports, record_of
 from builder.release.attached import attached_evidence
 from builder.release.cosign import Cosign
 from builder.release.evidence import REPORT_TYPE, passes_the_gate, provenance, sbom
+from builder.release.protection import CANDIDATE, is_candidate
 from builder.release.recorded import Recorded
 from builder.support.context import Context
 from builder.support.files import read_versioned_json, readable_json
 from builder.support.suggest import did_you_mean
 
 DEFAULT_TEMPLATE = "{model}-sglang{sglang}-{gpu}-{hash}"
-CANDIDATE = "candidate"
+_REPORT_KINDS = ("smoke", "bench", "eval")
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ def tag_from(template: str, recorded: Recorded) -> str:
 
 
 def _reports(digest: str, named: Sequence[Path], context: Context) -> list[dict[str, Any]]:
-    reports = []
+    reports, hint = [], "give a report of smoke, bench or eval"
     for path in [*kept_reports(digest, context.cache), *named]:
-        report = read_versioned_json(path, newest=1, hint="give a report of smoke, bench or eval")
+        report = read_versioned_json(path, newest=1, hint=hint)
+        if report.get("kind") not in _REPORT_KINDS:
+            raise BadInput(f"{path} is not a report: its kind is {report.get('kind')!r:.40}", hint=hint)
         if report.get("image_digest") != digest:
             raise CheckFailed(
                 f"{path} is about {report.get('image_digest') or 'an unknown image'}, not {digest}",
@@ -97,14 +100,19 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     image, kind = recorded.require_ours().image, str(recorded.label("kind"))
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
     target = asked.tagged(tag_for(tag, CANDIDATE) if options.candidate else tag)
-    is_release = kind == "complete" and not str(target.tag).endswith(f"-{CANDIDATE}")
+    is_release = kind == "complete" and not is_candidate(target)
     reports = _reports(image.digest, options.reports, context)
     pusher = Pusher(target, context, mount_source(image, target))
     if is_release:
         _require_gate(image.digest, reports, target, context)
-    previous = pusher.manifest_digest(target.selector)
-    if is_release and previous not in (None, image.digest) and not options.force:
-        raise CheckFailed(f"{target} already names {previous}", hint="choose another tag, or move it with --force")
+
+    def holder_of_the_tag() -> str | None:
+        holder = pusher.manifest_digest(target.selector)
+        if is_release and holder not in (None, image.digest) and not options.force:
+            raise CheckFailed(f"{target} already names {holder}", hint="choose another tag, or move it with --force")
+        return holder
+
+    previous = holder_of_the_tag()
 
     base = image.labels.get(BASE_DIGEST_LABEL)
     base_manifest = context.find_pinned(hex_of(base)) if base else None
@@ -129,6 +137,7 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     evidence = attach(pusher, image.descriptor, attachments)
     if options.signer:
         options.signer.sign([target.pinned(digest) for digest in (image.digest, *evidence)], context)
-    if previous != image.digest:
+    result.previous = holder_of_the_tag()  # another run may have taken it while the base was uploaded
+    if result.previous != image.digest:
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)
     return result

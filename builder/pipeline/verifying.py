@@ -14,6 +14,7 @@ from builder.oci.registry import RegistryStore
 from builder.release.attached import Evidence, attached_evidence
 from builder.release.cosign import Cosign
 from builder.release.evidence import PROVENANCE_TYPE, SBOM_TYPE, passes_the_gate, subject_of
+from builder.release.protection import is_candidate
 from builder.release.rebuilding import files_that_differ, rebuild_layer
 from builder.release.recorded import Recorded
 from builder.sources.inputs import Inputs
@@ -66,7 +67,7 @@ def _check_evidence(recorded: Recorded, reference: RegistryReference, evidence: 
         if all(e.artifact_type != kind for e in evidence)
     ]
     yield judged("evidence", not wrong, "; ".join(wrong) or f"{len(evidence)} documents, all about this digest")
-    if recorded.label("kind") == "complete" and reference.tag and not reference.tag.endswith("-candidate"):
+    if recorded.label("kind") == "complete" and reference.tag and not is_candidate(reference):
         is_gated = any(passes_the_gate(each.document, digest) for each in evidence)
         yield judged(
             "smoke", is_gated, f"{'a' if is_gated else 'no'} passing full smoke report is attached to this release"

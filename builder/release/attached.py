@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from builder.errors import BadInput
 from builder.oci.model import Descriptor
-from builder.oci.referrers import EMPTY_TYPE, list_referrers
+from builder.oci.referrers import EMPTY_TYPE, EVIDENCE_ANNOTATION, EVIDENCE_FORMAT, list_referrers
 from builder.oci.registry import RegistryStore
 from builder.release.evidence import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE
 from builder.support.files import parse_json_object
@@ -20,6 +21,8 @@ class Evidence:
 
 
 def attached_evidence(store: RegistryStore, digest: str) -> list[Evidence]:
+    """Ours alone: what scanners and other tools attach is not read."""
+
     def document(entry: dict[str, Any]) -> dict[str, Any]:
         data = store.read_document(Descriptor.from_json(entry))
         return parse_json_object(data, f"the attachment {entry.get('digest')}", "publish the image again")
@@ -29,6 +32,9 @@ def attached_evidence(store: RegistryStore, digest: str) -> list[Evidence]:
         # Some versions of Harbor list the config's type, so the manifest has the last word.
         if (entry.get("artifactType") or EMPTY_TYPE) in (*_OUR_TYPES, EMPTY_TYPE):
             manifest = document(entry)
-            if (kind := manifest.get("artifactType")) in _OUR_TYPES:
+            kind, version = manifest.get("artifactType"), (manifest.get("annotations") or {}).get(EVIDENCE_ANNOTATION)
+            if version not in (None, EVIDENCE_FORMAT):
+                raise BadInput(f"{digest} has evidence from a later dayzero", hint="upgrade dayzero")
+            if kind == REPORT_TYPE or (version and kind in _OUR_TYPES):
                 found += [Evidence(entry["digest"], kind, document(layer)) for layer in manifest.get("layers") or ()]
     return found

@@ -109,6 +109,7 @@ def subject_of(artifact_type: str, document: dict[str, Any]) -> str:
 
 
 def passes_the_gate(report: dict[str, Any], digest: str) -> bool:
-    results = {check.get("result") for check in report.get("checks") or () if isinstance(check, dict)}
+    checks = report["checks"] if isinstance(report.get("checks"), list) else []
+    all_pass = bool(checks) and all(isinstance(check, dict) and check.get("result") == "pass" for check in checks)
     described = (report.get("kind"), report.get("level"), report.get("verdict"), report.get("image_digest"))
-    return described == ("smoke", "full", "pass", digest) and results == {"pass"}
+    return described == ("smoke", "full", "pass", digest) and all_pass

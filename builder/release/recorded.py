@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,12 @@ MAX_LAYER_SIZE = 512 * MB
 
 def table_hash(table: dict[str, Any]) -> str:
     return str(table.get("sha256") or table["rows_sha256"])
+
+
+_DESCRIBED_BY: dict[str, Callable[[Any], object]] = {
+    "patches": lambda patch: patch["upstream"] and patch["name"] and patch["sha256"],
+    "tables": lambda table: table["name"] and table_hash(table),
+}
 
 
 def files_in(archive: tarfile.TarFile) -> dict[str, bytes]:
@@ -39,12 +46,17 @@ class Recorded:
         return self.image.labels.get(f"dayzero.{name}")
 
     def listed(self, name: str) -> list[dict[str, Any]]:
-        return list(self._json(self.label(name) or "[]", f"the label dayzero.{name}"))
+        def is_sound(entries: Any) -> bool:
+            return isinstance(entries, list) and all(_DESCRIBED_BY[name](entry) for entry in entries)
 
-    def _json(self, text: str | bytes, what: str) -> Any:
+        return list(self._json(self.label(name) or "[]", f"the label dayzero.{name}", is_sound))
+
+    def _json(self, text: str | bytes, what: str, is_sound: Callable[[Any], bool]) -> Any:
         try:
-            return json.loads(text)
-        except ValueError as error:
+            if not is_sound(value := json.loads(text)):
+                raise ValueError
+            return value
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise CheckFailed(f"{what} of {self.name} is damaged", hint="build and publish it again") from error
 
     @property
@@ -70,7 +82,7 @@ class Recorded:
             ) from error
 
     def document(self, name: str) -> dict[str, Any]:
-        return dict(self._json(self.files.get(f"{HOME}/{name}", b"{}"), name))
+        return dict(self._json(self.files.get(f"{HOME}/{name}", b"{}"), name, lambda value: isinstance(value, dict)))
 
     def patch_text(self, patch: dict[str, Any]) -> bytes | None:
         return self.files.get(f"{HOME}/patches/{patch['upstream']}/{patch['name']}")

@@ -69,6 +69,7 @@ def test_the_dockerfile_runs_under_buildah(source_toy, runnable_base, buildah, r
 
 def test_the_docker_sdk_sends_the_patched_trees_and_streams_the_log(source_toy, engine):
     result = source_toy.run("build", "--method", "source", "--push", "127.0.0.1:1/team/image:1", "--json")
+    assert {stage["name"]: stage["status"] for stage in result.json["stages"]}["tag"] == "not-run"
     (build,) = engine.builds
     assert build["files"][f"sglang/{MODEL}"].decode() == PATCHED_MODEL
     assert build["files"]["aiter/3rdparty/ck/ck.h"] == b"composable"

@@ -24,7 +24,7 @@ from builder.oci.referrers import Attachment, attach, list_referrers
 from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
 from builder.oci.stores import open_image
 from builder.release.attached import attached_evidence
-from builder.release.evidence import REPORT_TYPE
+from builder.release.evidence import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE
 from builder.release.recorded import Recorded
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND, dayzero
@@ -97,6 +97,9 @@ def test_a_release_tag_needs_a_full_pass_for_this_digest_and_force_to_move(toy, 
     name, first = f"{registry.host}/team/image:v1", toy.build().digest
     for wrong in ({"level": "quick"}, {"verdict": "not-run"}, {"checks": []}, {"image_digest": "sha256:" + "0" * 64}):
         toy.run("publish", name, *smoke_report(first, **wrong), code=1)
+    for checks_as_saved in (5, "pass", [{"result": []}], [{"result": "pass"}, "fail"]):
+        toy.run("publish", name, *smoke_report(first, checks=checks_as_saved), code=1)
+    assert "is not a report" in toy.run("publish", name, *smoke_report(first, kind="../x"), code=2).err
     assert toy.run("publish", name, *smoke_report(first), "--dry-run", "--json").json["bytes"]["upload"] > 0
     assert not (registry.folder / "data").exists()
     toy.run("publish", name, *smoke_report(first))
@@ -107,6 +110,40 @@ def test_a_release_tag_needs_a_full_pass_for_this_digest_and_force_to_move(toy, 
     toy.build("--layer-only")
     assert toy.run("publish", name, "--json").json["ref"] == f"{name}-layer-only"
     toy.run("promote", f"{name}-layer-only", code=1)
+
+
+def test_a_push_from_the_build_moves_any_tag_but_a_releases(toy, registry, engine):
+    name = f"{registry.host}/image"
+    first = toy.build("--push", f"{name}:trial").digest
+    toy.write_table(tables.row(token=64))
+    released = toy.build("--push", f"{name}:trial").digest
+    assert registry.inspect("image:trial")["Digest"] == released != first
+    toy.run("publish", f"{name}:v1", "--candidate")
+    toy.run("promote", f"{name}:v1-candidate", *smoke_report(released))
+    toy.build("--push", f"{name}:v1")
+    toy.write_table(tables.row(token=128))
+    assert "has passed the gate" in toy.run("build", "--push", f"{name}:v1", code=1).err
+    assert "has passed the gate" in toy.run("build", "--method=source", "--push", f"{name}:v1", code=1).err
+    assert registry.inspect("image:v1")["Digest"] == released
+    assert toy.build("--push", f"{name}:v1-candidate").digest == registry.inspect("image:v1-candidate")["Digest"]
+
+
+def test_a_release_tag_that_is_taken_during_the_upload_stays_taken(toy, registry):
+    digest, rivals = toy.build().digest, [toy.base]
+
+    def let_a_rival_finish(request):
+        if request.command == "PUT" and request.path.endswith(digest):
+            registry.upload(rivals.pop(), "image:v1")
+
+    with faulty_proxy(registry.host, let_a_rival_finish) as host:
+        assert "already names" in toy.run("publish", f"{host}/image:v1", *smoke_report(digest), code=1).err
+    assert not rivals and registry.inspect("image:v1")["Digest"] != digest
+
+
+def test_a_tag_that_is_too_long_is_refused_and_does_not_lose_its_hash(toy, registry):
+    toy.build()
+    options = ["--candidate", "--tag-template", "x" * 110 + "{hash}"]
+    assert "128" in toy.run("publish", f"{registry.host}/image", *options, code=2).err
 
 
 @pytest.mark.parametrize("origin", ["base in this registry", "base in a layout", "whole layout", "pushed image"])
@@ -170,6 +207,26 @@ def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, co
         [Attachment(REPORT_TYPE, "smoke.json", b'{"image_digest": "sha256:0"}')],
     )
     assert checks(toy, name, code=1)["evidence"] == "fail"
+
+
+def test_what_other_tools_attach_neither_fails_an_image_nor_stands_in_for_our_evidence(toy, registry, context):
+    class Foreign(Attachment):
+        def manifest(self, subject):
+            return json.dumps({**json.loads(super().manifest(subject)), "annotations": {}}).encode()
+
+    name = toy.build("--push", f"{registry.host}/image:1-candidate").report["pushed"]
+    scans = [Foreign(SBOM_TYPE, "sbom.json", b'{"metadata": {}}'), Foreign(PROVENANCE_TYPE, "scan.jsonl", b"{}\n{}")]
+    attach(Pusher(parse_reference(name), context), open_image(parse_reference(name), context).descriptor, scans)
+    assert "no provenance is attached; no SBOM is attached" in toy.run("verify", name, code=1).out
+    toy.run("publish", name)
+    assert checks(toy, name)["evidence"] == "pass"
+
+
+@pytest.mark.parametrize("label", ["dayzero.patches", "dayzero.tables"])
+@pytest.mark.parametrize("damaged", ["[", "5", "[5]", '[{"name": "a"}]', '{"name": "a"}'])
+def test_a_damaged_label_is_named(toy, tmp_path, label, damaged):
+    other = make_layout(tmp_path / "damaged", [{"a": ""}], settings={"Labels": {label: damaged}})
+    assert f"the label {label}" in dayzero("diff", toy.base, other, code=1).err
 
 
 def test_a_recipes_layer_stays_the_one_that_published_images_hold(toy):

@@ -7,7 +7,7 @@ from builder.cli.release_options import add_release_options, run_publish
 from builder.errors import CheckFailed
 from builder.oci.reference import parse_registry_reference
 from builder.oci.stores import open_image
-from builder.pipeline.publishing import CANDIDATE
+from builder.release.protection import CANDIDATE
 from builder.release.recorded import Recorded
 
 
