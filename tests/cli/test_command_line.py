@@ -12,6 +12,21 @@ def test_help_imports_nothing_heavy():
     assert "build" in dayzero_process("--help").out
 
 
+def test_a_build_imports_what_serves_an_error_or_an_option_only_then():
+    script = "import sys, builder.cli.main, builder.cli.commands.build; print(*sys.modules)"
+    late = {
+        "requests",
+        "git",
+        "docker",
+        "tomlkit",
+        "filelock",
+        "difflib",
+        "packaging.specifiers",
+        "builder.proofs.runner",
+    }
+    assert late.isdisjoint(sh(sys.executable, "-c", script).split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
