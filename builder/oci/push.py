@@ -78,6 +78,11 @@ class Pusher:
         self._mount_from = mount_from
         self._progress = context.progress
 
+    def push(self, image: Image, selector: str) -> list[Transfer]:
+        done = self.send_blobs(image, self.plan(image))
+        self.put_manifest(image.manifest_bytes, image.family.manifest, selector)
+        return done
+
     def plan(self, image: Image) -> list[Transfer]:
         def decide(descriptor: Descriptor) -> Transfer:
             if self.has_blob(descriptor):
@@ -182,12 +187,3 @@ class Pusher:
                 return response
             location = urljoin(response.url, response.headers.get("Location", location))
         return self.transport.request("PUT", location, **finish)
-
-
-def push_image(
-    image: Image, target: RegistryReference, context: Context, pusher: Pusher | None = None
-) -> list[Transfer]:
-    pusher = pusher or Pusher(target, context, mount_source(image, target))
-    done = pusher.send_blobs(image, pusher.plan(image))
-    pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)
-    return done

@@ -1,7 +1,6 @@
 """`dayzero build`, for either method."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from builder.errors import BadInput, Unavailable
 from builder.image.labels import tag_for
@@ -16,9 +15,6 @@ from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
 from builder.support.context import Context
 from builder.support.files import human_size
-
-if TYPE_CHECKING:
-    from builder.oci.push import Pusher
 
 
 def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> Build:
@@ -55,18 +51,12 @@ def _check_options(options: BuildOptions) -> None:
         check_output_folder(options.out)
 
 
-def _pusher_to(target: RegistryReference, image: Image | None, context: Context) -> "Pusher":
-    from builder.oci.push import Pusher, mount_source
+def _check_tag_before_compiling(target: RegistryReference, build: Build, context: Context) -> None:
+    from builder.oci.push import Pusher
     from builder.release.protection import refuse_to_move_a_release
 
-    pusher = Pusher(target, context, mount_source(image, target) if image else None)
-    refuse_to_move_a_release(pusher, target, image.digest if image else None, context)
-    return pusher
-
-
-def _check_tag_before_compiling(target: RegistryReference, build: Build, context: Context) -> None:
     try:
-        _pusher_to(target, None, context)
+        refuse_to_move_a_release(Pusher(target, context), target, None, context)
     except Unavailable as error:  # the engine does the push, and may reach what we cannot
         context.progress.say(f"warning: cannot tell whether {target} is a release: {error.message}")
         build.add("tag", "not-run", f"{target} may have named a release", error.message)
@@ -90,10 +80,13 @@ def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) 
     build.add("image", "ok", f"{build.tag}, a layer of {human_size(image.layers[-1].size)}", *notes)
 
     if options.push:
-        from builder.oci.push import push_image
+        from builder.oci.push import Pusher, mount_source
+        from builder.release.protection import refuse_to_move_a_release
 
         target = build.push_target(options.push)
-        transfers = push_image(image, target, context, _pusher_to(target, image, context))
+        pusher = Pusher(target, context, mount_source(image, target))
+        refuse_to_move_a_release(pusher, target, image.digest, context)
+        transfers = pusher.push(image, target.selector)
         build.pushed = str(target)
         sent = sum(transfer.descriptor.size for transfer in transfers if transfer.action == "upload")
         build.add("push", "ok", f"{target}, {human_size(sent)} sent")

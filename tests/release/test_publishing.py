@@ -18,7 +18,7 @@ from in_toto_attestation.v1 import statement, statement_pb2
 from builder.errors import Unavailable
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.model import append_layer, digest_of
-from builder.oci.push import Pusher, push_image
+from builder.oci.push import Pusher
 from builder.oci.reference import parse_reference
 from builder.oci.referrers import Attachment, attach, list_referrers
 from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
@@ -196,7 +196,7 @@ def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, co
         env={},
         comment="",
     )
-    push_image(forged, parse_reference(f"{registry.host}/image:forged"), context)
+    Pusher(parse_reference(f"{registry.host}/image"), context).push(forged, "forged")
     toy.run("publish", f"{registry.host}/image:forged", "--candidate", "--image", f"{registry.host}/image:forged")
     layer = toy.run("verify", f"{registry.host}/image:forged-candidate", "--json", code=1).json["checks"][-1]
     assert (layer["name"], layer["result"]) == ("layer", "fail")
