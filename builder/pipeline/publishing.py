@@ -136,7 +136,7 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, image.digest)
     evidence = attach(pusher, image.descriptor, attachments)
     if options.signer:
-        options.signer.sign([target.pinned(digest) for digest in (image.digest, *evidence)], context)
+        options.signer.sign(target, [image.digest, *evidence], context)
     result.previous = holder_of_the_tag()  # another run may have taken it while the base was uploaded
     if result.previous != image.digest:
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)

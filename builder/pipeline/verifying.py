@@ -12,7 +12,7 @@ from builder.oci.model import digest_of
 from builder.oci.reference import Reference, RegistryReference
 from builder.oci.registry import RegistryStore
 from builder.release.attached import Evidence, attached_evidence
-from builder.release.cosign import Cosign
+from builder.release.cosign import Cosign, access_to
 from builder.release.evidence import PROVENANCE_TYPE, SBOM_TYPE, passes_the_gate, subject_of
 from builder.release.protection import is_candidate
 from builder.release.rebuilding import files_that_differ, rebuild_layer
@@ -38,8 +38,9 @@ def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cos
         "no signer was named, so nothing shows who published this; pass --key or --certificate-identity",
     )
     if signer:
+        access = access_to(reference, inputs.context)
         complaints = {
-            d: signer.complaint(reference.pinned(d), inputs.context)
+            d: signer.complaint(reference.pinned(d), access)
             for d in dict.fromkeys([digest, *(each.digest for each in evidence)])
         }
         signature = judged(

@@ -19,7 +19,7 @@ def _has_signing_config() -> bool:
     return "--use-signing-config" in process.run(["cosign", "sign", "--help"]).stdout
 
 
-def _access_to(reference: RegistryReference, context: Context) -> dict[str, str]:
+def access_to(reference: RegistryReference, context: Context) -> dict[str, str]:
     """The login and the authorities that we use, as cosign's variables: other users can read a command line."""
     if any(name == "COSIGN_REPOSITORY" or name.startswith("COSIGN_REGISTRY_") for name in os.environ):
         return {}  # the user has set cosign up, maybe for another host, which must not get this login
@@ -43,7 +43,7 @@ class Cosign:
         if not process.is_installed("cosign"):
             raise Unavailable("cosign is not installed", hint="install it, or leave the signature options out")
 
-    def complaint(self, reference: RegistryReference, context: Context) -> str | None:
+    def complaint(self, reference: RegistryReference, access: dict[str, str]) -> str | None:
         """Why cosign does not accept the signature, or None if it does."""
         signer = (
             [f"--key={self.key}"]
@@ -52,10 +52,10 @@ class Cosign:
         )
         private = [] if self.transparency_log else ["--insecure-ignore-tlog=true"]
         command = ["cosign", "verify", *signer, *private, str(reference)]
-        finished = process.run(command, env=_access_to(reference, context), timeout=_SECONDS)
+        finished = process.run(command, env=access, timeout=_SECONDS)
         return None if finished.returncode == 0 else " ".join(finished.last_lines(1)) or "cosign failed"
 
-    def sign(self, references: list[RegistryReference], context: Context) -> None:
+    def sign(self, repository: RegistryReference, digests: list[str], context: Context) -> None:
         """What this key has signed already is left alone."""
         options = ["--yes", *([f"--key={self.key}"] if self.key else [])]
         if not self.transparency_log:
@@ -69,13 +69,14 @@ class Cosign:
                     hint="check the key; an encrypted one needs COSIGN_PASSWORD",
                 )
             checker = Cosign(str(folder / "key.pub"), transparency_log=self.transparency_log)
-            for reference in references:
-                if not self.key or checker.complaint(reference, context):
+            access = access_to(repository, context)
+            for reference in map(repository.pinned, digests):
+                if not self.key or checker.complaint(reference, access):
                     self._run(
                         "sign",
                         *options,
                         str(reference),
-                        env=_access_to(reference, context),
+                        env=access,
                         hint="mend that and run the command again; the tag has not moved",
                     )
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from builder.errors import BadInput
@@ -20,13 +21,17 @@ def _certificates_in(path: Path) -> str:
     return text
 
 
-def named_bundle() -> Path | None:
-    """What the environment puts in place of the usual authorities."""
-    if not (name := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")):
-        return None
+@lru_cache  # every HTTPS request asks, those that `bench` times included
+def _checked(name: str) -> Path:
     if not os.path.isdir(name):
         _certificates_in(Path(name))
     return Path(name)
+
+
+def named_bundle() -> Path | None:
+    """What the environment puts in place of the usual authorities."""
+    name = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    return _checked(name) if name else None
 
 
 def _kept_for(registry: str) -> list[Path]:
