@@ -12,7 +12,12 @@ from builder.support import process
 from builder.support.context import Context
 from builder.support.files import content_key
 from builder.support.secrets import redact
-from builder.support.settings import connect_timeout
+from builder.support.settings import connect_timeout, stall_timeout
+
+# `git ls-remote` prints nothing until it has every ref, and sglang has tens of thousands. Its trace shows that it lives.
+_TRACING = {"GIT_TRACE_PACKET": "1", "GIT_TRACE_CURL": "1", "GIT_TRACE_REDACT": "1", "GIT_TRACE_BARE": "0"}
+_FIRST_ANSWER = re.compile(rb"<= Recv header|packet: +[\w-]+< ")
+_TRACE_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ ")
 
 
 def local_folder(url: str) -> Path | None:
@@ -25,9 +30,12 @@ def list_refs(url: str, patterns: Sequence[str], context: Context) -> dict[str, 
     if not local_folder(url):
         context.require_network(redact(url))
     # Not through GitPython: its time limit leaves git's HTTP helper running, and waits for it.
-    listing = process.run(["git", "ls-remote", "--", url, *patterns], env=git_environment(), timeout=connect_timeout())
+    env = {**git_environment(), **_TRACING}
+    command = ["git", "ls-remote", "--", url, *patterns]
+    listing = process.run_while_heard(command, env, _FIRST_ANSWER, connect_timeout(), stall_timeout())
     if listing.timed_out or listing.returncode != 0:
-        cause = "no answer" if listing.timed_out else " ".join(listing.last_lines(4)[:1]).rpartition("': ")[2]
+        said = [line for line in redact(listing.stderr).splitlines() if line.strip() and not _TRACE_LINE.match(line)]
+        cause = "no answer" if listing.timed_out else " ".join(said[-4:][:1]).rpartition("': ")[2]
         raise Unavailable(f"cannot reach {redact(url)}: {cause}", hint="check the network, or use DAYZERO_MIRROR")
     pairs = sorted(line.split("\t")[::-1] for line in listing.stdout.splitlines())
     return {name.removesuffix("^{}"): commit for name, commit in pairs}  # an annotated tag's commit comes last

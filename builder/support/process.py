@@ -1,13 +1,16 @@
 """The one door for running other programs."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from selectors import EVENT_READ, DefaultSelector
 from typing import NamedTuple
 
 from builder.errors import Unavailable
@@ -79,6 +82,31 @@ def run(
             stdout, stderr = process.communicate(stdin, timeout)
         except subprocess.TimeoutExpired as expired:
             stdout, stderr, timed_out = expired.stdout or b"", expired.stderr or b"", True
+    return Finished(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out)
+
+
+def run_while_heard(
+    command: Command, env: Mapping[str, str], answer: "re.Pattern[bytes]", first_seconds: float, silent_seconds: float
+) -> Finished:
+    """Run for as long as it takes, if stderr matches `answer` in time and the output then never stays silent."""
+    with _started(command, None, env, subprocess.DEVNULL, subprocess.PIPE) as process, DefaultSelector() as selector:
+        assert process.stdout and process.stderr
+        stdout, stderr, has_answered = bytearray(), bytearray(), False
+        selector.register(process.stdout, EVENT_READ, stdout)
+        selector.register(process.stderr, EVENT_READ, stderr)
+        deadline = time.monotonic() + first_seconds
+        while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
+            for key, _ in ready:
+                if data := os.read(key.fd, 1 << 16):
+                    key.data.extend(data)
+                else:
+                    selector.unregister(key.fileobj)
+            has_answered = has_answered or answer.search(stderr) is not None
+            if has_answered:
+                deadline = time.monotonic() + silent_seconds
+        timed_out = bool(selector.get_map())
+        if not timed_out:
+            process.wait()
     return Finished(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out)
 
 

@@ -1,6 +1,8 @@
 import hashlib
 import os
+import socket
 import subprocess
+import time
 import zipfile
 
 import pytest
@@ -11,7 +13,7 @@ from builder.recipe.manifest import Pin, TablePin
 from builder.recipe.upstreams import SGLANG
 from builder.sources.fetching import fetch_remote, fetch_table
 from builder.sources.index import list_releases
-from builder.sources.remotes import fetch_commit
+from builder.sources.remotes import fetch_commit, list_refs
 from builder.support.context import Context
 from tests.helpers.repos import Repo, read_files, write_files
 from tests.helpers.servers import serving
@@ -20,7 +22,7 @@ from tests.helpers.tools import free_port
 UNREACHABLE = "http://127.0.0.1:1/org/upstream"
 
 
-def git_over_http(root):
+def git_over_http(root, seconds_a_piece=0):
     def answer(request):
         path, _, query = request.path.partition("?")
         env = {
@@ -36,7 +38,11 @@ def git_over_http(root):
             ["git", "http-backend"], input=request.body(), env={**os.environ, **env}, capture_output=True
         ).stdout
         head, _, body = output.partition(b"\r\n\r\n")
-        request.reply(200, body, dict(line.split(": ") for line in head.decode().split("\r\n")))
+        request.start_chunks(dict(line.split(": ") for line in head.decode().split("\r\n"))["Content-Type"])
+        for start in range(0, len(body), 100):
+            time.sleep(seconds_a_piece)
+            request.chunk(body[start : start + 100])
+        request.chunk(b"")
 
     return serving(answer)
 
@@ -56,6 +62,22 @@ def test_one_commit_and_one_file_over_http(tmp_path, context):
         with pytest.raises(CheckFailed, match="not what its hash says"):
             fetch_table(TablePin("table.csv", None, url, old, "a/table.csv", "0" * 64), context)
     assert fetch_table(pin, Context(context.cache, offline=True)).read_bytes() == b"old\n"
+
+
+def test_a_remote_may_take_long_to_list_its_refs_but_may_not_stay_silent(tmp_path, context, monkeypatch):
+    repo = Repo(tmp_path / "upstream", {"a": ""})
+    for number in range(40):
+        repo.git("tag", f"v{number}")
+    monkeypatch.setenv("DAYZERO_CONNECT_TIMEOUT", "2")
+    with git_over_http(tmp_path, seconds_a_piece=0.15) as host:  # over 3 s in all
+        assert list_refs(f"http://{host}/upstream", ["v39"], context) == {"refs/tags/v39": repo.head}
+    monkeypatch.setenv("DAYZERO_STALL_TIMEOUT", "0.3")
+    with git_over_http(tmp_path, seconds_a_piece=5) as host, pytest.raises(Unavailable, match=r"no answer|too slow"):
+        list_refs(f"http://{host}/upstream", ["v39"], context)
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(Unavailable, match="no answer"):
+        list_refs(f"http://127.0.0.1:{mute.getsockname()[1]}/upstream", ["v39"], context)
+    with pytest.raises(Unavailable, match=r"upstream: Failed to connect"):
+        list_refs(UNREACHABLE, ["v39"], context)
 
 
 def test_a_users_line_ending_setting_does_not_change_the_source(tmp_path, context, monkeypatch):
