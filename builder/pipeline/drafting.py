@@ -25,12 +25,14 @@ from builder.rebase.refresh import file_bytes
 from builder.rebase.seriesfiles import FileChanges
 from builder.recipe.editing import manifest_text
 from builder.recipe.lock import fit_lock, lock_path
-from builder.recipe.manifest import Manifest, SeriesChoice, TablePin
+from builder.recipe.manifest import Manifest, Profile, SeriesChoice, TablePin
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
 
 _GPU_NAMES = {"gfx950": "mi355x", "gfx942": "mi300x"}
 _MODEL_SPECIFIC = re.compile(r"srt/models/|.*/csrc/")
+
+_PARSER_FLAGS = ("--tool-call-parser", "--reasoning-parser")
 
 
 @dataclass
@@ -147,6 +149,17 @@ def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[Table
     return useful
 
 
+def _without_parsers(profile: Profile) -> Profile:
+    """Another model's parsers would misread this one's tool calls and reasoning, with no error."""
+    words, kept = iter(profile.args), []
+    for word in words:
+        if word in _PARSER_FLAGS:
+            next(words, None)
+        elif word.partition("=")[0] not in _PARSER_FLAGS:
+            kept.append(word)
+    return replace(profile, args=tuple(kept))
+
+
 def _manifest_text(
     manifest: Manifest, audit: Audit, model: str, tables: list[TablePin], folder: Path, workspace: Workspace
 ) -> bytes:
@@ -154,6 +167,7 @@ def _manifest_text(
         "kernel": any("fused_metadata_copy" in file for file in (audit.kernels.reached_files if audit.kernels else ())),
         "quant-lookup": audit.checkpoint.architecture == glm_config()["architectures"][0],
     }
+    fitting = [profile for profile in audit.profiles if shapes.fits(audit.shape, profile)]
     drafted = replace(
         manifest,
         model=model,
@@ -163,7 +177,8 @@ def _manifest_text(
         moe_shape=audit.shape,
         tables=tuple(tables) if audit.shape else (),
         required_tokens={},
-        profiles={p.name: p for p in audit.profiles if shapes.fits(audit.shape, p)},
+        profiles={p.name: p if model == manifest.model else _without_parsers(p) for p in fitting},
     )
-    heading = b"# Drafted by `dayzero new`. The profiles are copied from another recipe: check their arguments.\n"
+    heading = b"# Drafted by `dayzero new`. The profiles are copied from another recipe: check their arguments,\n"
+    heading += b"# and add this model's --tool-call-parser and --reasoning-parser.\n"
     return heading + manifest_text(drafted, workspace.root)

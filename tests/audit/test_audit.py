@@ -191,4 +191,5 @@ def test_the_commands_of_the_new_model_page(real_releases):
     for words, code in commands:
         dayzero(*shlex.split(words), "--offline", code=int(code or 0))
     assert len((real_releases / "manifests/moe/qwen3-235b-mi355x-untuned.csv").read_text().splitlines()) == 1 + 2 * 16
-    assert "speculation" not in (real_releases / "manifests/qwen3-235b-mi355x.toml").read_text()
+    drafted = (real_releases / "manifests/qwen3-235b-mi355x.toml").read_text()
+    assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
