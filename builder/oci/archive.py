@@ -27,6 +27,17 @@ _COMPRESSED_LAYERS = {b"\x1f\x8b": OCI.layer, b"\x28\xb5": f"{_PLAIN_LAYER}+zstd
 _SAVE_AGAIN = "make it again with: docker save IMAGE -o FILE"
 
 
+def layer_type(start: bytes) -> str:
+    """The media type of a layer that begins with these bytes."""
+    return _COMPRESSED_LAYERS.get(start[:2], _PLAIN_LAYER)
+
+
+def link_target(member: tarfile.TarInfo) -> str:
+    """A repeated layer is stored as a link to the first."""
+    folder = posixpath.dirname(member.name) if member.issym() else ""
+    return posixpath.normpath(posixpath.join(folder, member.linkname))
+
+
 class ArchiveStore:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,9 +55,8 @@ class ArchiveStore:
 
     def _member(self, name: str) -> tarfile.TarInfo:
         member = self._members.get(posixpath.normpath(name))
-        if member is not None and (member.issym() or member.islnk()):  # how a repeated layer is stored
-            folder = posixpath.dirname(name) if member.issym() else ""
-            member = self._members.get(posixpath.normpath(posixpath.join(folder, member.linkname)))
+        if member is not None and (member.issym() or member.islnk()):
+            member = self._members.get(link_target(member))
         if member is None or not member.isfile():
             raise BadInput(f"{self.path} lacks {name}", hint=_SAVE_AGAIN)
         return member
@@ -72,7 +82,7 @@ class ArchiveStore:
 
     def describe(self, name: str, plain_digest: str | None = None) -> Descriptor:
         """A descriptor for a member of an archive that has no OCI index."""
-        media_type = _COMPRESSED_LAYERS.get(next(self.chunks(name), b"")[:2], _PLAIN_LAYER)
+        media_type = layer_type(next(self.chunks(name), b""))
         digest = plain_digest if media_type == _PLAIN_LAYER else None
         if digest is None:
             hasher = hashlib.sha256()
@@ -88,6 +98,11 @@ def read_archive(path: Path, tag: str | None) -> Image:
     if store.has("index.json"):
         entries = choose_entries(index_entries(store.read("index.json"), path), tag, where)
         return load_image(store, canonical_json({"manifests": entries}), where)
+    return read_saved(store, tag, where)
+
+
+def read_saved(store: ArchiveStore, tag: str | None, where: str) -> Image:
+    """By Docker's own manifest.json, which every engine writes."""
     try:
         saved = _choose_saved_image(json.loads(store.read("manifest.json")), tag, where)
         config = store.read(saved["Config"])
@@ -95,7 +110,7 @@ def read_archive(path: Path, tag: str | None) -> Image:
         pairs = zip(saved["Layers"], json.loads(config)["rootfs"]["diff_ids"], strict=True)
         layers = [store.describe(name, diff_id).to_json() for name, diff_id in pairs]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BadInput(f"{path} has a malformed manifest.json or config", hint=_SAVE_AGAIN) from error
+        raise BadInput(f"{store.path} has a malformed manifest.json or config", hint=_SAVE_AGAIN) from error
     return load_image(store, manifest_for(OCI, config, layers), where)
 
 

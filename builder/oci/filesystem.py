@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from builder.errors import BadInput
 from builder.oci.layer import OPAQUE_WHITEOUT, WHITEOUT
 from builder.oci.model import Image
+from builder.oci.reference import DIGEST
 from builder.oci.scan import Entry, ScannedLayer, is_scanned, scan_layer
 from builder.support.context import Context
 from builder.support.files import human_size
@@ -47,16 +48,20 @@ class ImageFilesystem:
         unread = self.image.layers[: len(self.image.layers) - self.layers_read]
         if not unread:
             return False
-        if not self._warned and not is_scanned(unread[-1], self._context):
+        layer, diff_id = unread[-1], str(self.image.diff_ids[len(unread) - 1])
+        unpacked = layer._replace(digest=diff_id)
+        if DIGEST.fullmatch(diff_id) and is_scanned(unpacked, self._context):  # as an engine or an archive held it
+            layer = unpacked
+        if not self._warned and not is_scanned(layer, self._context):
             self._warned = True
             self._context.progress.say(
                 "reading the base's layers, newest first, until sglang and aiter are found: "
-                f"at most {human_size(sum(layer.size for layer in unread))}, once for this base"
+                f"at most {human_size(sum(each.size for each in unread))}, once for this base"
             )
-        self._scanned.insert(0, scan_layer(self.image, unread[-1], self._context))
+        self._scanned.insert(0, scan_layer(self.image, layer, self._context))
         self._root = Node()
-        for layer in self._scanned:
-            self._apply(layer)
+        for scanned in self._scanned:
+            self._apply(scanned)
         return True
 
     def resolve(self, path: str) -> str:

@@ -1,4 +1,4 @@
-"""Image references: registry/name:tag, registry/name@sha256:..., oci:DIR and docker-archive:FILE."""
+"""Image references: registry/name:tag, registry/name@sha256:..., oci:DIR, docker-archive:FILE and docker-daemon:NAME."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REPOSITORY = re.compile(rf"{_COMPONENT}(?:/{_COMPONENT})*")
 _HOST = re.compile(r"(?:[A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
-_FORMS = "write registry/name:tag, registry/name@sha256:..., oci:DIR or docker-archive:FILE"
+_FORMS = "write registry/name:tag, registry/name@sha256:..., oci:DIR, docker-archive:FILE or docker-daemon:NAME"
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,26 @@ class LocalReference:
         return f"{self.transport}:{self.path}" + (f":{self.tag}" if self.tag else "")
 
 
-Reference = RegistryReference | LocalReference
+@dataclass(frozen=True)
+class EngineReference:
+    name: str  # as the engine knows it: a tag, a digest or an id
+
+    def __str__(self) -> str:
+        return f"docker-daemon:{self.name}"
+
+
+Reference = RegistryReference | LocalReference | EngineReference
 
 
 def parse_reference(text: str, relative_to: Path | None = None) -> Reference:
     transport, _, rest = text.partition(":")
+    if transport == "docker-daemon":
+        name = rest.removeprefix("//")
+        try:
+            parse_registry_reference(name)
+        except BadInput as error:
+            raise BadInput("docker-daemon: is not followed by an image's name", hint="see: docker images") from error
+        return EngineReference(name)
     if transport not in ("oci", "docker-archive"):
         return parse_registry_reference(text)
     if not rest:

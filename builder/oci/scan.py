@@ -23,6 +23,7 @@ MAX_KEPT_FILE = 32 * MB
 _BULK_FOLDERS = frozenset({"__pycache__", "3rdparty", "node_modules", "target", "objects", "build"})
 _BULK_SUFFIXES = (".so", ".o", ".a", ".co", ".hsaco", ".pyc", ".whl", ".pack")
 _SCAN_VERSION = 1
+_UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 
 
 class Entry(NamedTuple):
@@ -62,12 +63,12 @@ class ScannedLayer:
             return content.read(entry.size)
 
 
-def _cache_key(layer: Descriptor) -> str:
-    return f"{hex_of(layer.digest)}-{_SCAN_VERSION}"
+def _cache_key(digest: str) -> str:
+    return f"{hex_of(digest)}-{_SCAN_VERSION}"
 
 
 def is_scanned(layer: Descriptor, context: Context) -> bool:
-    return context.cache.find_folder("layers", _cache_key(layer)) is not None
+    return context.cache.find_folder("layers", _cache_key(layer.digest)) is not None
 
 
 def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLayer:
@@ -76,14 +77,37 @@ def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLaye
             chunks = counted(image.read_blob(layer), advance)
             try:
                 _record(_members(chunks), folder)
-            except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            except _UNREADABLE as error:
                 _drain(chunks)  # a wrong digest is the better explanation, when there is one
                 raise BadInput(
                     f"layer {layer.digest} is not a readable tar: {error}", hint="copy the image again"
                 ) from error
             _drain(chunks)
 
-    return ScannedLayer(context.cache.folder("layers", _cache_key(layer), fill))
+    return ScannedLayer(context.cache.folder("layers", _cache_key(layer.digest), fill))
+
+
+def scan_in_passing(chunks: Iterable[bytes], context: Context) -> str:
+    """Scan a blob that cannot be asked for again cheaply, and whose digest is not known yet. Returns the digest."""
+    hasher = hashlib.sha256()
+
+    def hashed() -> Iterator[bytes]:
+        for chunk in chunks:
+            hasher.update(chunk)
+            yield chunk
+
+    passing = hashed()
+    with context.cache.scratch() as scratch:
+        try:
+            _record(_members(passing), scratch)
+            scanned = list(scratch.iterdir())
+        except _UNREADABLE:  # if it is a layer that a survey needs, `scan_layer` says what is wrong with it
+            scanned = []
+        _drain(passing)
+        digest = f"sha256:{hasher.hexdigest()}"
+        if scanned:
+            context.cache.folder("layers", _cache_key(digest), lambda to: [f.rename(to / f.name) for f in scanned])
+    return digest
 
 
 def _drain(chunks: Iterator[bytes]) -> None:

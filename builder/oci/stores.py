@@ -5,7 +5,7 @@ from functools import cache
 from builder.oci.archive import read_archive
 from builder.oci.layout import read_layout
 from builder.oci.model import Image, Store
-from builder.oci.reference import Reference, RegistryReference, parse_reference
+from builder.oci.reference import EngineReference, Reference, RegistryReference, parse_reference
 from builder.oci.registry import RegistryStore, read_registry
 from builder.support.context import Context
 
@@ -13,6 +13,10 @@ from builder.support.context import Context
 def open_image(reference: Reference, context: Context) -> Image:
     if isinstance(reference, RegistryReference):
         return read_registry(reference, context)
+    if isinstance(reference, EngineReference):
+        from builder.oci.daemon import read_daemon
+
+        return read_daemon(reference, context)
     if reference.transport == "docker-archive":
         return read_archive(reference.path, reference.tag)
 

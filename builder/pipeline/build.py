@@ -93,16 +93,7 @@ def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) 
     if options.load:
         from builder.engine.client import Engine
 
-        names = [inputs.image().config_descriptor.digest, inputs.image().digest] if has_base else []
-        names += [
-            name
-            for name in (str(inputs.reference()), inputs.manifest.base)
-            if has_base and not name.startswith(("oci:", "docker-archive:"))
-        ]
-        reused = Engine().load(image, build.engine_name, context.progress, names)
+        base_ids = [inputs.image().config_descriptor.digest, inputs.image().digest] if has_base else []
+        reused, in_base = Engine().load(image, build.engine_name, context.progress, base_ids), len(image.layers) - 1
         build.loaded = build.engine_name
-        build.add(
-            "load",
-            "ok",
-            f"{build.engine_name}, reusing {reused} of the base's {len(image.layers) - 1} layers",
-        )
+        build.add("load", "ok", f"{build.engine_name}, reusing {min(reused, in_base)} of the base's {in_base} layers")

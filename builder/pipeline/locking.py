@@ -8,7 +8,7 @@ from builder.errors import CheckFailed, Unavailable
 from builder.image.contents import Contents, question_for
 from builder.image.safety import check_base
 from builder.moe.facts import flydsl_names
-from builder.oci.reference import parse_reference
+from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.patching.applying import PatchedTree
 from builder.pipeline import stages
@@ -42,7 +42,7 @@ def relock(inputs: Inputs, *, survey: bool = True) -> Relocked:
     for name, text in wanted_images(inputs.manifest).items():
         with _asking(result, f"{name}.digest"):
             reference = parse_reference(text)
-            if not text.startswith(("oci:", "docker-archive:")):
+            if isinstance(reference, RegistryReference):
                 inputs.context.require_network(text)
             digest = open_image(reference, inputs.context).digest
             if digest != inputs.lock.images[name].digest:

@@ -103,6 +103,8 @@ def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
     except (CheckFailed, BadInput) as error:
         return Check("layer", "fail", error.message)
     rebuilt, image = digest_of(gzip_stored(tar)), recorded.image
+    if image.layers[-1].digest == image.diff_ids[-1]:  # an engine gives layers back unpacked
+        rebuilt = digest_of(tar)
     if (rebuilt, digest_of(tar)) == (image.layers[-1].digest, image.diff_ids[-1]):
         return Check("layer", "pass", "; ".join([f"rebuilt as {rebuilt}", *notes]))
     paths = files_that_differ(recorded, tar)

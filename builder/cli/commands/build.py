@@ -27,7 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="layer",
         help="append one layer (default), or compile from source",
     )
-    add("--base", metavar="REF", help="another base: registry/name:tag, oci:DIR or docker-archive:FILE")
+    add(
+        "--base",
+        metavar="REF",
+        help="another base: registry/name:tag, oci:DIR, docker-archive:FILE or docker-daemon:NAME",
+    )
     add("--sglang", metavar="REF", help=f"another sglang: {REF_HELP}")
     add("--aiter", metavar="REF", help="another aiter")
     add(
@@ -43,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--load", action="store_true", help="put the image into the local Docker or Podman")
     add("--engine", choices=["auto", "docker", "buildah"], default="auto", help="what runs a source build")
     add("--no-proofs", action="store_true", help="do not run the patches' proofs")
-    add("--smoke", action="store_true", help="go on to the quick GPU gate if there is an AMD GPU and an engine")
+    add("--smoke", action="store_true", help="go on to the quick gate, as far as this machine can run it")
     add("--locked", action="store_true", help="fail instead of adding anything to the lock")
     add_common(parser, run)
 
