@@ -80,7 +80,7 @@ class BenchJudge:
         profile = manifest.profiles.get(name) or default_profile(manifest)
         usual = SWEEP if self.metric.under_load else SINGLE_STREAM
         workload, serving = usual.sized(self.input_tokens, self.output_tokens), self.serving
-        runner = open_target(manifest, prepared.image, worker, context).runner
+        runner = open_target(manifest, prepared.image, worker, context, needs_gpu=not profile.on_cpu).runner
         model, log = serving.model or manifest.model, folder / "server.log"
         try:
             with launched(

@@ -17,6 +17,7 @@ from builder.recipe.manifest import Profile
 from builder.serving.client import Server
 from builder.serving.launching import launched, wait_until_ready
 from builder.support.files import readable_json, write_atomic
+from builder.support.progress import Progress
 
 
 def positive(text: str) -> float:
@@ -66,6 +67,13 @@ def new_report(kind: str, recipe: Recipe) -> dict[str, Any]:
     }
 
 
+def _describe(server: Server, name: str, report: dict[str, Any], progress: Progress) -> None:
+    report["servers"][name] = server.settings()
+    if server.is_on_cpu():
+        report["hardware"]["on_cpu"] = True
+        progress.say("warning: the server runs on the CPU, so these figures say nothing about a GPU")
+
+
 @contextmanager
 def server_for(
     recipe: Recipe, args: argparse.Namespace, profile: Profile, folder: Path, report: dict[str, Any]
@@ -75,17 +83,17 @@ def server_for(
     progress = recipe.context.progress
     if args.url:
         wait_until_ready(server := Server(args.url, args.request_timeout), args.timeout, progress)
-        report["servers"]["server"] = server.settings()
+        _describe(server, "server", report, progress)
         yield server
         return
     worker, *others = workers_of(args)
     if others:
         raise BadInput("a measurement runs on one node", hint="name one --runner, and leave out --workers")
-    target = open_target(recipe.manifest, args.image, worker, recipe.context)
-    report |= {"image_digest": target.digest, "hardware": {"gpus": target.gpus}}
+    target = open_target(recipe.manifest, args.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
+    report["image_digest"], report["hardware"]["gpus"] = target.digest, target.gpus
     model, log = args.model_path or recipe.manifest.model, folder / f"{profile.name}.log"
     with launched(target.runner, profile, model, log, args.timeout, args.request_timeout, progress) as server:
-        report["servers"][profile.name] = server.settings()
+        _describe(server, profile.name, report, progress)
         yield server
 
 

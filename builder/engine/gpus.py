@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 KFD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+DRM_DEVICES = Path("/sys/class/drm")
 
 
 def architectures_in(properties: str) -> list[str]:

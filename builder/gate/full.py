@@ -48,6 +48,8 @@ def observe(name: str, server: Server, depths: Sequence[int], limits: Limits) ->
                 f"{name}/depth", depth in depths, f"it runs at depth {depth}; asked: {' or '.join(map(str, depths))}"
             )
         )
+        if server.is_on_cpu():
+            checks.append(Check(f"{name}/on-gpu", "not-run", "it runs on the CPU, which shows nothing about a GPU"))
         checks += _answers(name, server, limits)
         server.generate(request_body(prompts.DECODING[0], DECODE_TOKENS, to_the_end=True))  # first use compiles kernels
         decoded = [server.generate(request_body(prompt, DECODE_TOKENS, to_the_end=True)) for prompt in prompts.DECODING]
@@ -61,7 +63,11 @@ def observe(name: str, server: Server, depths: Sequence[int], limits: Limits) ->
         )
     )
     if max(depths) >= GATED_DEPTH:
-        checks += [_accepts(name, decoded), _step_time(name, decoded, limits)]
+        checks.append(_accepts(name, decoded))
+        if server.is_on_cpu():
+            checks.append(Check(f"{name}/step-time", "not-run", "its limit is for a GPU"))
+        else:
+            checks.append(_step_time(name, decoded, limits))
     return Observed(name, checks, decoded)
 
 

@@ -15,6 +15,7 @@ from builder.support.files import readable_json
 from builder.support.progress import Progress
 
 OVERLAY = "/dayzero/overlay"
+_NEED_A_GPU = ("gpu", "kernel", "tuned-rows")
 _PACKAGE = Path(__file__).parent.parent
 _SENT = ("gate/in_image.py", "proofs/standins.py", "proofs/model_probe.py", "proofs/glm_config.py")
 
@@ -29,8 +30,8 @@ def required_keys(manifest: Manifest, rules: LookupRules) -> list[Key]:
     return list(dict.fromkeys(keys))
 
 
-def write_job(folder: Path, manifest: Manifest, keys: list[Key]) -> list[str]:
-    """Put the checks and their request into a folder; returns the checks' names."""
+def write_job(folder: Path, manifest: Manifest, keys: list[Key], *, has_gpu: bool = True) -> list[str]:
+    """Put the checks and their request into a folder; returns the names of all, whether or not they can run."""
     names = [name for name in ("gpu", "patched-files", "kernel", "quant-lookup") if name not in manifest.smoke_skip]
     names += ["tuned-rows"] if keys else []
     (folder / "checks").mkdir()
@@ -42,21 +43,31 @@ def write_job(folder: Path, manifest: Manifest, keys: list[Key]) -> list[str]:
         "overlay": OVERLAY,
         "keys": list(map(key_json, keys)),
     }
-    (folder / "request.json").write_bytes(readable_json({**request, "checks": names}))
+    asked = [name for name in names if has_gpu or name not in _NEED_A_GPU]
+    (folder / "request.json").write_bytes(readable_json({**request, "checks": asked}))
     return names
 
 
 def run_quick(
-    runner: Runner, manifest: Manifest, keys: list[Key], folder: Path, log: Path, seconds: float, progress: Progress
+    runner: Runner,
+    manifest: Manifest,
+    keys: list[Key],
+    folder: Path,
+    log: Path,
+    seconds: float,
+    progress: Progress,
+    *,
+    no_gpu: str | None = None,
 ) -> list[Check]:
-    names = write_job(folder, manifest, keys)
+    """`no_gpu` says why the checks that need the GPU cannot run."""
+    names = write_job(folder, manifest, keys, has_gpu=not no_gpu)
     job = Job(
         ["python3", "-m", "checks.in_image"],
         folder,
         log,
         {"PYTHONDONTWRITEBYTECODE": "1"},
         outputs=["results.json"],
-        gpus=1,
+        gpus=0 if no_gpu else 1,
     )
     with progress.task("running the quick checks"), runner.start(job) as running:
         if (code := running.wait(seconds)) is None:
@@ -65,4 +76,6 @@ def run_quick(
         cause = f"did not end within {seconds:g} s" if code is None else f"ended with status {code}"
         return [Check("quick", "fail", f"the checks {cause}; see {log}")]
     results = json.loads((folder / "results.json").read_text())
+    if no_gpu:
+        results |= dict.fromkeys(_NEED_A_GPU, ("not-run", no_gpu))
     return [Check(name, *results[name]) for name in names]

@@ -45,8 +45,8 @@ def latest_record(manifest: Manifest, cache: Cache) -> dict[str, Any]:
 
 
 def keep_report(report: Mapping[str, Any], name: str, cache: Cache) -> None:
-    """File a report under its image's digest, where `publish` looks for evidence."""
-    if report["image_digest"]:
+    """File a report under its image's digest, where `publish` looks for evidence. A run on the CPU is none."""
+    if report["image_digest"] and not report.get("hardware", {}).get("on_cpu"):
         write_atomic(cache.root / "reports" / hex_of(report["image_digest"]) / f"{name}.json", readable_json(report))
 
 

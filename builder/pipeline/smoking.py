@@ -16,7 +16,7 @@ from builder.moe.rules import JUNE_2026_RULES
 from builder.moe.table import Key
 from builder.pipeline.records import keep_report, report_folder
 from builder.pipeline.tables import lookup_rules_of
-from builder.pipeline.targets import open_target
+from builder.pipeline.targets import is_loaded_here, open_target
 from builder.recipe.manifest import Manifest, Profile
 from builder.runners.workers import Pool, Worker
 from builder.serving.client import RequestFailed, Server
@@ -87,7 +87,8 @@ def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
             pool = Pool(options.workers, context.progress)
             report.hardware = {"gpus": []}
             report.checks += pool.run([partial(_quick, inputs, options, required, report)])[0]
-            report.hardware["device"] = report.checks[0].detail if report.checks[0].name == "gpu" else None
+            first = report.checks[0]
+            report.hardware["device"] = first.detail if first.name == "gpu" and first.result != "not-run" else None
             if not options.quick and report.verdict == "fail":
                 report.checks.append(Check("servers", "not-run", "the quick checks failed, so no model was loaded"))
             elif not options.quick:
@@ -129,11 +130,18 @@ def _comparisons(deep: Observed, baselines: dict[int, Observed]) -> list[Check]:
 
 def _quick(inputs: Inputs, options: SmokeOptions, required: list[Key], report: Report, worker: Worker) -> list[Check]:
     manifest, context = inputs.manifest, inputs.context
-    target = open_target(manifest, options.image, worker, context)
-    report.image_digest, report.hardware["gpus"] = target.digest, target.gpus
+    profiles = options.profiles or ([default_profile(manifest)] if manifest.profiles else [])
+    on_cpu = bool(profiles) and all(profile.on_cpu for profile in profiles)
+    # Without the GPU most checks cannot run, and the rest are not worth a download of tens of gigabytes.
+    needs_gpu = not (on_cpu or is_loaded_here(manifest, options.image, worker, context))
+    target = open_target(manifest, options.image, worker, context, needs_gpu=needs_gpu)
+    report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
+    report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
     with context.cache.scratch() as folder:
-        log = report.folder / "quick.log"
-        return run_quick(target.runner, manifest, required, folder, log, options.ready_seconds, context.progress)
+        log, no_gpu = report.folder / "quick.log", target.no_gpu.message if target.no_gpu else None
+        return run_quick(
+            target.runner, manifest, required, folder, log, options.ready_seconds, context.progress, no_gpu=no_gpu
+        )
 
 
 def _launch_each(
@@ -157,7 +165,7 @@ def _launch_each(
             return []
         name = (f"{profile.name}-" if len(profiles) > 1 else "") + _name(depth)
         log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
-        target = open_target(manifest, options.image, worker, inputs.context)
+        target = open_target(manifest, options.image, worker, inputs.context, needs_gpu=not profile.on_cpu)
         if target.digest != report.image_digest:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
         progress.say(f"starting {profile.name} ({_name(depth)}) on {worker.name}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from builder.recipe.upstreams import Upstream
@@ -74,6 +75,12 @@ class Profile:
     @property
     def gpus(self) -> int:
         return self.tp if "--enable-dp-attention" in self.args else self.tp * self.dp
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether it tells sglang, in either of sglang's ways, to use no GPU."""
+        flagged = "--device=cpu" in self.args or ("--device", "cpu") in pairwise(self.args)
+        return flagged or self.env.get("SGLANG_USE_CPU_ENGINE") == "1"
 
     def server_args(self, model: str) -> list[str]:
         args = ["--model-path", model, "--tp-size", str(self.tp)]

@@ -8,59 +8,113 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import docker.errors
+from docker.types import Mount
 
 from builder.engine.client import SDK_ERRORS, Engine
-from builder.engine.nodes import Node
-from builder.errors import Unavailable
+from builder.engine.nodes import Node, shell_of
+from builder.errors import BadInput, Unavailable
+from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.runners.interface import Job, Running, filled, lost_if_unreachable
+from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, with_kernels_in
+from builder.runners.kernel_volumes import kernel_volume
+from builder.runners.mounts import locate
 from builder.support.files import write_atomic
 from builder.support.lifelines import tied
 
 _LOG_LAG_SECONDS, _FETCH_SECONDS = 0.3, 30
+_REMOVAL_SECONDS, _CREATION_SECONDS = 600, 120
 DEVICES = ("/dev/kfd", "/dev/dri")
-_WORK, _MODEL_CACHE, _PORT = "/dayzero-work", "/dayzero-models", 30000
+_WORK, _MODEL_CACHE, _HUB_CACHE, _PORT = "/dayzero-work", "/dayzero-models", "/dayzero-hub", 30000
 # They reach the container's environment and nothing else: no report and no log of ours.
-_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", *VISIBLE_DEVICES)
 
 
-def remove_container(engine: Engine, name: str) -> None:
-    with engine.failing_as(Unavailable, f"remove the container {name}"), suppress(docker.errors.NotFound):
-        engine.api.remove_container(name, force=True)
+def remove_container(engine: Engine, name: str) -> bool:
+    """Returns once it is gone, and says whether it was there."""
+    deadline, was_there = time.monotonic() + _REMOVAL_SECONDS, False
+    with engine.failing_as(Unavailable, f"remove the container {name}"):
+        while True:
+            try:
+                engine.api.remove_container(name, v=True, force=True)
+                return True
+            except docker.errors.NotFound:
+                return was_there
+            except docker.errors.APIError as error:
+                if error.status_code != 409 or time.monotonic() > deadline:  # 409: another thread is removing it
+                    raise
+            was_there = True
+            time.sleep(0.1)
+
+
+def _remove_orphan(host: str, name: str) -> None:
+    """After `kill -9`. The engine goes on creating a container whose client has died, so it may be yet to appear."""
+    engine, deadline = Engine(host), time.monotonic() + _CREATION_SECONDS
+    while not remove_container(engine, name) and time.monotonic() < deadline:
+        time.sleep(0.5)
 
 
 class ContainerRunner:
     """A remote engine cannot mount the job's folder, so it is sent there and the job's outputs are fetched."""
 
-    def __init__(self, engine: Engine, node: Node, image: str) -> None:
-        self._engine, self._node, self._image = engine, node, image
+    def __init__(self, engine: Engine, node: Node, image: str, kernels: KernelCaches | None = None) -> None:
+        self._engine, self._node, self._image, self._kernels = engine, node, image, kernels
 
-    def _create(self, job: Job, name: str) -> None:
-        api = self._engine.api
-        binds: dict[str, Any] = {} if self._engine.link else {str(job.folder): {"bind": _WORK, "mode": "rw"}}
-        binds[self._node.model_cache] = {"bind": _MODEL_CACHE, "mode": "rw"}
-        binds |= {str(path): {"bind": str(path), "mode": "ro"} for path in job.reads}
+    def _reads(self, job: Job) -> tuple[list[Mount], list[str]]:
+        """The mounts for what the job reads, and its command with those paths as the container has them."""
+        real, sources = {}, set()
+        for path in map(str, job.reads):
+            with lost_if_unreachable():
+                found = locate(path, shell_of(self._engine.link))
+            if found is None:
+                where = self._engine.host if self._engine.link else "this machine"
+                raise BadInput(f"there is no {path} on {where}", hint="give the folder's path there, or a hub id")
+            real[path] = found.path
+            sources.update(found.mounts)
+        mounts = [Mount(source, source, "bind", read_only=True) for source in sorted(sources)]
+        return mounts, [real.get(word, word) for word in filled(job.command, "0.0.0.0", _PORT)]
+
+    def _gpu_access(self) -> dict[str, Any]:
+        if not self._node.gpus:
+            return {}
+        return {
+            "devices": [f"{device}:{device}:rwm" for device in DEVICES],
+            "group_add": sorted({*self._node.device_groups, "video"}),
+            "security_opt": ["seccomp=unconfined"],
+            "cap_add": ["SYS_PTRACE"],
+        }
+
+    def _create(self, job: Job, name: str, volume: str | None) -> None:
+        api, node = self._engine.api, self._node
+        mounts, command = self._reads(job)
+        env = {"HF_HOME": _MODEL_CACHE, "PYTHONUNBUFFERED": "1"}
+        env |= {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
+        mounts.append(Mount(_MODEL_CACHE, node.model_cache, "bind"))
+        if node.hub_cache:
+            mounts.append(Mount(_HUB_CACHE, node.hub_cache, "bind"))
+            env["HF_HUB_CACHE"] = _HUB_CACHE
+        if not self._engine.link:
+            mounts.append(Mount(_WORK, str(job.folder), "bind"))
+        if volume:
+            mounts.append(Mount(KERNELS_AT, volume))
+            command = with_kernels_in(KERNELS_AT, command)
         host_config = api.create_host_config(
-            devices=[f"{device}:{device}:rwm" for device in DEVICES],
-            group_add=sorted({*self._node.device_groups, "video"}),
-            ipc_mode="host",  # the GPUs' processes exchange tensors through shared memory
-            security_opt=["seccomp=unconfined"],
-            cap_add=["SYS_PTRACE"],
-            binds=binds,
+            ipc_mode="host",  # the ranks exchange tensors through shared memory
+            mounts=mounts,
             port_bindings={_PORT: ("127.0.0.1",)} if job.serves else None,
             init=True,
+            **self._gpu_access(),
         )
-        passed = {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
-        program, *arguments = filled(job.command, "0.0.0.0", _PORT)
         api.create_container(
             self._image,
-            arguments,
+            command[1:],
             name=name,
-            entrypoint=[program],
-            environment={"HF_HOME": _MODEL_CACHE, "PYTHONUNBUFFERED": "1", **passed, **job.env},
+            entrypoint=command[:1],
+            environment={**env, **job.env},
             working_dir=_WORK,
             ports=[_PORT] if job.serves else None,
             host_config=host_config,
@@ -119,11 +173,13 @@ class ContainerRunner:
 
         job.log.write_bytes(b"")
         copier = threading.Thread(target=copy_log, daemon=True)
-        with tied(stop, [sys.executable, "-m", __name__, engine.host, name]):
-            with engine.failing_as(
-                Unavailable, "start a container with the AMD GPUs", "check that /dev/kfd exists where the engine runs"
-            ):
-                self._create(job, name)
+        with ExitStack() as stack:
+            volume = stack.enter_context(kernel_volume(engine, self._kernels)) if self._kernels and job.serves else None
+            stack.enter_context(tied(stop, [sys.executable, "-m", __name__, engine.host, name]))
+            advice = "check that /dev/kfd exists where the engine runs" if self._node.gpus else None
+            with engine.failing_as(Unavailable, "start a container", advice):
+                with ThreadPoolExecutor(1) as apart:  # Ctrl-C waits for it: a half-made container cannot be removed
+                    apart.submit(self._create, job, name, volume).result()
                 engine.api.start(name)
                 url = self._url(name) if job.serves and engine.api.port(name, _PORT) else None
             copier.start()
@@ -131,4 +187,4 @@ class ContainerRunner:
 
 
 if __name__ == "__main__":
-    remove_container(Engine(sys.argv[1]), sys.argv[2])
+    _remove_orphan(*sys.argv[1:])

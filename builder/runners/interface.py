@@ -13,6 +13,7 @@ from builder.support.files import text_lines
 PORT = "{port}"  # in a command: the port that the job is to serve on
 HOST = "{host}"
 OWN_LINE = "dayzero job:"  # starts a line that a runner adds to a job's log
+OWN_WARNING = f"{OWN_LINE} warning:"
 
 
 class JobLost(Unavailable):
@@ -78,6 +79,10 @@ class LogReader:
 def last_lines(log: Path, count: int) -> list[str]:
     """The last that the job itself wrote."""
     return [line.strip()[:300] for line in text_lines(log) if line.strip() and OWN_LINE not in line][-count:]
+
+
+def own_lines(log: Path) -> list[str]:
+    return [line.strip() for line in text_lines(log) if line.startswith(OWN_LINE)]
 
 
 def filled(command: Sequence[str], host: str, port: int) -> list[str]:

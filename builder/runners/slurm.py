@@ -6,16 +6,19 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from builder.errors import BadInput, Unavailable
-from builder.runners.interface import HOST, OWN_LINE, PORT, Job, JobLost, Running, last_lines
+from builder.runners.gpu_memory import CANNOT_TELL, STILL_BUSY_ADVICE, UNKNOWN, busy_gpus_command
+from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, JobLost, Running, last_lines, own_lines
+from builder.runners.kernel_caches import KernelCaches
 from builder.runners.slurm_containers import Container
 from builder.support import process
-from builder.support.files import text_lines
 from builder.support.lifelines import tied
 from builder.support.progress import Progress
+from builder.support.settings import gpu_wait
 
-_STARTED, _ENDED = f"{OWN_LINE} started", f"{OWN_LINE} ended"
+_STARTED, _ENDED, _BUSY = (f"{OWN_LINE} {word}" for word in ("started", "ended", "the GPUs stayed busy"))
 _LOST = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -30,12 +33,32 @@ _LOST = {
 _CONTROLLER_PATIENCE, _SHARED_FILE_PATIENCE, _COMMAND_SECONDS = 600, 60, 120
 _FIRST_PORT, _PORTS = 20000, 10000
 _CONTROLLER_AWAY = re.compile(r"Unable to contact|Socket timed out|temporarily unavailable", re.IGNORECASE)
+_GPU_OPTIONS = ("--gres", "--gpus", "-G")
+_SHARE_OPTIONS = ("--oversubscribe", "--cpus-per-", "--mincpus", "-c", "-s")
+_MEMORY_OPTIONS = ("--mem=", "--mem-per-")
+
+
+def whole_node(options: Sequence[str]) -> list[str]:
+    """The options that ask for all of a node's CPUs and memory, unless the user has asked for a share of it."""
+    if any(option.startswith(_SHARE_OPTIONS) for option in options):
+        return []
+    has_memory = any(option == "--mem" or option.startswith(_MEMORY_OPTIONS) for option in options)
+    return ["--exclusive"] if has_memory else ["--exclusive", "--mem=0"]
+
+
+def _until_gpus_are_free(job: Job) -> str:
+    return f"""deadline=$(($(date +%s) + {gpu_wait():.0f}))
+while busy=$({busy_gpus_command(job.gpus, job.env)}); [ -n "$busy" ]; do
+  if [ "$busy" = {UNKNOWN} ]; then echo {shlex.quote(f"{OWN_WARNING} {CANNOT_TELL}")}; break; fi
+  if [ "$(date +%s)" -ge "$deadline" ]; then printf '%s\\n' "$busy" '{_BUSY}' '{_ENDED}'; exit 1; fi
+  sleep 2
+done"""
 
 
 def batch_script(job: Job, container: Container) -> str:
     """The first own line is printed inside the container, so one that cannot start is told from a failed command."""
     settings = [f"{name}={value}" for name, value in {"PYTHONUNBUFFERED": "1", **container.env, **job.env}.items()]
-    announced = ["sh", "-c", f'echo "{_STARTED}"; exec "$@"', "job", "env", *settings, *job.command]
+    announced = ["sh", "-c", f'echo "{_STARTED}"; exec "$@"', "job", "env", *settings, *container.command(job)]
     words = [{HOST: '"$host"', PORT: '"$port"'}.get(word) or shlex.quote(word) for word in announced]
     lines = ["#!/bin/sh", f"cd {shlex.quote(str(job.folder))} || exit"]
     if job.serves:
@@ -43,6 +66,8 @@ def batch_script(job: Job, container: Container) -> str:
             r"""host=$(scontrol -o show node "$SLURMD_NODENAME" | sed -n 's/.* NodeAddr=\([^ ]*\).*/\1/p')""",
             f"port=$(({_FIRST_PORT} + SLURM_JOB_ID % {_PORTS}))",
         ]
+    if job.serves and job.gpus:
+        lines.append(_until_gpus_are_free(job))
     lines += [
         f"{container.prefix(job)} {' '.join(words)}",
         "status=$?",
@@ -98,16 +123,18 @@ class _Submitted:
     def _finished(self, exit_code: str) -> int:
         status, signal = map(int, exit_code.split(":"))
         deadline = time.monotonic() + (0 if signal else _SHARED_FILE_PATIENCE)
-        while _ENDED not in (own := self._own_lines()) and time.monotonic() < deadline:
+        while _ENDED not in (own := own_lines(self._job.log)) and time.monotonic() < deadline:
             time.sleep(0.1)
         if _ENDED not in own:
             raise self._lost("left no whole log", "keep the cache and the report folder where the nodes can write")
+        if _BUSY in own:
+            raise self._lost("found its GPUs in use, and they stayed so", STILL_BUSY_ADVICE)
         if _STARTED not in own:
             raise self._lost("could not start its container", "check that the nodes can pull the image")
         return status
 
-    def _own_lines(self) -> list[str]:
-        return [line.strip() for line in text_lines(self._job.log) if line.startswith(OWN_LINE)]
+    def has_started(self) -> bool:
+        return self.node is not None and _STARTED in own_lines(self._job.log)
 
     def url(self) -> str:
         shown = process.run(["scontrol", "-o", "show", "node", str(self.node)], timeout=_COMMAND_SECONDS)
@@ -128,19 +155,29 @@ class _Submitted:
 
 
 class SlurmRunner:
-    def __init__(self, options: Sequence[str], container: Container, progress: Progress) -> None:
-        self._options, self._container, self._progress = options, container, progress
+    def __init__(
+        self, options: Sequence[str], container: Container, progress: Progress, kernels: KernelCaches | None = None
+    ) -> None:
+        self._options, self._container, self._progress, self._kernels = options, container, progress, kernels
 
-    def _submit(self, job: Job, name: str) -> str:
-        has_gpus = any(option.startswith(("--gres", "--gpus", "-G")) for option in self._options)
+    @contextmanager
+    def _container_for(self, job: Job) -> Iterator[Container]:
+        if not (self._kernels and job.serves):
+            yield self._container
+            return
+        with self._kernels.claim("slurm") as store:
+            yield replace(self._container, kernels=self._kernels.cache.folder("kernels", store, lambda folder: None))
+
+    def _submit(self, job: Job, name: str, container: Container) -> str:
+        has_gpus = any(option.startswith(_GPU_OPTIONS) for option in self._options)
         gpus = [f"--gres=gpu:{job.gpus}"] if job.gpus and not has_gpus else []
         output = str(job.log) if "\\" in str(job.log) else str(job.log).replace("%", "%%")
         ours = ["--parsable", "--no-requeue", "--nodes=1", f"--job-name={name}", f"--output={output}", "--export=ALL"]
         job.log.write_bytes(b"")
         submitted = process.run(
-            ["sbatch", *gpus, *self._options, *ours],
+            ["sbatch", *gpus, *(whole_node(self._options) if job.serves else []), *self._options, *ours],
             cwd=job.folder,
-            stdin=batch_script(job, self._container).encode(errors="surrogateescape"),
+            stdin=batch_script(job, container).encode(errors="surrogateescape"),
             timeout=_COMMAND_SECONDS,
         )
         if number := re.search(r"^\d+", submitted.stdout, re.MULTILINE):
@@ -164,12 +201,15 @@ class SlurmRunner:
 
         if not process.is_installed("sbatch"):
             raise Unavailable("sbatch is not installed", hint="run dayzero on the cluster's login node")
-        with tied(stop, cancel):
-            number = self._submit(job, name)
+        with self._container_for(job) as container, tied(stop, cancel):
+            number = self._submit(job, name, container)
             submitted = _Submitted(number, job)
             with self._progress.task(f"Slurm job {number} waits for a node"):  # no time limit of ours runs meanwhile
                 while submitted.exit_code() is None and submitted.node is None:
                     time.sleep(0.1)
+            with self._progress.task(f"Slurm job {number} waits for free GPUs and its container"):
+                while job.serves and submitted.exit_code() is None and not submitted.has_started():
+                    time.sleep(0.2)
             yield Running(
                 submitted.exit_code, submitted.url() if job.serves and submitted.node else None, submitted.settle
             )

@@ -1,44 +1,78 @@
 """How a Slurm job enters an image: through pyxis and enroot, or through Apptainer."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from builder.engine.nodes import run_here
 from builder.errors import BadInput, Unavailable
 from builder.oci.reference import DOCKER_HUB, Reference, RegistryReference
 from builder.runners.interface import Job
+from builder.runners.kernel_caches import with_kernels_in
+from builder.runners.mounts import Located, locate
 from builder.support import process
-from builder.support.settings import model_cache
+from builder.support.settings import hub_cache, model_cache
 
 
 @dataclass(frozen=True)
 class Container:
     kind: str = "none"
     image: Reference | None = None  # by digest, if it is in a registry
+    squashfs: Path | None = None  # the image as enroot has imported it
+    kernels: Path | None = None  # where the job's compiled kernels are kept
 
     @property
     def env(self) -> dict[str, str]:
-        return {} if self.kind == "none" else {"HF_HOME": str(model_cache())}
+        return {} if self.kind == "none" else {"HF_HOME": str(model_cache()), "HF_HUB_CACHE": str(hub_cache())}
+
+    def command(self, job: Job) -> Sequence[str]:
+        """The job's command, as it runs after `prefix`."""
+        if self.kind == "none":
+            return job.command
+        real = {str(path): _located(path).path for path in job.reads}
+        # A job that keeps no kernels still needs somewhere to write them: Apptainer's image is read-only.
+        return with_kernels_in(str(self.kernels or "/tmp/kernels"), [real.get(word, word) for word in job.command])
 
     def prefix(self, job: Job) -> str:
         """Shell text that runs the command after it in the image, with the job's folders at their own paths."""
         if self.kind == "none":
             return ""
-        model_cache().mkdir(parents=True, exist_ok=True)
-        mounts = ",".join([_mount(job.folder), _mount(model_cache()), *(f"{_mount(path)}:ro" for path in job.reads)])
+        written = [job.folder, model_cache(), hub_cache(), *filter(None, [self.kernels])]
+        for folder in written:
+            folder.mkdir(parents=True, exist_ok=True)
+        read = sorted({Path(mount) for path in job.reads for mount in _located(path).mounts} - set(written))
+        mounts = ",".join([*map(_mount, written), *(f"{_mount(path)}:ro" for path in read)])
         if self.kind == "pyxis":
             assert isinstance(self.image, RegistryReference)
-            registry = "registry-1.docker.io" if self.image.registry == DOCKER_HUB else self.image.registry
-            # enroot takes a digest in the tag's place in all its versions, and @digest only in late ones.
-            image = f"--container-image={registry}#{self.image.repository}:{self.image.selector}"
+            image = f"--container-image={self.squashfs or enroot_name(self.image)}"
             places = [f"--container-mounts={mounts}", f"--container-workdir={job.folder}"]
             manner = ["--container-writable", "--container-remap-root", "--no-container-entrypoint"]
-            return shlex.join(["srun", "--ntasks=1", image, *places, *manner, "--no-container-mount-home"])
+            srun = ["srun", "--ntasks=1", image, "--cpu-bind=none"]
+            return shlex.join([*srun, *places, *manner, "--no-container-mount-home"])
         image = f"docker://{self.image}" if isinstance(self.image, RegistryReference) else str(self.image)
-        # A home of its own, or the user's packages and another image's JIT builds would leak in.
+        # A home and a /tmp of its own, or the user's packages, and other users' /tmp/aiter_configs, would leak in.
         # No --rocm: it would lay the host's ROCm libraries over the image's, and /dev is mounted anyway.
-        home = """own_home=$(mktemp -d) || exit\ntrap 'rm -rf "$own_home"' EXIT\napptainer exec --home "$own_home" """
-        return home + shlex.join(["--bind", mounts, "--pwd", str(job.folder), image])
+        lines = [
+            "own=$(mktemp -d) || exit",
+            """trap 'rm -rf "$own"' EXIT""",
+            'mkdir "$own/home" "$own/tmp"',
+            'apptainer exec --home "$own/home:/dayzero-home" --bind "$own/tmp:/tmp" --env TMPDIR=/tmp '
+            + shlex.join(["--bind", mounts, "--pwd", str(job.folder), image]),
+        ]
+        return "\n".join(lines)
+
+
+def enroot_name(image: RegistryReference) -> str:
+    """enroot takes a digest in the tag's place in all its versions, and @digest only in late ones."""
+    registry = "registry-1.docker.io" if image.registry == DOCKER_HUB else image.registry
+    return f"{registry}#{image.repository}:{image.selector}"
+
+
+def _located(path: Path) -> Located:
+    """Weights on the nodes' own disks cannot be seen from here, so there the hub's layout is read from the path."""
+    blobs = [str(path.parent.with_name("blobs"))] if path.parent.name == "snapshots" else []
+    return locate(str(path), run_here) or Located(str(path), [str(path), *blobs])
 
 
 def _mount(path: Path) -> str:

@@ -18,7 +18,7 @@ from builder.support.settings import connect_timeout
 _TOKEN_COUNT = re.compile(rb'"completion_tokens": ?(\d+)')
 # A report gets these and no more: the rest of /server_info includes the API key.
 _REPORTED_SETTINGS = re.compile(
-    r"model_path|version|[tde]p_size|kv_cache_dtype|quantization|context_length|speculative_(algorithm|num_\w+|eagle_topk)"
+    r"model_path|version|device|[tde]p_size|kv_cache_dtype|quantization|context_length|speculative_(algorithm|num_\w+|eagle_topk)"
 )
 
 
@@ -102,6 +102,9 @@ class Server:
                     f"/server_info failed: {redact(str(error))}", hint="a server with an API key needs DAYZERO_API_KEY"
                 ) from error
         return self._info
+
+    def is_on_cpu(self) -> bool:
+        return self.info().get("device") == "cpu"
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.info().items() if _REPORTED_SETTINGS.fullmatch(name)}

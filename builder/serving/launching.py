@@ -1,20 +1,25 @@
 """Starting a server through a runner, or attaching to one, and waiting until it is ready."""
 
 import os
+import re
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 from builder.errors import CheckFailed, DayzeroError, Unavailable
 from builder.recipe.manifest import Profile
-from builder.runners.interface import HOST, PORT, Job, Runner, Running, last_lines
+from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, Runner, Running, last_lines, own_lines
 from builder.serving.client import Server
+from builder.support.files import text_lines
 from builder.support.progress import Progress
 from builder.support.secrets import redact
 from builder.support.settings import connect_timeout
 
 _POLL_SECONDS = 0.1
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
 
 
 class NeverReady(CheckFailed):
@@ -37,15 +42,35 @@ def wait_until_ready(server: Server, seconds: float, progress: Progress, running
             time.sleep(min(_POLL_SECONDS + waited / 20, 2))
 
 
+def _with_absolute_models(arguments: list[str]) -> tuple[list[str], list[Path]]:
+    """The arguments, and the folders among their models. A job has another working folder than ours."""
+    words, folders = list(arguments), []
+    for place, (flag, model) in enumerate(pairwise(arguments), 1):
+        is_path = os.path.exists(model) or model.startswith(("/", ".", "~"))
+        # A draft's path that is not here may be the image's own.
+        if (flag == "--model-path" and is_path) or (flag == "--speculative-draft-model-path" and os.path.exists(model)):
+            words[place] = os.path.abspath(os.path.expanduser(model))
+            folders.append(Path(words[place]))
+    return words, folders
+
+
+def _cause_in(log: Path) -> str:
+    """When a rank fails, sglang's last lines are only about stopping the others."""
+    raised = deque((line.strip() for line in text_lines(log) if _EXCEPTION.match(line)), maxlen=1)
+    if raised:
+        return f"; the last exception in its log: {redact(raised[0])[:300]}"
+    return "".join(f"; its log ends: {line}" for line in last_lines(log, 1))
+
+
 @contextmanager
 def launched(
     runner: Runner, profile: Profile, model: str, log: Path, ready_seconds: float, patience: float, progress: Progress
 ) -> Iterator[Server]:
-    command = ["python3", "-m", "sglang.launch_server", *profile.server_args(model), "--host", HOST, "--port", PORT]
-    reads = [Path(model)] if os.path.isabs(model) else []
+    arguments, reads = _with_absolute_models(profile.server_args(model))
+    command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
     # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
     env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
-    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=profile.gpus)
+    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=0 if profile.on_cpu else profile.gpus)
     with runner.start(job) as running:
         try:
             if running.url is None:
@@ -54,10 +79,11 @@ def launched(
             wait_until_ready(server, ready_seconds, progress, running)
         except NeverReady as error:
             running.settle()
-            last = last_lines(log, 1)
-            raise NeverReady(
-                "; its log ends: ".join([error.message, *last]), details=[f"see {log}"], hint=error.hint
-            ) from error
+            raise NeverReady(f"{error.message}{_cause_in(log)}", details=[f"see {log}"], hint=error.hint) from error
+        finally:
+            for line in own_lines(log):
+                if line.startswith(OWN_WARNING):
+                    progress.say(line.removeprefix(OWN_LINE).strip())
         try:
             yield server
         except DayzeroError:

@@ -20,8 +20,24 @@ def engine_host() -> str | None:
     return os.environ.get("DOCKER_HOST") or os.environ.get("CONTAINER_HOST")
 
 
+def _folder(*variables: str) -> Path | None:
+    named = next(filter(None, map(os.environ.get, variables)), None)
+    return Path(os.path.abspath(os.path.expanduser(named))) if named else None
+
+
 def model_cache() -> Path:
-    return Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface").absolute()
+    """Hugging Face's home, found as its own tools find it."""
+    return _folder("HF_HOME") or (_folder("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+
+
+def hub_cache() -> Path:
+    """Where Hugging Face's tools keep weights."""
+    return _folder("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or model_cache() / "hub"
+
+
+def gpu_wait() -> float:
+    """How long a server waits for its GPUs' memory to be free."""
+    return _seconds("DAYZERO_GPU_WAIT", 900)
 
 
 def connect_timeout() -> float:
