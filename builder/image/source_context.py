@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from builder.image.contents import Contents, own_files
+from builder.image.contents import HOME, Contents, own_files
 from builder.image.survey import Survey
 from builder.moe.baking import BAKED_PATH
+from builder.recipe.constraints import Constraints
 from builder.sources.tree import FileState, write_state
 from builder.support.files import MB, decode_text, read_limited
 
@@ -24,6 +25,7 @@ def write_context(
     packages: Sequence[str],
     env: Mapping[str, str],
     labels: Mapping[str, str],
+    constraints: Constraints | None = None,
 ) -> None:
     for name, patched in contents.patched.items():
         patched.tree.copy_to(folder / name, patched.changes)
@@ -32,11 +34,19 @@ def write_context(
     for entry in own_files(contents, survey):
         if entry.kind == "file":
             write_state(folder / entry.path.lstrip("/"), FileState(entry.data, entry.mode))
+    constraints = constraints or Constraints()
+    # Apart from the pins, so that a change of sglang's commit alone does not compile aiter again.
+    write_state(folder / HOME.lstrip("/") / "constraints.txt", FileState(constraints.heading.encode()))
+    write_state(folder / "constraints.txt", FileState("".join(f"{pin}\n" for pin in constraints.pins).encode()))
+    write_state(folder / "steps.py", FileState(Path(__file__).with_name("source_steps.py").read_bytes()))
     for path in folder.rglob("*"):  # whatever the builder's umask, any user of the image can read it
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
     (folder / "packages.txt").write_text("".join(f"{package}\n" for package in packages))
     lines = decode_text(read_limited(dockerfile, MB)).splitlines()
-    lines += [f"ENV {name}={_quoted(value)}" for name, value in env.items()]
-    lines += [f"LABEL {name}={_quoted(value)}" for name, value in sorted(labels.items())]
+    for instruction, values in (("ENV", env), ("LABEL", dict(sorted(labels.items())))):
+        if values:  # one instruction each: the engine commits an image for every one
+            lines.append(
+                f"{instruction} " + " \\\n    ".join(f"{name}={_quoted(value)}" for name, value in values.items())
+            )
     (folder / "Dockerfile").write_text("\n".join([*lines, ""]), encoding="utf-8")

@@ -13,12 +13,15 @@ from builder.moe.baking import bake, require_coverage
 from builder.moe.facts import flydsl_names
 from builder.moe.pinned_aiter import facts_from_source
 from builder.oci.layout import write_layout
-from builder.oci.reference import LocalReference, RegistryReference
+from builder.oci.reference import LocalReference
 from builder.oci.stores import open_image
 from builder.patching.applying import PatchedTree
 from builder.pipeline import stages
 from builder.pipeline.results import Build, BuildOptions
+from builder.pipeline.targets import into_engine
+from builder.recipe.constraints import Constraints, constraints_for, constraints_path
 from builder.sources.inputs import Inputs
+from builder.support.files import MB, read_limited
 from builder.support.progress import Progress
 
 
@@ -83,6 +86,7 @@ def build_from_source(
     base = inputs.image("source_base")
     build.add("base", "ok", f"{manifest.source_base} ({base.digest[:19]})")
     build.facts["base"] = {"image": manifest.source_base, "digest": base.digest}
+    constraints = _constraints(inputs, dockerfile, build)
     build.kind = "partial" if build.missing else "complete"
     labels = labels_for(
         manifest,
@@ -110,11 +114,26 @@ def build_from_source(
                 packages=manifest.source_packages,
                 env=manifest.env,
                 labels=labels,
+                constraints=constraints,
             )
         if isinstance(builder, Buildah):
             _with_buildah(builder, inputs, options, build, scratch, arguments)
         else:
             _with_engine(builder, inputs, options, build, scratch, arguments)
+
+
+def _constraints(inputs: Inputs, dockerfile: Path, build: Build) -> Constraints:
+    constraints = constraints_for(inputs.manifest, stages.pinned_commits(inputs))
+    if b"COPY constraints.txt" not in read_limited(dockerfile, MB):
+        advice = "delete it, so that dayzero's own is used, or merge that one into it"
+        build.add("packages", "warning", f"not pinned: {dockerfile} does not read the constraints", advice)
+    elif constraints.why_none:
+        advice = f"to pin them, save the image's /dayzero/constraints.txt as {constraints_path(inputs.manifest.path)}"
+        inputs.context.progress.say(f"warning: {constraints.why_none}, so pip takes today's packages")
+        build.add("packages", "warning", f"not pinned: {constraints.why_none}", advice)
+    else:
+        build.add("packages", "ok", f"{len(constraints.pins)} pinned by {constraints.path}")
+    return constraints
 
 
 def _keep_layout(exported: LocalReference, out: Path, inputs: Inputs, build: Build) -> None:
@@ -152,13 +171,10 @@ def _with_engine(
     scratch: Path,
     arguments: dict[str, str],
 ) -> None:
-    progress, base = inputs.context.progress, inputs.reference("source_base")
-    base_name = str(base)
-    if not isinstance(base, RegistryReference):
-        image = inputs.image("source_base")
-        base_name = f"localhost/dayzero-base:{image.digest[7:19]}"
-        if engine.inspect(base_name) is None:
-            engine.load(image, base_name, progress)
+    progress = inputs.context.progress
+    base_name = into_engine(
+        engine, inputs.image("source_base"), str(inputs.reference("source_base")), inputs.manifest, inputs.context
+    )
     build.facts["image_id"] = engine.build(
         scratch / "context", build.engine_name, {**arguments, "BASE": base_name}, progress
     )

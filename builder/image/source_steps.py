@@ -1,0 +1,68 @@
+"""The steps of source.Dockerfile that need Python. It runs inside the build, on Python 3.10."""
+
+import importlib
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+_TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "amd-triton")
+_OLDEST_TRITON = (3, 6)  # aiter raises on import below this
+_WANTS_A_GPU = re.compile(r"No HIP GPUs|no ROCm-capable device|rocminfo|active drivers")
+
+
+def _installed() -> dict[str, str]:
+    return {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+
+
+def hold_base() -> None:
+    """Print constraints for the base's ROCm builds, or a dependency could replace them with CUDA ones."""
+    for name, version in sorted(_installed().items()):
+        if name in ("torch", "torchvision", "torchaudio", *_TRITONS):
+            sys.stdout.write(f"{name}=={version}\n")
+
+
+def upgrade_triton(requirement: str) -> None:
+    """Last of all: the base's torch requires its own Triton, so any later install would undo this."""
+    present = {name: version for name, version in _installed().items() if name in _TRITONS}
+    if any(tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST_TRITON for version in present.values()):
+        return
+    pip, unconstrained = [sys.executable, "-m", "pip"], {**os.environ, "PIP_CONSTRAINT": os.devnull}
+    if present:
+        subprocess.run([*pip, "uninstall", "-y", *present], check=True)
+    subprocess.run([*pip, "install", "--no-deps", requirement], check=True, env=unconstrained)
+    # Or a user's next `pip install` would settle the conflict by fetching a CUDA torch.
+    for file in importlib.metadata.files("torch") or ():
+        if file.match("*.dist-info/METADATA"):
+            path, old = Path(str(file.locate())), rf"(?m)^Requires-Dist: ({'|'.join(_TRITONS)}) ?\(?==[^;\n]*"
+            path.write_text(re.sub(old, "Requires-Dist: triton", path.read_text("utf-8")), "utf-8")
+
+
+def check_imports(arch: str) -> None:
+    torch, triton = map(importlib.import_module, ("torch", "triton"))
+    if not torch.version.hip:
+        sys.exit(f"error: torch {torch.__version__} is not a ROCm build")
+    has_gpu = torch.cuda.is_available()
+    if not has_gpu:  # aiter asks both for the GPU's architecture while it is imported
+        os.environ["GPU_ARCHS"] = arch
+        target = SimpleNamespace(backend="hip", arch=arch, warp_size=64)
+        triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
+    os.environ.pop("AITER_USE_SYSTEM_TRITON", None)  # it turns the error of an old Triton into a warning
+    for name in ("aiter", "sglang"):
+        try:
+            importlib.import_module(name)
+        except RuntimeError as error:
+            if has_gpu or not _WANTS_A_GPU.search(str(error)):
+                raise
+            sys.stdout.write(
+                f"warning: the import of {name} was not checked to its end, since it wants a GPU: {error}\n"
+            )
+        else:
+            sys.stdout.write(f"{name} imports, with Triton {triton.__version__}\n")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1].replace("-", "_")](*sys.argv[2:])
