@@ -58,7 +58,7 @@ def bisect(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Build, publish, verify and diff on a stand-in base and a registry on loopback."""
+    """The whole road on this machine's Docker, with a small model on the CPU, showing each command."""
     install(session, "test")
     session.run("bash", "tests/setup-tools.sh", external=True)
     session.run("python", "-m", "tests.demo")
@@ -69,7 +69,7 @@ def tests(session: nox.Session) -> None:
     """Set up the outside tools that the tests use, and run the tests."""
     install(session, "test")
     session.run("bash", "tests/setup-tools.sh", external=True)
-    session.run("pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile"]))
+    session.run("pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]))
 
 
 @nox.session

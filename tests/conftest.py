@@ -6,20 +6,29 @@ import pytest
 
 from builder.errors import Unavailable
 from builder.proofs.toolchain import set_up_toolchain
+from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.serving.client import Server
 from builder.support.cache import Cache
 from builder.support.context import Context
 from tests.helpers import releases
 from tests.helpers.cli import dayzero
+from tests.helpers.docker_engine import sandbox
 from tests.helpers.engine import fake_engine
-from tests.helpers.gpu_engine import GpuEngine
+from tests.helpers.gpus import write_gpus
 from tests.helpers.registry import real_registry
 from tests.helpers.repos import write_files
 from tests.helpers.runnable import Buildah, python_layer
+from tests.helpers.scripted_image import runnable_layout, scripted_base
 from tests.helpers.tools import lacking
 from tests.helpers.toy import Toy
 
-REAL_ENGINE = os.environ.get("DAYZERO_TEST_ENGINE")
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "docker" in item.fixturenames:
+            item.add_marker(pytest.mark.engine)
+    items.sort(key=lambda item: item.path.parent.name != "road")  # it is the longest, so it starts first
 
 
 def pytest_sessionfinish(session):
@@ -33,12 +42,15 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith("DAYZERO_") and not name.startswith("DAYZERO_TEST_"):
             monkeypatch.delenv(name)
-    for name in ("REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR", "CONTAINER_HOST"):
+    for name in ("REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR", "CONTAINER_HOST", *VISIBLE_DEVICES):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("DAYZERO_CACHE", str(tmp_path / "cache"))
     write_files(tmp_path, {"docker/config.json": "{}"})
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "models"))
+    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file:http")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.chdir(tmp_path)
@@ -69,7 +81,10 @@ def context(tmp_path):
 
 
 @pytest.fixture
-def toy(tmp_path):
+def toy(tmp_path, request):
+    if "docker" in request.fixturenames:
+        docker = request.getfixturevalue("docker")
+        return Toy(tmp_path, docker.name, docker.labels)
     return Toy(tmp_path)
 
 
@@ -80,20 +95,36 @@ def registry(tmp_path):
 
 
 @pytest.fixture
-def engine(monkeypatch):
+def stand_in_engine(monkeypatch):
     with fake_engine() as server:
         monkeypatch.setenv("DOCKER_HOST", server.host)
         yield server
 
 
 @pytest.fixture
-def real_engine(monkeypatch):
-    if not REAL_ENGINE:
-        pytest.skip("no real engine: set DAYZERO_TEST_ENGINE to its socket, such as unix:///var/run/docker.sock")
-    import docker
+def docker(tmp_path, monkeypatch):
+    """The machine's own engine."""
+    with sandbox(tmp_path / "cache") as share:
+        monkeypatch.setenv("DOCKER_HOST", share.host)
+        yield share
+        assert share.containers() == [], "a container was left behind"
 
-    monkeypatch.setenv("DOCKER_HOST", REAL_ENGINE)
-    return docker.DockerClient(REAL_ENGINE)
+
+@pytest.fixture(scope="session")
+def python_in_docker(python_rootfs, tmp_path_factory):
+    """The layer with Python, which the engine keeps meanwhile so that no test waits for it to load."""
+    folder = tmp_path_factory.mktemp("python")
+    with sandbox(folder / "cache") as share:
+        share.load(runnable_layout(folder / "layout", python_rootfs, [], share.labels))
+        yield python_rootfs
+
+
+@pytest.fixture
+def scripted_toy(toy, docker, python_in_docker):
+    """The toy recipe, on a base whose containers run the scripted server."""
+    toy.base = scripted_base(toy.folder / "scripted", python_in_docker, docker.labels)
+    toy.set(base={"image": toy.base})
+    return toy
 
 
 @pytest.fixture
@@ -133,14 +164,13 @@ def real_releases(shipped, monkeypatch):
 
 @pytest.fixture
 def amd_gpu(tmp_path, monkeypatch):
-    write_files(tmp_path, {"kfd/1/properties": "gfx_target_version 90500\n"})
+    """An idle MI355X as the driver lists it. Containers get a harmless device in the place of its own."""
+    write_gpus(tmp_path, [1])
     monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", tmp_path / "kfd")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "models"))
+    monkeypatch.setattr("builder.engine.gpus.DRM_DEVICES", tmp_path / "drm")
+    monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/full",))
 
 
 @pytest.fixture
-def gpu_engine(tmp_path, monkeypatch, amd_gpu):
-    with fake_engine(GpuEngine(tmp_path)) as server:
-        monkeypatch.setenv("DOCKER_HOST", server.host)
-        yield server
-    assert server.containers == {}, "a container was left behind"
+def no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", tmp_path / "no-kfd")

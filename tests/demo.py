@@ -1,31 +1,35 @@
-"""`nox -s demo`: the whole road with no GPU and no engine. The base is a stand-in, and the table's rows are placeholders."""
+"""`nox -s demo`: the whole road on this machine's Docker, with real sglang and a small model on the CPU.
 
-import os
-import shlex
-import subprocess
+The base is a fixture that holds no ROCm, so nothing here says anything about a GPU. The first run makes it, in minutes.
+"""
+
+import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks.bases import base_in, workspace_in
-from tests.helpers import tables
-from tests.helpers.cli import COMMAND
-from tests.helpers.registry import real_registry
+import pytest
 
-with tempfile.TemporaryDirectory() as name, real_registry(Path(name, "registry")) as registry:
-    print(__doc__, flush=True)
-    os.environ["DAYZERO_CACHE"] = f"{name}/cache"
-    workspace = workspace_in(Path(name))
-    base, image = registry.upload(base_in(Path(name, "base")), "rocm/sglang:0.5.14"), f"{registry.host}/team/glm"
+from tests.road.road import road_in
 
-    def dayzero(*words):
-        print(f"\n$ dayzero {shlex.join(words)}", flush=True)
-        subprocess.run([*COMMAND, *words], cwd=workspace, check=True)
 
-    dayzero("build", "mine", "--base", base)
-    dayzero("publish", f"{image}:first", "mine", "--candidate")
-    dayzero("verify", f"{image}:first-candidate", "mine")
-    (workspace / "manifests/own.csv").write_text(tables.table(tables.row(), tables.row(token=32)))
-    dayzero("build", "mine", "--base", base)
-    dayzero("publish", f"{image}:second", "mine", "--candidate")
-    dayzero("diff", f"{image}:first-candidate", f"{image}:second-candidate")
-    print("\nA release tag needs the GPU gate: `dayzero smoke --image` on a GPU node, then `dayzero promote`.")
+def walk(road):
+    road.build()
+    with road.served() as (name, url):
+        road.ask(url)
+        road.run("docker", "exec", name, "/dayzero/overlay", "check")
+    road.smoke()
+    road.try_speculation()
+    road.bench()
+    road.evaluate()
+    candidate, _ = road.publish()
+    road.run("docker", "pull", candidate)
+    road.dayzero("verify", candidate)
+
+
+print(__doc__, flush=True)
+try:
+    with tempfile.TemporaryDirectory() as folder, road_in(Path(folder)) as road:
+        walk(road)
+except (pytest.skip.Exception, pytest.fail.Exception) as lacking:
+    sys.exit(f"the demo cannot run: {lacking}")
+print("\nA release tag needs the GPU gate: `dayzero smoke --image` on a GPU node, then `dayzero promote`.")

@@ -5,13 +5,13 @@ set -euo pipefail
 tools="${DAYZERO_TEST_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/dayzero-test-tools}"
 mkdir -p "$tools/bin"
 
-from_conda=(buildah skopeo crane cosign actionlint)
-if [ ! -e "$tools/conda/.whole" ]; then
+from_conda=(buildah skopeo crane cosign actionlint apptainer)
+if [ "$(cat "$tools/conda/.whole" 2>/dev/null)" != "${from_conda[*]}" ]; then
   if command -v micromamba >/dev/null; then
     rm -rf "$tools/conda"
     micromamba create -q -y -p "$tools/conda" -c conda-forge "${from_conda[@]}" netavark >/dev/null
     for name in "${from_conda[@]}"; do ln -sf "$tools/conda/bin/$name" "$tools/bin/$name"; done
-    touch "$tools/conda/.whole"
+    echo "${from_conda[*]}" >"$tools/conda/.whole"
   else
     echo "micromamba is not installed, so ${from_conda[*]} are used only if they are on PATH" >&2
   fi

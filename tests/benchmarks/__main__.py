@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from tests.benchmarks.measuring import missed
 
 NAMES = ("build", "rebase", "audit", "client", "publish", "bisect")
@@ -17,5 +19,9 @@ for name in sys.argv[1:] or NAMES:
     print(f"\n== {name}", flush=True)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):  # its settings end with its folder
         os.environ["DAYZERO_CACHE"] = f"{folder}/cache"
-        importlib.import_module(f"tests.benchmarks.{name}").run(Path(folder))
+        try:
+            importlib.import_module(f"tests.benchmarks.{name}").run(Path(folder))
+        except pytest.skip.Exception as lacking:
+            print(f"not run: {lacking}")
+            missed.append(f"{name} was not run")
 sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)

@@ -19,10 +19,12 @@ def workspace_in(folder):
     return folder / "workspace"
 
 
-def filler(megabytes):
-    rng = random.Random(megabytes)
-    return tar_of({f"opt/rocm/lib{index // 50}/{index}.so": rng.randbytes(20_000) for index in range(megabytes * 50)})
+def filler(megabytes, seed=""):
+    """Files that do not compress, so that unpacking them costs little beyond their size."""
+    rng = random.Random(f"{megabytes}{seed}")
+    return tar_of({f"opt/rocm{seed}/lib{n // 50}/{n}.so": rng.randbytes(20_000) for n in range(megabytes * 50)})
 
 
-def base_in(folder, below=(), above=()):
-    return make_layout(folder / "layout", [*below, sglang_layer(folder / "root"), *above], settings=SETTINGS)
+def base_in(folder, below=(), above=(), labels=None):
+    layers = [*below, sglang_layer(folder / "root"), *above]
+    return make_layout(folder / "layout", layers, settings={**SETTINGS, "Labels": labels or {}})

@@ -11,6 +11,7 @@ from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, SOURCE, add_patch, bisect, grow, pin, snapshot
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT, Built, make_layout
+from tests.helpers.repos import write_files
 from tests.helpers.tools import tool
 from tests.helpers.toy import MODEL, SGLANG, base_layer
 
@@ -204,9 +205,11 @@ def test_a_candidate_that_needs_a_source_build_says_so_where_none_can_be_made(to
 
 
 @pytest.mark.parametrize("commit_is_guilty", [True, False])
-def test_where_source_builds_begin_a_control_shows_whether_they_are_the_cause(toy, compiled, engine, commit_is_guilty):
+def test_where_source_builds_begin_a_control_shows_whether_they_are_the_cause(toy, compiled, docker, commit_is_guilty):
+    write_files(toy.root, {"dockerfiles/source.Dockerfile": "ARG BASE\nFROM ${BASE}\nCOPY dayzero /dayzero\n"})
     test = NO_FAULT if commit_is_guilty else "echo $DAYZERO_IMAGE | grep -qv /bisect-"
-    report = bisect(toy, compiled[0], compiled[4], "--run", test)
+    result = toy.run("bisect", "--good", compiled[0], "--bad", compiled[4], "--run", test, "--json")
+    report = result.json
     assert named(report) == [("sglang", compiled[3]) if commit_is_guilty else ("method", "source")]
     assert [trial["method"] for trial in report["trials"]] == ["layer", "source", "layer", "source", "source"]
-    assert len(engine.builds) == 3
+    assert result.err.count("Successfully built") == 3

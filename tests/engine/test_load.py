@@ -9,35 +9,51 @@ from builder.oci.stores import open_image
 from builder.support.files import write_atomic
 from tests.helpers.images import SGLANG_AT, Built, make_layout
 from tests.helpers.repos import write_files
-from tests.helpers.tools import skopeo
-from tests.helpers.toy import PATCHED_MODEL, base_layer
+from tests.helpers.scripted_image import scripted_base
+from tests.helpers.tools import PROJECT, skopeo
+from tests.helpers.toy import PATCHED_MODEL, SGLANG, base_layer
 
 MB = 10**6
 
 
-@pytest.fixture
-def base(toy):
-    toy.set(base={"image": make_layout(toy.folder / "big", [{"blob": random.Random(1).randbytes(MB)}, base_layer()])})
-    return Built(toy.folder / "big")
+def big_base(toy, docker, name, top):
+    layers = [{"blob": random.Random(toy.name).randbytes(MB)}, top]
+    return make_layout(toy.folder / name, layers, settings={"Labels": docker.labels})
 
 
-def test_an_engine_without_the_base_gets_every_layer(toy, base, engine):
-    built = toy.build("--load")
-    assert engine.images[built.report["loaded"]] == built.config["rootfs"]["diff_ids"]
-    assert engine.received[0] > MB
+def bytes_to_load(toy, docker, monkeypatch):
+    with docker.counting() as (host, passed):
+        monkeypatch.setenv("DOCKER_HOST", host)
+        built = toy.build("--load")
+    monkeypatch.setenv("DOCKER_HOST", docker.host)
+    assert docker.api.inspect_image(built.report["loaded"])["RootFS"]["Layers"] == built.config["rootfs"]["diff_ids"]
+    return sum(passed)
 
 
-def test_an_engine_with_the_base_gets_only_ours(toy, base, engine):
-    engine.images[base.manifest["config"]["digest"]] = base.config["rootfs"]["diff_ids"]
-    assert "--entrypoint /dayzero/serve localhost/dayzero:toy fast" in toy.run("build", "--load").out
-    assert engine.received[0] < MB / 10
+def test_an_engine_without_the_base_gets_every_layer(toy, docker, monkeypatch):
+    toy.set(base={"image": big_base(toy, docker, "big", base_layer())})
+    assert bytes_to_load(toy, docker, monkeypatch) > MB
 
 
-def test_an_engine_that_will_not_reuse_its_base_is_reported_and_served(toy, base, engine):
-    engine.images[base.manifest["config"]["digest"]] = base.config["rootfs"]["diff_ids"]
-    engine.reuses_layers = False
+@pytest.mark.parametrize("held", [base_layer(), {"another": "image"}], ids=["the base", "its lower layers"])
+def test_an_engine_gets_no_layer_that_it_has(toy, docker, monkeypatch, held):
+    toy.set(base={"image": big_base(toy, docker, "big", base_layer())})
+    docker.load(big_base(toy, docker, "held", held))
+    assert bytes_to_load(toy, docker, monkeypatch) < MB / 2
+    assert f"--entrypoint /dayzero/serve localhost/dayzero:{toy.name} fast" in toy.run("build", "--load").out
+
+
+def test_an_engine_that_will_not_reuse_its_base_is_reported_and_served(toy, stand_in_engine):
+    stand_in_engine.images["base"] = Built(toy.folder / "base").config["rootfs"]["diff_ids"]
+    stand_in_engine.cannot_unpack = lambda is_whole: not is_whole
     assert "would not reuse its base" in toy.run("build", "--load").err
-    assert "localhost/dayzero:toy" in engine.images
+    assert "localhost/dayzero:toy" in stand_in_engine.images
+
+
+def test_an_image_that_the_containerd_store_cannot_unpack_is_a_failure_and_is_not_kept(toy, stand_in_engine):
+    stand_in_engine.cannot_unpack = lambda is_whole: True
+    assert "failed to extract layer" in toy.run("build", "--load", code=1).err
+    assert stand_in_engine.images == {}
 
 
 def test_load_without_an_engine_is_exit_3(toy):
@@ -70,10 +86,22 @@ def test_gpus_are_read_from_the_drivers_topology(tmp_path):
     assert amd_gpus(tmp_path) == ["gfx950", "gfx942", "gfx90a"]
 
 
-@pytest.mark.engine
-def test_a_real_engine_runs_the_loaded_image(toy, python_rootfs, real_engine):
-    base = make_layout(toy.folder / "runnable", [python_rootfs, base_layer()])
-    name = toy.build("--base", base, "--load").report["loaded"]
-    assert (
-        real_engine.containers.run(name, ["cat", f"/{SGLANG_AT}/srt/model.py"], remove=True).decode() == PATCHED_MODEL
-    )
+def test_python_in_the_loaded_image_imports_the_patched_file(scripted_toy, docker):
+    name = scripted_toy.build("--load").report["loaded"]
+    assert docker.run(name, "python3", "-c", "import sglang.srt.model as model; print(model.line_10)") == "patched\n"
+
+
+def test_the_layer_dockerfile_builds_and_refuses_a_base_with_other_files(toy, docker, python_in_docker):
+    layer = toy.build("--layer-only", "--load").report["loaded"]
+
+    def build_on(tag, sglang):
+        top = base_layer(sglang)
+        base = docker.load(scripted_base(toy.folder / tag, python_in_docker, docker.labels, top), tag)
+        options = [f"--build-arg=BASE={base}", f"--build-arg=LAYER={layer}", "--force-rm", "--quiet"]
+        return docker("build", "-f", PROJECT / "dockerfiles/layer.Dockerfile", *options, toy.root).strip()
+
+    image = build_on("right", SGLANG)
+    assert docker.run(image, "cat", f"/{SGLANG_AT}/srt/model.py") == PATCHED_MODEL
+    assert "where Python imports them" in docker.run(image, "/dayzero/overlay", "check")
+    with pytest.raises(AssertionError, match="does not hold the files that the patches were made against"):
+        build_on("wrong", {**SGLANG, "srt/model.py": "another version"})

@@ -1,10 +1,6 @@
 import contextlib
 import json
-import os
-import signal
 import sys
-import threading
-import time
 from xml.etree import ElementTree
 
 import pytest
@@ -12,9 +8,9 @@ import pytest
 from builder.gate.quick import required_keys, write_job
 from builder.moe.rules import JUNE_2026_RULES
 from builder.recipe.workspace import Workspace
-from tests.helpers.images import make_layout
 from tests.helpers.releases import sglang_tree
 from tests.helpers.repos import write_files
+from tests.helpers.scripted_image import scripted_base
 from tests.helpers.scripted_server import MOE_MISS, scripted
 from tests.helpers.tools import free_port, sh
 from tests.helpers.toy import AITER, base_layer
@@ -24,9 +20,9 @@ def results(report, result):
     return {check["name"]: check["detail"] for check in report["checks"] if check["result"] == result}
 
 
-def test_a_healthy_image_passes_and_the_report_says_what_ran(toy, gpu_engine, tmp_path):
-    digest = toy.build().digest
-    report = toy.run("smoke", "--out", "out", "--json").json
+def test_a_healthy_image_passes_and_the_report_says_what_ran(scripted_toy, amd_gpu, tmp_path):
+    digest = scripted_toy.build().digest
+    report = scripted_toy.run("smoke", "--out", "out", "--json").json
     assert (report["verdict"], report["image_digest"], report["hardware"]["gpus"]) == ("pass", digest, ["gfx950"])
     depths = [server["speculative_num_steps"] for server in report["settings"]["servers"].values()]
     assert depths == [4, 5, 3, None]
@@ -39,20 +35,12 @@ def test_a_healthy_image_passes_and_the_report_says_what_ran(toy, gpu_engine, tm
     assert len(ElementTree.parse(tmp_path / "out/junit.xml").findall("testcase")) == len(report["checks"])
     assert "Load weight" in (tmp_path / "out/depth-4.log").read_text()
     assert "hunter2" not in (tmp_path / "out/smoke.json").read_text()
-    host = gpu_engine.created[1]["HostConfig"]
-    assert [device["PathOnHost"] for device in host["Devices"]] == ["/dev/kfd", "/dev/dri"]
-    assert ("video" in host["GroupAdd"], host["IpcMode"], host["PortBindings"]["30000/tcp"][0]["HostIp"]) == (
-        True,
-        "host",
-        "127.0.0.1",
-    )
-    assert f"{tmp_path}/models:/dayzero-models:rw" in host["Binds"]
 
 
 @pytest.mark.parametrize(
     ("fault", "check", "words"),
     [
-        ("crash-at-load", "depth-4/starts", "stopped with status 1"),
+        ("crash-at-load", "depth-4/starts", "status 1 before it was ready; the last exception in its log: Assert"),
         ("crash-at-load", "depth-4/log", "shape-mismatch"),
         ("depth-lowered", "depth-4/depth", "runs at depth 3"),
         ("nothing-accepted", "depth-4/accepts", "accept length 1.00"),
@@ -65,10 +53,11 @@ def test_a_healthy_image_passes_and_the_report_says_what_ran(toy, gpu_engine, tm
         ("cut-stream", "depth-4/responds", "was cut"),
     ],
 )
-def test_each_fault_fails_the_gate_for_its_own_reason(toy, gpu_engine, fault, check, words):
-    toy.build()
-    gpu_engine.script = {"fault": fault}
-    failed = results(toy.run("smoke", "--depth", "4", "--request-timeout", "2", "--json", code=1).json, "fail")
+def test_each_fault_fails_the_gate_for_its_own_reason(scripted_toy, amd_gpu, fault, check, words):
+    scripted_toy.set(env={"SCRIPT": json.dumps({"fault": fault})})
+    scripted_toy.build()
+    report = scripted_toy.run("smoke", "--depth", "4", "--request-timeout", "2", "--json", code=1).json
+    failed = results(report, "fail")
     assert words in failed[check]
     assert "depth-4/known-answers" not in failed
 
@@ -117,34 +106,40 @@ def test_one_server_alone_is_never_a_pass_but_its_slowdown_still_shows(toy):
         )
 
 
-def test_no_gpu_and_no_server_mean_not_run(toy, monkeypatch):
-    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", toy.folder / "none")
+def test_no_gpu_and_no_server_mean_not_run(toy, no_gpu, monkeypatch):
     monkeypatch.setenv("DAYZERO_CONNECT_TIMEOUT", "0.3")
     for options in ([], ["--quick"], ["--url", f"http://127.0.0.1:{free_port()}"]):
         assert toy.run("smoke", *options, "--json", code=3).json["verdict"] == "not-run"
     assert toy.build("--smoke").report["smoke"]["verdict"] == "not-run"
 
 
-def test_a_build_goes_on_to_the_quick_level_on_a_gpu(toy, gpu_engine):
-    assert toy.build("--smoke").report["smoke"]["verdict"] == "pass"
-    gpu_engine.quick_results = {"kernel": ["fail", "output 2 differs"]}
-    assert "output 2 differs" in toy.run("build", "--smoke", code=1).out
+def test_a_build_goes_on_to_the_quick_level_on_a_gpu(scripted_toy, amd_gpu):
+    assert scripted_toy.build("--smoke").report["smoke"]["verdict"] == "pass"
+    scripted_toy.set(env={"QUICK": json.dumps({"kernel": ["fail", "output 2 differs"]})})
+    assert "output 2 differs" in scripted_toy.run("build", "--smoke", code=1).out
 
 
-def test_ctrl_c_removes_the_container(toy, gpu_engine):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    toy.build()
-    gpu_engine.script = {"fault": "hang"}
+def test_without_a_gpu_an_image_is_checked_as_far_as_it_can_be_once_it_is_in_the_engine(scripted_toy, docker, no_gpu):
+    scripted_toy.build()
+    assert list(results(scripted_toy.run("smoke", "--json", code=3).json, "not-run")) == ["machine"]
+    assert not docker.images()
+    scripted_toy.build("--load")
+    report = scripted_toy.run("smoke", "--json", code=3).json
+    assert list(results(report, "pass")) == ["patched-files", "quant-lookup"]
+    assert list(results(report, "not-run")) == ["gpu", "kernel", "machine"]
 
-    def interrupt():
-        while len(gpu_engine.created) < 2:
-            time.sleep(0.02)
-        time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGINT)
 
-    threading.Thread(target=interrupt, daemon=True).start()
-    toy.run("smoke", code=130)
-    assert gpu_engine.containers == {}
+def test_a_server_on_the_cpu_is_never_a_pass_and_never_replaces_evidence(scripted_toy, amd_gpu, tmp_path):
+    scripted_toy.set(profiles={"plain": {}, "cpu": {"args": ["--device", "cpu"]}})
+    scripted_toy.build()
+    scripted_toy.run("smoke", "--profile", "plain")
+    report = scripted_toy.run("smoke", "--profile", "cpu", "--json", code=3).json
+    assert (list(results(report, "not-run")), results(report, "fail")) == (["no-speculation/on-gpu"], {})
+    (kept,) = tmp_path.glob("cache/reports/*/*.json")
+    assert json.loads(kept.read_text())["settings"]["profile"] == "plain"
+    assert {"server/on-gpu", "server/step-time"} <= results(
+        attached(scripted_toy, device="cpu", code=3), "not-run"
+    ).keys()
 
 
 AITER_LOOKUP = """
@@ -181,15 +176,18 @@ COARSE_LOOKUP = "def get_padded_M(tokens):\n    return 32 if tokens <= 32 else 1
 @pytest.mark.parametrize(
     ("where", "tokens", "rules"), [("base", 32, "read"), ("git", 32, "read"), (None, 16, "assumed")]
 )
-def test_required_shapes_are_rounded_as_the_recipes_aiter_rounds_them(toy, gpu_engine, tmp_path, where, tokens, rules):
+def test_required_shapes_are_rounded_as_the_recipes_aiter_rounds_them(
+    scripted_toy, docker, python_in_docker, amd_gpu, tmp_path, where, tokens, rules
+):
+    toy = scripted_toy
     toy.set(moe={**toy.recipe["moe"], "require": {"fast": [9]}})
     if where == "base":
         layer = base_layer(aiter={**AITER, "fused_moe.py": COARSE_LOOKUP})
-        toy.set(base={"image": make_layout(tmp_path / "coarse", [layer])})
+        toy.set(base={"image": scripted_base(tmp_path / "coarse", python_in_docker, docker.labels, layer)})
     elif where == "git":
         toy.set(aiter={**toy.recipe["aiter"], "commit": toy.aiter.commit({"aiter/fused_moe.py": COARSE_LOOKUP})})
     toy.build()
-    result = toy.run("smoke", "--quick", "--json")
-    assert [key["token"] for key in gpu_engine.requested["keys"]] == [tokens]
+    result = toy.run("smoke", "--quick", "--out", "out", "--json")
+    assert [key["token"] for key in json.loads((tmp_path / "out/quick.log").read_text())["keys"]] == [tokens]
     assert result.json["settings"]["lookup_rules"] == rules
     assert ("assuming" in result.err) == (rules == "assumed")

@@ -29,7 +29,7 @@ def tried():
 def snapshot(toy, name):
     """The workspace as it stands, as an end."""
     shutil.copytree(toy.root, toy.folder / name)
-    return toy.folder / name / "manifests/toy.toml"
+    return toy.folder / name / f"manifests/{toy.name}.toml"
 
 
 def pin(toy, upstream, commit):

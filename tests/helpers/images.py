@@ -34,6 +34,11 @@ class Link:
     hard: bool = False
 
 
+@dataclass
+class Program:
+    text: str
+
+
 def tar_of(entries):
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w") as archive:
@@ -43,6 +48,9 @@ def tar_of(entries):
                 info.type, info.mode, info.uid, info.gid = tarfile.DIRTYPE, value.mode, value.uid, value.uid
             elif isinstance(value, Link):
                 info.type, info.linkname = tarfile.LNKTYPE if value.hard else tarfile.SYMTYPE, value.target
+            elif isinstance(value, Program):
+                data = value.text.encode()
+                info.size, info.mode = len(data), 0o755
             else:
                 data = value.encode() if isinstance(value, str) else value
                 info.size = len(data)
@@ -50,11 +58,12 @@ def tar_of(entries):
     return output.getvalue()
 
 
-def tar_of_folder(folder):
-    def owned_by_root(info):
-        info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
-        return info
+def owned_by_root(info):
+    info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
+    return info
 
+
+def tar_of_folder(folder):
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w") as archive:
         for child in sorted(Path(folder).iterdir()):

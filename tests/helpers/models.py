@@ -3,6 +3,7 @@
 import json
 
 from builder.proofs.glm_config import glm_config, quark_config
+from tests.helpers.repos import write_files
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
@@ -77,3 +78,14 @@ def write_model(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def hub_snapshot(hub):
+    """A snapshot as huggingface_hub lays it out: links to the model's blobs, which may be links to the cache's."""
+    model = hub / "models--team--model"
+    write_files(hub, {"blobs/ab/abcd": "real", "models--team--model/blobs/1111": "{}"})
+    (model / "blobs/2222").symlink_to("../../blobs/ab/abcd")
+    (snapshot := model / "snapshots/revision").mkdir(parents=True)
+    (snapshot / "config.json").symlink_to("../../blobs/1111")
+    (snapshot / "model.safetensors").symlink_to("../../blobs/2222")
+    return snapshot

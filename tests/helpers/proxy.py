@@ -75,13 +75,17 @@ def with_referrers_api(registry_host, type_of):
         yield host
 
 
-def _relay(client, host):
+def relay(client, upstream):
     """Pass bytes both ways until one side closes, yielding the size of each piece."""
+    other = {client: upstream, upstream: client}
+    while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+        yield len(data)
+        other[ready].sendall(data)
+
+
+def _relay(client, host):
     with socket.create_connection(host.split(":")) as upstream:
-        other = {client: upstream, upstream: client}
-        while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
-            yield len(data)
-            other[ready].sendall(data)
+        yield from relay(client, upstream)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ _UNUSED = shutil.ignore_patterns(
     "test", "tests", "site-packages", "dist-packages", "__pycache__", "idlelib", "tkinter", "config-*", "ensurepip",
     "_test*", "_tkinter*", "EXTERNALLY-MANAGED", "sitecustomize.py",
 )  # fmt: skip
-_PROGRAMS = ("sh", "env", "cp", "rm", "touch", "cat", "stat")
+_PROGRAMS = ("sh", "env", "cp", "rm", "touch", "cat", "stat", "mv", "grep", "sleep")
 
 
 def python_layer(folder):
@@ -50,10 +50,11 @@ def python_layer(folder):
             if ".." not in file.parts and "__pycache__" not in file.parts:
                 shutil.copy(file.locate(), inside(f"{site}/{file}"))
     inside("/etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
-    inside("/etc/group").write_text("root:x:0:\n")
+    inside("/etc/group").write_text("root:x:0:\nvideo:x:44:\n")
     inside("/root/.profile").write_text("")
     inside("/root").chmod(0o700)
-    inside("/tmp").mkdir(mode=0o1777)
+    inside("/tmp").mkdir(exist_ok=True)
+    inside("/tmp").chmod(0o1777)
     return tar_of_folder(folder)
 
 

@@ -26,6 +26,7 @@ MOE_MISS = (
 class Script:
     depth: int = 0
     fault: str = ""
+    device: str = "cuda"  # as ROCm's torch calls an AMD GPU too
     first_token_seconds: float = 0.0
     step_seconds: float = 0.0002
     steps_a_chunk: int = 16
@@ -50,9 +51,8 @@ class Script:
                 "speculative_algorithm": "EAGLE" if self.depth else None,
                 "speculative_num_steps": self.depth or None,
             }
-            return request.reply(
-                200, {**spec, "api_key": "hunter2", "model_path": "toy/model", "internal_states": [spec]}
-            )
+            rest = {"api_key": "hunter2", "model_path": "toy/model", "device": self.device}
+            return request.reply(200, {**spec, **rest, "internal_states": [spec]})
         if request.path == "/flush_cache":
             self.prompts.clear()
         if request.path == "/v1/completions":
@@ -116,15 +116,17 @@ class Script:
 
 
 @contextlib.contextmanager
-def scripted(port=0, **script):
+def scripted(port=0, address="127.0.0.1", **script):
     plan = Script(**script)
-    with serving(lambda request: plan.answer(request), port) as host:
+    with serving(lambda request: plan.answer(request), port, address=address) as host:
         yield f"http://{host}"
 
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--device", default="cuda")
     parser.add_argument("--speculative-num-steps", type=int, default=0)
     args, script = parser.parse_known_args()[0], json.loads(os.environ.get("SCRIPT", "{}"))
     print("Load weight begin.", flush=True)
@@ -132,7 +134,7 @@ def main():
         sys.exit("AssertionError: assert param_data.shape == loaded_weight.shape")
     if script.get("fault") == "moe-fallback":
         print(MOE_MISS.format(tokens=8), flush=True)
-    with scripted(args.port, **{"depth": args.speculative_num_steps, **script}):
+    with scripted(args.port, args.host, **{"device": args.device, "depth": args.speculative_num_steps, **script}):
         time.sleep(900)
 
 

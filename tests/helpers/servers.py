@@ -74,9 +74,9 @@ def running(server):
 
 
 @contextlib.contextmanager
-def serving(answer, port=0, tls=None):
+def serving(answer, port=0, tls=None, address="127.0.0.1"):
     """Call `answer(handler)` for each request; yields host:port."""
-    server = QuietServer(("127.0.0.1", port), type("Answering", (Handler,), {"answer": answer}))
+    server = QuietServer((address, port), type("Answering", (Handler,), {"answer": answer}))
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
     with running(server):

@@ -4,12 +4,10 @@ import contextlib
 import getpass
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from tests.helpers.tools import (
-    PROJECT,
     TOOLS,
     debian_libraries,
     debian_program,
@@ -19,27 +17,20 @@ from tests.helpers.tools import (
     write_program,
 )
 
-# Stand-ins for the two ways into an image. They note their arguments, and run the rest with a python3 of ours.
-APPTAINER = """#!/bin/sh
-echo "$@" >> "$CONTAINER_CALLS"
-[ "$1 $2 $4 $6" = "exec --home --bind --pwd" ] && [ -z "$NO_SUCH_IMAGE" ] || { echo "FATAL: no image"; exit 255; }
-shift 8
-PATH="$IN_IMAGE:$PATH" exec "$@"
+# Stand-ins for pyxis and enroot, which no package source here has. They note their arguments; srun then runs the rest
+# with a python3 of ours. What they refuse is what pyxis_slurmstepd.c and enroot's docker.sh refuse.
+ENROOT = """#!/bin/sh
+echo "enroot $*" >> "$CONTAINER_CALLS"
+[ "$1 $2" = "import --output" ] && [ ! -e "$3" ] && [ -z "$NO_SUCH_IMAGE" ] || { echo "[ERROR] 404 Not Found"; exit 1; }
+echo "$4" > "$3"
 """
 SRUN_WITH_PYXIS = """#!/bin/sh
 [ "$1" = --help ] && { echo "      --container-image=[USER@][REGISTRY#]IMAGE[:TAG]|PATH"; exit; }
 case "$2" in --container-image=*) ;; *) exec "$REAL_SRUN" "$@" ;; esac
-echo "$@" >> "$CONTAINER_CALLS"
+[ -f "${2#*=}" ] || { echo "pyxis: no such file"; exit 1; }
+echo "srun $2" >> "$CONTAINER_CALLS"
 while [ "${1#--}" != "$1" ]; do shift; done
-PATH="$IN_IMAGE:$PATH" exec "$REAL_SRUN" --ntasks=1 "$@"
-"""
-PYTHON_IN_IMAGE = f"""#!{sys.executable}
-import json, os, sys
-if sys.argv[2] == "checks.in_image":
-    json.dump({{name: ["pass", "canned"] for name in json.load(open("request.json"))["checks"]}}, open("results.json", "w"))
-else:
-    os.chdir({str(PROJECT)!r})
-    os.execv(sys.executable, [sys.executable, "-m", "tests.helpers.scripted_server", *sys.argv[3:]])
+PATH="$IN_IMAGE:$PATH" HOME="$IN_IMAGE" exec "$REAL_SRUN" --ntasks=1 "$@"
 """
 
 
@@ -76,6 +67,7 @@ def _configuration(folder):
         "MpiDefault": "none",
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_CPU",
+        "DefMemPerCPU": 100,
         "GresTypes": "gpu",
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "CANCEL",
@@ -91,7 +83,7 @@ def _configuration(folder):
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     lines += [f"PluginDir={plugins}" for plugins in TOOLS.glob("debian/usr/lib/*/slurm-wlm")]
-    lines += ["NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:16"]
+    lines += ["NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000 Gres=gpu:16"]
     lines += [
         "PartitionName=usual Nodes=ALL Default=YES PriorityTier=1",
         "PartitionName=urgent Nodes=ALL PriorityTier=2",

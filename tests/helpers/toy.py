@@ -30,14 +30,16 @@ def base_layer(sglang=SGLANG, aiter=AITER):
 
 
 class Toy:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, name="toy", labels=None):
+        self.folder, self.name = Path(folder), name
         self.root = self.folder / "workspace"
         self.sglang = Repo(self.folder / "sglang", under("python/sglang", SGLANG))
         self.aiter = Repo(self.folder / "aiter", under("aiter", AITER))
-        self.base = make_layout(self.folder / "base", [{"etc/os": "toy"}, base_layer()])
-        self.manifest = self.root / "manifests/toy.toml"
-        self.lock = self.root / "manifests/toy.lock.json"
+        self.base = make_layout(
+            self.folder / "base", [{"etc/os": "toy"}, base_layer()], settings=labels and {"Labels": labels}
+        )
+        self.manifest = self.root / f"manifests/{name}.toml"
+        self.lock = self.root / f"manifests/{name}.lock.json"
         self.patches = self.root / "patches/sglang"
         self.sglang.patch(self.patches / "0001-fix.patch", {MODEL: PATCHED_MODEL}, "Fix the model")
         self.write_table(tables.row(token=16), tables.row(token=32))
@@ -66,7 +68,7 @@ class Toy:
 
     def set(self, **sections):
         self.recipe.update(sections)
-        write_files(self.root, {"manifests/toy.toml": tomlkit.dumps(self.recipe)})
+        write_files(self.root, {f"manifests/{self.name}.toml": tomlkit.dumps(self.recipe)})
 
     def write_table(self, *rows):
         write_files(self.root, {"manifests/moe/own.csv": tables.table(*rows)})

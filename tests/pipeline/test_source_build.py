@@ -1,11 +1,17 @@
 import json
+import signal
+import subprocess
 
 import pytest
 
 from tests.helpers import tables
-from tests.helpers.images import AITER_AT, make_layout
-from tests.helpers.repos import Repo
-from tests.helpers.toy import MODEL, PATCHED_MODEL
+from tests.helpers.cli import COMMAND
+from tests.helpers.images import AITER_AT
+from tests.helpers.registry import PASSWORD, USER, real_registry
+from tests.helpers.repos import Repo, write_files
+from tests.helpers.rocm_base import rocm_like_base
+from tests.helpers.scripted_image import runnable_layout
+from tests.helpers.tools import eventually
 
 # Upstream's build entry points, doing in miniature what the real ones do with a compiler.
 KERNEL_SETUP = """import os, sys
@@ -21,9 +27,20 @@ setup(name="amd-aiter", version="1", packages=["aiter"])
 SGLANG_PROJECT = """[project]
 name = "sglang"
 version = "1"
-optional-dependencies = { srt_hip = [] }
+optional-dependencies = { srt_hip = ["needed"] }
 [tool.setuptools]
 packages = ["sglang"]
+"""
+# As the pinned aiter is imported: it refuses an old Triton, and asks it for the GPU.
+AITER_INIT = """import triton
+if triton.__version__ < "3.6":
+    raise RuntimeError("aiter gluon kernels require triton>=3.6.0")
+arch = triton.runtime.driver.active.get_current_target().arch
+"""
+# As fast_hadamard_transform's wheel command fails on ROCm.
+HADAMARD_SETUP = """import os, setuptools
+assert os.environ.get("FAST_HADAMARD_TRANSFORM_FORCE_BUILD") == "TRUE", "torch.version.cuda is None"
+setuptools.setup(name="fast_hadamard_transform", version="1")
 """
 AWKWARD = 'a "quoted" $HOME \\ value'
 
@@ -39,24 +56,29 @@ def source_toy(toy):
     toy.sglang.patch(toy.patches / "0002-kernel.patch", {"sgl-kernel/csrc/moe.cu": "patched\n"})
     submodule = Repo(toy.folder / "ck", {"ck.h": "composable"})
     toy.aiter.git("submodule", "add", "../ck", "3rdparty/ck")
-    toy.aiter.commit({"setup.py": AITER_SETUP, "requirements.txt": ""})
+    toy.aiter.commit({"setup.py": AITER_SETUP, "requirements.txt": "", "aiter/__init__.py": AITER_INIT})
     submodule.commit({"ck.h": "later than the pin"})
     toy.recipe["sglang"]["commit"], toy.recipe["aiter"]["commit"] = toy.sglang.head, toy.aiter.head
     toy.set(source_build={"base": toy.base}, env={"AWKWARD": AWKWARD})
     return toy
 
 
-@pytest.fixture
-def runnable_base(tmp_path, python_rootfs):
-    env = ["PATH=/usr/bin:/bin", "PIP_NO_INDEX=1", "PIP_NO_BUILD_ISOLATION=0"]  # pip reads this 0 as "no isolation"
-    return make_layout(tmp_path / "rocm", [python_rootfs], settings={"Env": env})
+def own_dockerfile(toy, *steps):
+    write_files(toy.root, {"dockerfiles/source.Dockerfile": "\n".join(["ARG BASE", "FROM ${BASE}", *steps])})
 
 
-def test_the_dockerfile_runs_under_buildah(source_toy, runnable_base, buildah, registry):
-    source_toy.set(source_build={"base": registry.upload(runnable_base, "rocm/pytorch:1")})
+def stage(result, name):
+    return next(stage for stage in result.json["stages"] if stage["name"] == name)
+
+
+@pytest.mark.upstream
+def test_the_dockerfile_runs_under_buildah(source_toy, python_rootfs, buildah, registry):
+    base = rocm_like_base(source_toy.folder / "rocm", python_rootfs, {})
+    source_toy.set(source_build={"base": registry.upload(base, "rocm/pytorch:1")})
     options = ["--method", "source", "--out", "out", "--push", f"{registry.host}/team/source:1", "--json"]
     result = source_toy.run("build", *options)
     assert "using buildah" in result.err and "STEP" in result.err
+    assert stage(result, "packages")["summary"] == "not pinned: there is no toy.constraints.txt"
     assert registry.inspect("team/source:1")["Labels"]["dayzero.method"] == "source"
     assert json.loads(source_toy.lock.read_text())["images"]["source_base"]["digest"] == result.json["base"]["digest"]
     run = buildah.container("oci:out")
@@ -65,30 +87,62 @@ def test_the_dockerfile_runs_under_buildah(source_toy, runnable_base, buildah, r
     assert run("sh", "-c", 'printf %s "$AWKWARD"') == AWKWARD
     assert tables.KERNEL1 in run("cat", f"/{AITER_AT}/configs/model_configs/dayzero_tuned_fmoe.csv")
     assert "toy/model" in run("/dayzero/serve", "fast")
+    assert "needed==2\n" in run("cat", "/dayzero/constraints.txt")
 
 
-def test_the_docker_sdk_sends_the_patched_trees_and_streams_the_log(source_toy, engine):
-    result = source_toy.run("build", "--method", "source", "--push", "127.0.0.1:1/team/image:1", "--json")
-    assert {stage["name"]: stage["status"] for stage in result.json["stages"]}["tag"] == "not-run"
-    (build,) = engine.builds
-    assert build["files"][f"sglang/{MODEL}"].decode() == PATCHED_MODEL
-    assert build["files"]["aiter/3rdparty/ck/ck.h"] == b"composable"
-    assert build["arguments"]["GPU_ARCH"] == "gfx950"
-    assert build["arguments"]["BASE"] in engine.images
-    assert "Step 1/9 : compiling" in result.err
-    assert engine.pushes == [result.json["pushed"]] == ["127.0.0.1:1/team/image:1"]
+@pytest.mark.upstream
+def test_docker_builds_the_dockerfile_with_its_pins_and_refuses_a_package_that_cannot_be_imported(
+    source_toy, docker, python_in_docker
+):
+    toy, constraints = source_toy, source_toy.manifest.with_suffix(".constraints.txt")
+    extra = {"opt/hadamard/setup.py": HADAMARD_SETUP}
+    base = docker.load(rocm_like_base(toy.folder / "rocm", python_in_docker, docker.labels, extra))
+    toy.set(
+        source_build={"base": f"docker-daemon:{base}", "packages": ["fast_hadamard_transform @ file:///opt/hadamard"]}
+    )
+    constraints.write_text("needed==1\n")
+    result = toy.run("build", "--method", "source", "--json")
+    assert "Step 1/" in result.err and "aiter imports, with Triton 3.6.0" in result.err
+    name = result.json["loaded"]
+    assert docker.run(name, "cat", "/compiled", "/prebuilt") == "gfx950 patched\ngfx950 composable"
+    assert docker.run(name, "sh", "-c", 'printf %s "$AWKWARD $ROCM_QUICK_REDUCE_QUANTIZATION"') == f"{AWKWARD} INT8"
+    assert docker.run(name, "python3", "-m", "pip", "check") == "No broken requirements found.\n"
+    listed = docker.run(name, "cat", "/dayzero/constraints.txt")
+    assert f"# sglang: {toy.sglang.head}\n" in listed
+    assert {"needed==1", "amdsmi==26", "z3_solver==4.15.4.0", "torch==2.9.1+rocm"} <= set(listed.splitlines())
+
+    toy.sglang.patch(toy.patches / "0003-break.patch", {"python/sglang/__init__.py": "import not_on_rocm\n"})
+    failed = toy.run("build", "--method", "source", code=1).err
+    assert "No module named 'not_on_rocm'" in failed and "\n\n ---> Running" not in failed
 
 
-def test_a_failure_inside_the_engines_stream_fails_the_build(source_toy, engine):
-    engine.build_error = "hipcc returned a non-zero code: 1"
-    assert engine.build_error in source_toy.run("build", "--method", "source", code=1).err
+def test_the_engine_pulls_and_pushes_with_the_login_that_dayzero_has(source_toy, docker, tmp_path, monkeypatch):
+    own_dockerfile(source_toy, "COPY sglang /sglang")
+    with real_registry(tmp_path / "registry", "basic") as registry:
+        for name, value in {"": registry.host, "_USER": USER, "_PASSWORD": PASSWORD}.items():
+            monkeypatch.setenv(f"DAYZERO_REGISTRY{name}", value)
+        source_toy.set(source_build={"base": registry.upload(source_toy.base, "base:1")})
+        result = source_toy.run("build", "--method", "source", "--push", f"{registry.host}/team/image:1", "--json")
+        assert registry.inspect("team/image:1")["Digest"] == result.json["digest"]
+        assert PASSWORD not in result.out + result.err
+    assert "does not read the constraints" in stage(result, "packages")["summary"]
+    refused = source_toy.run("build", "--method", "source", "--push", f"{registry.host}/team/image:2", code=3).err
+    assert "cannot tell whether" in refused and "could not push" in refused
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_build_leaves_no_container(source_toy, docker, python_in_docker, how):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    own_dockerfile(source_toy, "RUN sleep 600")
+    source_toy.set(
+        source_build={"base": runnable_layout(source_toy.folder / "os", python_in_docker, [], docker.labels)}
+    )
+    running = subprocess.Popen([*COMMAND, "build", "--method", "source", "--workspace", source_toy.root])
+    eventually(lambda: any(container["State"] == "running" for container in docker.containers()))
+    running.send_signal(how)
+    running.wait()
+    eventually(lambda: not docker.containers())
 
 
 def test_without_an_engine_the_source_method_is_unavailable(source_toy):
     source_toy.run("build", "--method", "source", "--engine", "docker", code=3)
-
-
-@pytest.mark.engine
-def test_a_real_engine_builds_from_source(source_toy, runnable_base, real_engine):
-    name = source_toy.run("build", "--method", "source", "--base", runnable_base, "--json").json["loaded"]
-    assert real_engine.containers.run(name, ["cat", "/compiled"], remove=True) == b"gfx950 patched\n"

@@ -57,7 +57,8 @@ def checks(toy, *arguments, code=0):
 
 
 @pytest.mark.parametrize("auth", ["basic", "token"])
-def test_candidate_gate_promote_verify_behind_auth_and_tls(toy, tmp_path, monkeypatch, auth, gpu_engine):
+def test_candidate_gate_promote_verify_behind_auth_and_tls(scripted_toy, tmp_path, monkeypatch, auth, amd_gpu):
+    toy = scripted_toy
     with real_registry(tmp_path / "registry", auth, tls=True) as registry:
         log_in(tmp_path / "docker", registry.host)
         for name, value in {
@@ -112,7 +113,7 @@ def test_a_release_tag_needs_a_full_pass_for_this_digest_and_force_to_move(toy, 
     toy.run("promote", f"{name}-layer-only", code=1)
 
 
-def test_a_push_from_the_build_moves_any_tag_but_a_releases(toy, registry, engine):
+def test_a_push_from_the_build_moves_any_tag_but_a_releases(toy, registry, stand_in_engine):
     name = f"{registry.host}/image"
     first = toy.build("--push", f"{name}:trial").digest
     toy.write_table(tables.row(token=64))

@@ -1,17 +1,24 @@
 import os
+import re
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
+from builder.runners.slurm import whole_node
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, NOTE, bisect, grow, tried
 from tests.helpers.cli import COMMAND
+from tests.helpers.gpus import write_gpus
+from tests.helpers.models import hub_snapshot
 from tests.helpers.repos import write_files
-from tests.helpers.slurm import APPTAINER, PYTHON_IN_IMAGE, SRUN_WITH_PYXIS, real_slurm
-from tests.helpers.tools import eventually, write_program
+from tests.helpers.scripted_image import python_in_image, scripted_base
+from tests.helpers.slurm import ENROOT, SRUN_WITH_PYXIS, real_slurm
+from tests.helpers.tools import PROJECT, eventually, tool, write_program
+from tests.helpers.toy import AITER, base_layer
 
 ON_SLURM = ("--no-image", "--stock", "--runner", "slurm", "--workers", "2")
 
@@ -24,9 +31,9 @@ def cluster():
 
 @pytest.fixture
 def slurm(cluster, tmp_path, monkeypatch):
-    write_program(tmp_path / "image/python3", PYTHON_IN_IMAGE)
+    write_program(tmp_path / "image/python3", python_in_image(sys.executable, PROJECT))
     env = {"CONTAINER_CALLS": tmp_path / "calls", "IN_IMAGE": tmp_path / "image", "REAL_SRUN": cluster.bin / "srun"}
-    env |= {"PATH": f"{tmp_path}/bin:{cluster.bin}:{os.environ['PATH']}", "HF_HOME": tmp_path / "models"}
+    env |= {"PATH": f"{tmp_path}/bin:{cluster.bin}:{os.environ['PATH']}"}
     for name, value in env.items():
         monkeypatch.setenv(name, str(value))
     yield cluster
@@ -85,8 +92,13 @@ def test_a_job_that_slurm_refuses_is_explained(toy, slurm):
     assert "invalid partition" in " ".join(error["details"]).lower()
 
 
-def test_smoke_serves_side_by_side_through_pyxis_and_outlives_a_lost_server(toy, slurm, registry, tmp_path):
+@pytest.fixture
+def pyxis(slurm, tmp_path):
     write_program(tmp_path / "bin/srun", SRUN_WITH_PYXIS)
+    write_program(tmp_path / "bin/enroot", ENROOT)
+
+
+def test_smoke_serves_side_by_side_through_pyxis_and_outlives_a_lost_server(toy, slurm, pyxis, registry, monkeypatch):
     toy.build()
     assert "--push" in toy.run("smoke", "--runner", "slurm", code=2).err
     digest = toy.build("--push", f"{registry.host}/image:1").digest
@@ -95,18 +107,89 @@ def test_smoke_serves_side_by_side_through_pyxis_and_outlives_a_lost_server(toy,
         slurm("scancel", eventually(lambda: len(jobs := slurm.jobs("RUNNING")) == 2 and jobs)[0])
 
     threading.Thread(target=cancel_one_of_two, daemon=True).start()
-    result = toy.run("smoke", "--depth", "4", "--runner", "slurm", "--workers", "2", "--json")
+    monkeypatch.setenv("BEFORE", "print('kernels in', os.environ['TRITON_CACHE_DIR'])")
+    sharing = ["--workers", "2", "--slurm-option=--cpus-per-task=1"]
+    result = toy.run("smoke", "--depth", "4", "--runner", "slurm", *sharing, "--out", "out", "--json")
     assert (result.json["verdict"], result.json["image_digest"]) == ("pass", digest) and "was lost" in result.err
-    assert f"--container-image={registry.host}#image:{digest} " in (tmp_path / "calls").read_text()
     assert "gres:gpu:4" in slurm("scontrol", "show", "job").replace("gres/gpu", "gres:gpu")
+    imported, *entered = Path("calls").read_text().splitlines()
+    assert imported.endswith(f" docker://{registry.host}#image:{digest}")
+    assert set(entered) == {f"srun --container-image={toy.folder}/cache/images/{digest[7:]}.sqsh"}
+    stores = {store for log in Path("out").glob("*.log") for store in re.findall("kernels in (.*)", log.read_text())}
+    assert len(stores) == 2, "servers that run at once have a store each, and the third takes one over"
 
 
-def test_a_container_that_cannot_start_is_not_a_failed_gate(toy, slurm, tmp_path, monkeypatch):
-    write_program(tmp_path / "bin/apptainer", APPTAINER)
-    toy.build("--out", "layout")
-    assert toy.run("smoke", "--quick", "--runner", "slurm", "--json").json["verdict"] == "pass"
-    assert f" oci:{tmp_path}/layout:toy sh " in (tmp_path / "calls").read_text()
+def test_an_import_that_fails_is_no_verdict_and_is_not_kept(toy, slurm, pyxis, registry, monkeypatch):
+    toy.build("--push", f"{registry.host}/image:1")
     monkeypatch.setenv("NO_SUCH_IMAGE", "1")
+    (check,) = toy.run("smoke", "--quick", "--runner", "slurm", "--json", code=3).json["checks"]
+    assert "enroot could not import" in check["detail"] and "404" in check["detail"]
+    assert not list(toy.folder.rglob("*.sqsh"))
+
+
+def test_a_server_gets_the_whole_node_once_its_gpus_are_free(toy, slurm, amd_gpu, monkeypatch):
+    monkeypatch.setenv("PATH", f"{toy.folder}/image:{os.environ['PATH']}")
+    monkeypatch.setenv("BEFORE", "print('given', os.environ['SLURM_CPUS_ON_NODE'])")
+    monkeypatch.setenv("DAYZERO_GPU_WAIT", "1")
+    bench = ["bench", "--workload=single-stream", "--requests=1", "--runner=slurm", "--slurm-container=none"]
+    write_gpus(toy.folder, [80])
+    assert "renderD128 is 80% full" in toy.run(*bench, code=3).err
+    write_gpus(toy.folder, [4])
+    toy.run(*bench, "--out", "out")
+    assert "given 2\n" in Path("out/fast.log").read_text()
+    newest = slurm("scontrol", "-o", "show", "job").splitlines()[-1]
+    assert "OverSubscribe=NO" in newest and "MinMemoryNode=0 " in newest
+
+
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        (["--partition=a", "--mem-bind=local"], ["--exclusive", "--mem=0"]),
+        (["--mem", "1T"], ["--exclusive"]),
+        (["--mem-per-gpu=200G"], ["--exclusive"]),
+        (["-c", "64"], []),
+        (["--cpus-per-gpu=16"], []),
+        (["--oversubscribe"], []),
+    ],
+)
+def test_the_users_own_share_of_a_node_stands(options, added):
+    assert whole_node(options) == added
+
+
+WRITES_AS_AITER_DOES = """
+for variable in ("FLYDSL_RUNTIME_CACHE_DIR", "AITER_JIT_DIR"):
+    print(variable, "holds", sorted(os.listdir(os.environ[variable])))
+    open(os.environ[variable] + "/compiled", "w").close()
+print("/tmp holds", os.listdir("/tmp"))
+os.mkdir("/tmp/aiter_configs")
+print("weights:", open(sys.argv[sys.argv.index("--model-path") + 1] + "/model.safetensors").read())
+"""
+
+
+def test_under_apptainer_caches_can_be_written_and_tmp_is_the_jobs_own(toy, slurm, python_rootfs, monkeypatch):
+    if os.geteuid() != 0:
+        pytest.skip("without root, Apptainer needs user namespaces that many machines forbid")
+    real = Path(tool("apptainer")).resolve()  # its helpers are beside it
+    write_program(toy.folder / "bin/apptainer", f'#!/bin/sh\nPATH="$PATH:{real.parent}" exec {real} "$@"\n')
+    monkeypatch.setenv("APPTAINER_CACHEDIR", str(toy.folder / "apptainer"))
+    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # as for a user of a cluster
+    monkeypatch.setenv("BEFORE", WRITES_AS_AITER_DOES)
+    aiter = {**AITER, "jit/module_ahead.so": "", "jit/flydsl_cache/ahead.pkl": ""}
+    base = scripted_base(toy.folder / "scripted", python_rootfs, {}, base_layer(aiter=aiter))
+    toy.set(base={"image": base}, profiles={"plain": {}})
+    toy.build("--out", "layout")
+    options = ["--runner", "slurm", "--model-path", hub_snapshot(toy.folder / "hub"), "--out", "out"]
+    assert toy.run("smoke", *options, "--json").json["verdict"] == "pass"
+    first = Path("out/no-speculation.log").read_text()
+    assert "DIR holds ['ahead.pkl']" in first and "DIR holds ['module_ahead.so']" in first and "weights: real" in first
+    toy.run("bench", "--workload=single-stream", "--requests=1", *options)
+    second = Path("out/plain.log").read_text()
+    assert "DIR holds ['ahead.pkl', 'compiled']" in second and "aiter_configs" not in second
+
+
+def test_a_container_that_cannot_start_is_not_a_failed_gate(toy, slurm):
+    write_program(toy.folder / "bin/apptainer", "#!/bin/sh\necho FATAL: no space left; exit 255\n")
+    toy.build("--out", "layout")
     (check,) = toy.run("smoke", "--quick", "--runner", "slurm", "--json", code=3).json["checks"]
     assert "could not start its container" in check["detail"] and "FATAL" in check["detail"]
 

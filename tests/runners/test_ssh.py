@@ -1,6 +1,7 @@
-import contextlib
+import json
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -8,73 +9,75 @@ import pytest
 from builder.engine.ssh import parse_ssh
 from tests.helpers.bisecting import bisect, grow
 from tests.helpers.cli import COMMAND
-from tests.helpers.engine import fake_engine
-from tests.helpers.gpu_engine import GpuEngine
+from tests.helpers.repos import write_files
 from tests.helpers.ssh import real_sshd
 from tests.helpers.tools import eventually
 
 
 @pytest.fixture
-def nodes(tmp_path, monkeypatch, amd_gpu):
-    """Two engines, each with the address that reaches it through a real sshd."""
-    with real_sshd(tmp_path / "sshd") as programs, contextlib.ExitStack() as stack:
+def nodes(tmp_path, monkeypatch, docker):
+    """Two addresses that reach this machine's engine through a real sshd."""
+    with real_sshd(tmp_path / "sshd") as programs:
         monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
-        engines = [stack.enter_context(fake_engine(GpuEngine(tmp_path))) for _ in range(2)]
-        for name, engine in zip("ab", engines, strict=True):
-            engine.url = f"ssh://node-{name}{engine.host.removeprefix('unix://')}"
-        yield engines
-        assert [engine.containers for engine in engines] == [{}, {}], "a container was left behind"
+        yield [f"ssh://node-{name}{docker.host.removeprefix('unix://')}" for name in "ab"]
 
 
 def runners(*urls):
     return [f"--runner={url}" for url in urls]
 
 
-def test_smoke_serves_two_profiles_on_two_nodes_and_goes_on_without_a_dead_one(toy, nodes, tmp_path):
-    toy.set(profiles={**toy.recipe["profiles"], "plain": {"tp": 4}})
+def serving(docker):
+    return [container for container in docker.containers() if container["Ports"]]
+
+
+def test_smoke_serves_two_profiles_on_two_nodes_and_goes_on_without_a_dead_one(scripted_toy, nodes, amd_gpu, tmp_path):
+    toy = scripted_toy
+    write_files(tmp_path, {"sshd/models/hub/seen": "the node's own weights"})
+    toy.set(
+        profiles={**toy.recipe["profiles"], "plain": {"tp": 4}},
+        env={"BEFORE": "print(open(os.environ['HF_HUB_CACHE'] + '/seen').read())"},
+    )
     toy.build()
-    where = runners("ssh://node-gone", *(node.url for node in nodes))
-    result = toy.run("smoke", "--profile", "fast", "--profile", "plain", *where, "--json")
+    where = runners("ssh://node-gone", *nodes)
+    result = toy.run("smoke", "--profile", "fast", "--profile", "plain", *where, "--out", "out", "--json")
     servers = result.json["settings"]["servers"]
     assert {"fast-depth-4", "fast-depth-5", "plain-no-speculation"} <= servers.keys()
-    assert {server["worker"] for server in servers.values()} == {node.url for node in nodes}
+    assert {server["worker"] for server in servers.values()} == set(nodes)
     assert "cannot reach ssh://node-gone" in result.err
-    assert nodes[0].created[0]["HostConfig"]["Binds"] == [f"{tmp_path}/sshd/models:/dayzero-models:rw"]
+    assert "the node's own weights" in Path("out/fast-depth-4.log").read_text()
 
 
-def test_a_connection_that_breaks_under_a_server_is_no_verdict(toy, nodes, monkeypatch):
-    toy.build()
-    node, broken = nodes[0], []
-    monkeypatch.setenv("DOCKER_HOST", node.url)
+def test_a_connection_that_breaks_under_a_server_is_no_verdict(scripted_toy, docker, nodes, amd_gpu, monkeypatch):
+    scripted_toy.set(profiles={"slow": {}}, env={"SCRIPT": json.dumps({"first_token_seconds": 0.3})})
+    scripted_toy.build()
+    monkeypatch.setenv("DOCKER_HOST", nodes[0])
 
-    def hang_and_break(config):
-        if "sglang.launch_server" not in config["Cmd"] or broken:
-            return {}
-        broken.append(subprocess.Popen(f"sleep 2; pkill -f '[s]sh .*{node.host[7:]}'", shell=True))
-        return {"fault": "hang"}
+    def break_it():
+        eventually(lambda: any("Load weight" in log.read_text() for log in Path("out").glob("no-speculation.log")))
+        subprocess.run(["pkill", "-f", f"ssh -F {scripted_toy.folder}/"])
 
-    node.script = hang_and_break
-    result = toy.run("smoke", "--depth", "4", "--json")
+    threading.Thread(target=break_it, daemon=True).start()
+    result = scripted_toy.run("smoke", "--out", "out", "--json")
     assert result.json["verdict"] == "pass" and "trying again" in result.err
 
 
-def test_a_command_gets_each_candidate_in_its_workers_engine(toy, nodes):
+def test_a_command_gets_each_candidate_in_its_workers_engine(toy, docker, nodes):
     start, commits = toy.sglang.head, grow(toy.sglang, 5, culprit=3)
     test = 'echo "$DOCKER_HOST $DAYZERO_IMAGE" >> given; sleep 0.3; ! grep -rq fault $DAYZERO_SGLANG_DIR'
-    assert bisect(toy, start, "main", *runners(*(node.url for node in nodes)), "--run", test)["first_bad"] == commits[3]
-    given = {tuple(line.split()) for line in Path("given").read_text().splitlines()}
-    assert given == {(node.url, image) for node in nodes for image in node.images} and all(n.images for n in nodes)
+    assert bisect(toy, start, "main", *runners(*nodes), "--run", test)["first_bad"] == commits[3]
+    hosts, images = zip(*(line.split() for line in Path("given").read_text().splitlines()), strict=True)
+    assert set(hosts) == set(nodes)
+    assert set(images) == {tag for image in docker.images() for tag in image["RepoTags"]}
 
 
-def test_after_kill_9_the_remote_container_is_removed(toy, nodes, tmp_path):
-    toy.build()
-    nodes[0].script = {"fault": "hang"}
-    start = f"import builder.engine.gpus as g, pathlib; g.KFD_TOPOLOGY = pathlib.Path('{tmp_path}/kfd'); import builder.__main__"
-    running = subprocess.Popen([COMMAND[0], "-c", start, "smoke", *runners(nodes[0].url), "--workspace", toy.root])
-    eventually(lambda: len(nodes[0].created) == 2 and any(c["process"] for c in list(nodes[0].containers.values())))
+def test_after_kill_9_the_remote_container_is_removed(scripted_toy, docker, nodes):
+    scripted_toy.set(profiles={"cpu": {"args": ["--device=cpu"]}}, env={"BEFORE": "__import__('time').sleep(600)"})
+    scripted_toy.build()
+    running = subprocess.Popen([*COMMAND, "smoke", *runners(nodes[0]), "--workspace", scripted_toy.root])
+    eventually(lambda: serving(docker))
     running.kill()
     running.wait()
-    eventually(lambda: not nodes[0].containers)
+    eventually(lambda: not docker.containers())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,49 @@
+"""An image for the runners' tests: a real Python, whose sglang is the scripted server and whose GPU checks are canned."""
+
+import functools
+import gzip
+
+from tests.helpers.images import Program, make_layout
+from tests.helpers.tools import PROJECT
+from tests.helpers.toy import base_layer
+
+_HOME = "opt/scripted"
+_SOURCES = ("tests/helpers/scripted_server.py", "tests/helpers/servers.py")
+
+
+def python_in_image(python, project):
+    """A `python3`. QUICK holds the results that are not a pass; BEFORE is Python that a server runs first."""
+    return f"""#!{python}
+import json, os, sys
+if sys.argv[1:3] == ["-m", "checks.in_image"]:
+    print(request := open("request.json").read())
+    results = {{name: ["pass", "canned"] for name in json.loads(request)["checks"]}}
+    json.dump(results | json.loads(os.environ.get("QUICK", "{{}}")), open("results.json", "w"))
+elif sys.argv[1:3] == ["-m", "sglang.launch_server"]:
+    exec(os.environ.get("BEFORE", ""))
+    sys.stdout.flush()
+    os.chdir({str(project)!r})
+    os.execv(sys.executable, [sys.executable, "-B", "-m", "tests.helpers.scripted_server", *sys.argv[3:]])
+else:
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+
+
+@functools.lru_cache(maxsize=8)
+def _packed(tar):
+    return gzip.compress(tar, 1, mtime=0)
+
+
+def runnable_layout(folder, python_rootfs, layers, labels, **env):
+    settings = {
+        "Env": [f"{name}={value}" for name, value in {"PATH": "/usr/bin:/bin", **env}.items()],
+        "Labels": labels,
+    }
+    return make_layout(folder, [python_rootfs, *layers], settings=settings, compress=_packed)
+
+
+def scripted_base(folder, python_rootfs, labels, top=None):
+    files = {f"{_HOME}/{name}": (PROJECT / name).read_bytes() for name in _SOURCES}
+    files[f"{_HOME}/bin/python3"] = Program(python_in_image("/usr/bin/python3", f"/{_HOME}"))
+    env = {"PATH": f"/{_HOME}/bin:/usr/bin:/bin", "PYTHONPATH": "/sgl-workspace/sglang/python:/sgl-workspace/aiter"}
+    return runnable_layout(folder, python_rootfs, [files, top or base_layer()], labels, **env)

@@ -1,0 +1,162 @@
+"""The whole road as a user walks it: each step is a real command, shown with its output."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import requests
+
+from tests.helpers.docker_engine import sandbox
+from tests.helpers.registry import real_registry
+from tests.helpers.repos import write_files
+from tests.helpers.tools import PROJECT, eventually, free_port, tool
+from tests.road.serving_base import MODEL, MODEL_CACHE, serving_base, small_model
+
+PROMPT = "The capital of Italy is Rome. The capital of France is"
+# The shipped recipe with its patches. It has no table, since the base has no aiter.
+RECIPE = """
+extends = "glm-5.2-mi355x"
+model = "{model}"
+moe = {{ tables = [], require = {{ single-stream = [], throughput = [] }} }}
+
+[env]
+SGLANG_USE_CPU_ENGINE = "1"
+SGLANG_HOST_IP = "127.0.0.1"
+HF_HUB_OFFLINE = "1"
+OMP_NUM_THREADS = "1"
+TVM_FFI_DISABLE_TORCH_C_DLPACK = "1"  # the base has no compiler
+
+[profiles.cpu]
+args = ["--device", "cpu", "--max-total-tokens", "8192"]
+
+[profiles.cpu-speculation]
+speculation = {{ algorithm = "STANDALONE", steps = 4, topk = 1, draft_tokens = 5 }}
+args = ["--device", "cpu", "--max-total-tokens", "8192", "--speculative-draft-model-path", "{model}"]
+"""
+_AMD_DEVICES = " --device /dev/kfd --device /dev/dri"
+
+
+def readme_run_command():
+    text = (PROJECT / "README.md").read_text().replace("\\\n", "")
+    return " ".join(re.search(r"^docker run .*", text, re.MULTILINE)[0].split())
+
+
+class Road:
+    def __init__(self, folder, docker, registry):
+        self.folder, self.docker, self.registry = folder, docker, registry
+        self.image, self.base = f"localhost/dayzero:{docker.name}", f"{registry.host}/fixture/cpu-sglang:0.5.14"
+        self.snapshot = small_model()
+        programs = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        self._env = {**os.environ, "PATH": programs, "DOCKER_HOST": docker.host, "DAYZERO_CACHE": str(docker.cache)}
+        self._env |= {"HF_HOME": str(folder / "huggingface"), "HF_HUB_CACHE": str(MODEL_CACHE / "hub")}
+
+    def run(self, *words, codes=(0,), cwd=None, **env):
+        """The command's output, which is also shown as it comes."""
+        print(f"\n$ {shlex.join(map(str, words))}", flush=True)
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        lines = []
+        with subprocess.Popen(words, cwd=cwd or self.folder, env=self._env | env, **options) as running:
+            for line in running.stdout:
+                print(line, end="", flush=True)
+                lines.append(line)
+        assert running.returncode in codes, f"it ended with status {running.returncode}:\n{''.join(lines[-40:])}"
+        return "".join(lines)
+
+    def dayzero(self, *words, **options):
+        return self.run("dayzero", *words, "-m", self.docker.name, **options)
+
+    def _report(self, kind, name, *words, codes=(0,)):
+        self.dayzero(kind, *words, "--out", f"reports/{name}", codes=codes)
+        return json.loads((self.folder / f"reports/{name}/{kind}.json").read_text())
+
+    def set_out(self):
+        """Where a user starts: a workspace, and the base pulled from its registry."""
+        self.run("dayzero", "init", ".")
+        write_files(self.folder, {f"manifests/{self.docker.name}.toml": RECIPE.format(model=MODEL)})
+        self.run(
+            tool("skopeo"),
+            "--insecure-policy",
+            "copy",
+            "-q",
+            "--dest-tls-verify=false",
+            serving_base(),
+            f"docker://{self.base}",
+        )
+        self.run("docker", "pull", self.docker.adopt(self.base))
+
+    def build(self):
+        """The build's output, and the bytes that passed between it and the engine."""
+        with self.docker.counting() as (host, passed):
+            options = [self.docker.name, "--workspace", self.folder, "--base", self.base, "--load"]
+            said = self.run("nox", "-s", "build", "--", *options, cwd=PROJECT, DOCKER_HOST=host)
+        print(f"({sum(passed) / 1000:.0f} kB passed between dayzero and the engine)")
+        return said, sum(passed)
+
+    @contextlib.contextmanager
+    def served(self):
+        """The README's command, less the AMD devices. Yields the container's name and the server's address."""
+        port, name = free_port(), f"{self.docker.name}-server"
+        command = readme_run_command()
+        for old, new in {
+            _AMD_DEVICES: f" --detach --name {name}",
+            "-p 30000:": f"-p 127.0.0.1:{port}:",
+            "~/.cache/huggingface": shlex.quote(str(MODEL_CACHE)),
+            "localhost/dayzero:glm-5.2-mi355x single-stream": f"{self.image} cpu",
+        }.items():
+            assert old in command, f"the README's command no longer has {old}"
+            command = command.replace(old, new)
+        self.run(*shlex.split(command))
+
+        def is_ready():
+            assert self.docker.containers(), "the server stopped"
+            return "fired up" in self.docker.api.logs(name).decode()
+
+        try:
+            eventually(is_ready, 900)
+            yield name, f"http://127.0.0.1:{port}"
+        finally:
+            self.run("docker", "rm", "--force", name)
+
+    def ask(self, url):
+        body = {"text": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
+        print(f"\nPOST {url}/generate {json.dumps(body)}")
+        with requests.Session() as session:
+            session.trust_env = False
+            text = session.post(f"{url}/generate", json=body, timeout=300).json()["text"]
+        print(repr(text))
+        return text
+
+    def smoke(self):
+        return self._report("smoke", "smoke", "--profile", "cpu", "--long-context", "200", codes=(3,))
+
+    def try_speculation(self):
+        return self._report("smoke", "speculation", "--profile", "cpu-speculation", codes=(1,))
+
+    def bench(self):
+        workload = ["--workload=single-stream", "--requests=3", "--input-tokens=32", "--output-tokens=16"]
+        model = os.path.relpath(self.snapshot, self.folder)
+        return self._report("bench", "bench", "--profile", "cpu", *workload, "--model-path", model)
+
+    def evaluate(self):
+        sums = [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ((1, 1), (2, 2), (2, 3), (5, 5))]
+        write_files(self.folder, {"sums.jsonl": "".join(json.dumps(row) + "\n" for row in sums)})
+        return self._report("eval", "eval", "--profile", "cpu", "--data", "sums.jsonl", "--shots", "2")
+
+    def publish(self):
+        """The candidate's name, and the output of publishing it."""
+        said = self.dayzero("publish", f"{self.registry.host}/team/sglang:road", "--candidate")
+        return f"{self.registry.host}/team/sglang:road-candidate", said
+
+
+@contextlib.contextmanager
+def road_in(folder):
+    with sandbox(folder / "cache") as docker, real_registry(folder / "registry") as registry:
+        (folder / "workspace").mkdir()
+        road = Road(Path(folder, "workspace"), docker, registry)
+        road.set_out()
+        yield road

@@ -1,0 +1,103 @@
+"""From `nox -s build` to a container that answers, with real sglang and a real model on the CPU."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.road.road import road_in
+
+pytestmark = [pytest.mark.engine, pytest.mark.upstream]
+
+# Patch 0002 adds a name to this method's bytecode, which the base's .pyc lacks.
+SHOWS_THE_PATCH = """
+import sglang.srt.models.deepseek_nextn as module
+print(module.__file__, *module.DeepseekV3ForCausalLMNextN.__init__.__code__.co_names)
+"""
+PARSES_EACH_PROFILE = """
+import argparse, json
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+for name in ("single-stream", "throughput"):
+    given = parser.parse_args(json.load(open("/dayzero/profiles.json"))["profiles"][name]["args"])
+    print(name, given.tool_call_parser, given.reasoning_parser, given.watchdog_timeout, given.mem_fraction_static)
+"""
+
+
+@pytest.fixture(scope="module")
+def road(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("road")
+    with road_in(folder) as road:
+        road.said, road.bytes_to_engine = road.build()
+        road.digest = re.search(r"^digest: (\S+)", road.said, re.MULTILINE)[1]
+        yield road
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_container_is_left(road):
+    yield
+    assert road.docker.containers() == []
+
+
+def results(report):
+    return {check["name"]: check["result"] for check in report["checks"]}
+
+
+def test_the_build_sends_the_engine_only_our_layer(road):
+    assert "reusing 4 of the base's 4 layers" in road.said and road.bytes_to_engine < 10**6
+
+
+def test_the_readmes_command_serves_a_model_from_the_patched_files(road):
+    with road.served() as (name, url):
+        assert road.ask(url).startswith(" Paris")
+        assert "where Python imports them" in road.run("docker", "exec", name, "/dayzero/overlay", "check")
+        inside = ["docker", "exec", "--workdir=/", name, "python3", "-c", f"{SHOWS_THE_PATCH}\n{PARSES_EACH_PROFILE}"]
+        said = road.run(*inside)
+    assert (
+        "/sgl-workspace/sglang/python/sglang/srt/models/deepseek_nextn.py" in said and "QuarkMtpConfig" in said.split()
+    )
+    assert "single-stream glm47 glm45 1800.0 0.85\nthroughput glm47 glm45 1800.0 0.85\n" in said
+
+
+def test_smoke_runs_all_that_needs_no_gpu_and_is_no_pass(road):
+    report = road.smoke()
+    assert (report["verdict"], report["image_digest"]) == ("not-run", road.digest)
+    found = results(report)
+    assert {"patched-files", "quant-lookup", "no-speculation/known-answers", "no-speculation/responds"} <= {
+        name for name, result in found.items() if result == "pass"
+    }
+    assert found["no-speculation/on-gpu"] == "not-run"
+    if not report["hardware"]["gpus"]:
+        assert found["gpu"] == found["kernel"] == "not-run"
+
+
+def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
+    (failed,) = [check for check in road.try_speculation()["checks"] if check["result"] == "fail"]
+    assert failed["name"] == "depth-4/starts" and "RuntimeError: 0 active drivers" in failed["detail"]
+
+
+def test_bench_measures_a_snapshot_named_by_a_relative_path(road):
+    report = road.bench()
+    assert report["single_stream"]["success_rate"] == 1 and report["single_stream"]["tokens_per_second"] > 0
+    assert report["hardware"]["on_cpu"] and report["servers"]["cpu"]["model_path"] == str(road.snapshot.resolve())
+
+
+def test_eval_scores_local_questions(road):
+    (result,) = road.evaluate()["results"]
+    assert result["questions"] == 4 and result["score"] > 0
+
+
+def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(road):
+    candidate, said = road.publish()
+    assert re.search(r"mount +4 blobs", said)
+    assert f"Digest: {road.digest}" in road.run("docker", "pull", candidate)
+    assert "verdict: pass" in road.dayzero("verify", candidate)
+    assert "there is none" in road.dayzero("promote", candidate, codes=(1,))
+
+
+def test_the_base_as_the_engine_holds_it_gives_the_same_layer(road):
+    layer = json.loads((road.docker.cache / f"builds/{road.digest[7:]}.json").read_text())["layer_digest"]
+    options = ["--base", f"docker-daemon:{road.base}", "--no-proofs", "--json"]
+    assert f'"layer_digest": "{layer}"' in road.dayzero("build", *options, DAYZERO_CACHE=str(road.folder / "another"))
