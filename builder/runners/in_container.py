@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 
@@ -57,7 +58,7 @@ def allow_for_fewer_cpus() -> None:
 
 def main(folder: str, *command: str) -> None:
     try:
-        keep_kernels(Path(folder))
+        keep_kernels(Path(folder or tempfile.mkdtemp()))
     except OSError as error:
         warn(f"compiled kernels are not kept for the next server: {error}")
     allow_for_fewer_cpus()

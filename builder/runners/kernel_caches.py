@@ -33,5 +33,5 @@ class KernelCaches(NamedTuple):
 
 
 def with_kernels_in(folder: str, command: Sequence[str]) -> list[str]:
-    """The command, run inside an image with its kernel caches in that folder."""
+    """The command, run inside an image with its kernel caches in that folder, or in a temporary one if it is empty."""
     return ["python3", "-c", Path(__file__).with_name("in_container.py").read_text(), folder, *command]

@@ -31,6 +31,7 @@ _LOST = {
     "TIMEOUT",
 }
 _CONTROLLER_PATIENCE, _SHARED_FILE_PATIENCE, _COMMAND_SECONDS = 600, 60, 120
+_CONTAINER_PATIENCE = 7200  # Apptainer converts tens of gigabytes on first use
 _FIRST_PORT, _PORTS = 20000, 10000
 _CONTROLLER_AWAY = re.compile(r"Unable to contact|Socket timed out|temporarily unavailable", re.IGNORECASE)
 _GPU_OPTIONS = ("--gres", "--gpus", "-G")
@@ -133,8 +134,13 @@ class _Submitted:
             raise self._lost("could not start its container", "check that the nodes can pull the image")
         return status
 
-    def has_started(self) -> bool:
-        return self.node is not None and _STARTED in own_lines(self._job.log)
+    def wait_for_start(self, seconds: float) -> None:
+        """What comes before the job's own command must not use up the time that its server has to become ready."""
+        deadline = time.monotonic() + seconds
+        while self.exit_code() is None and _STARTED not in own_lines(self._job.log):
+            if time.monotonic() > deadline:
+                raise self._lost(f"did not start its container within {seconds:.0f} s")
+            time.sleep(0.2)
 
     def url(self) -> str:
         shown = process.run(["scontrol", "-o", "show", "node", str(self.node)], timeout=_COMMAND_SECONDS)
@@ -208,8 +214,8 @@ class SlurmRunner:
                 while submitted.exit_code() is None and submitted.node is None:
                     time.sleep(0.1)
             with self._progress.task(f"Slurm job {number} waits for free GPUs and its container"):
-                while job.serves and submitted.exit_code() is None and not submitted.has_started():
-                    time.sleep(0.2)
+                if job.serves:
+                    submitted.wait_for_start(gpu_wait() + _CONTAINER_PATIENCE)
             yield Running(
                 submitted.exit_code, submitted.url() if job.serves and submitted.node else None, submitted.settle
             )

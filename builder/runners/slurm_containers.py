@@ -32,7 +32,7 @@ class Container:
             return job.command
         real = {str(path): _located(path).path for path in job.reads}
         # A job that keeps no kernels still needs somewhere to write them: Apptainer's image is read-only.
-        return with_kernels_in(str(self.kernels or "/tmp/kernels"), [real.get(word, word) for word in job.command])
+        return with_kernels_in(str(self.kernels or ""), [real.get(word, word) for word in job.command])
 
     def prefix(self, job: Job) -> str:
         """Shell text that runs the command after it in the image, with the job's folders at their own paths."""

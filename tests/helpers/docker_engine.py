@@ -42,6 +42,8 @@ HOST, _WHY_NOT = _find_engine()  # before a test hides the user's settings
 def real_engine():
     if not (HOST or "").startswith("unix://"):
         lacking(f"no engine answers on this machine: {_WHY_NOT or f'{HOST} is elsewhere'}")
+    if (os.uname().sysname, os.uname().machine) != ("Linux", "x86_64"):
+        lacking("the tests' images are made from this machine's programs, which must be for Linux on x86-64")
     return Engine(HOST)
 
 

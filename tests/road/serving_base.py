@@ -125,8 +125,6 @@ def _make(layout):
 
 def serving_base():
     """The base, as an `oci:` reference."""
-    if os.uname().machine != "x86_64":
-        lacking("the base that serves is made from this machine's packages, which must be for x86-64")
     key = content_key(sha256_file(Path(__file__)), sha256_file(_REQUIREMENTS))[:16]
     for older in (releases.SHARED_CACHE / "serving-bases").glob("[!.]*"):
         if older.name != key:
