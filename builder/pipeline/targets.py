@@ -39,9 +39,10 @@ def image_to_use(
         pushed = record["pushed"] and f"{record['pushed']}@{record['digest']}"
         ref = (pushed or layout) if prefer_pushed else (layout or pushed)
         if ref is None:
+            loaded = f", or pass --image docker-daemon:{record['loaded']}" if record["loaded"] else ""
             raise BadInput(
                 "the latest build is only in an engine, where it has no digest",
-                hint=f"build it with --out or --push, or pass --image docker-daemon:{record['loaded']}",
+                hint=f"build it with --out or --push{loaded}",
             )
     return open_image(parse_reference(ref), context), ref
 

@@ -62,6 +62,8 @@ def constraints_for(manifest: Manifest, commits: Mapping[str, str | None]) -> Co
     if path is None:
         return Constraints(heading, why_none=f"there is no {constraints_path(manifest.path).name}")
     notes, requirements = _read(path)
+    if not requirements:
+        return Constraints(heading, why_none=f"{path.name} names no package")
     if moved := [name for name, value in built_from.items() if notes.get(name, value) != value]:
         return Constraints(heading, why_none=f"{path.name} is for another {' and '.join(moved)}")
     recipes_own = {canonicalize_name(re.split(r"[^\w.-]", package.strip())[0]) for package in manifest.source_packages}

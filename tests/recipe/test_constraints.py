@@ -27,7 +27,9 @@ def test_the_shipped_ones_are_for_the_shipped_recipe_and_agree_with_the_dockerfi
 
 def test_they_hold_for_a_child_and_not_for_other_sources(toy):
     write_files(toy.root, {"manifests/child.toml": 'extends = "toy"\n'})
-    text = constraints_in(toy, "").heading + "numpy==2.2.6\n"
+    empty = constraints_in(toy, "")
+    assert empty.why_none == "toy.constraints.txt names no package"
+    text = empty.heading + "numpy==2.2.6\n"
     assert constraints_in(toy, text, name="child").pins == ("numpy==2.2.6",)
     moved = constraints_in(toy, text, {**COMMITS, "sglang": "c" * 40})
     assert (moved.pins, moved.why_none) == ((), "toy.constraints.txt is for another sglang")
