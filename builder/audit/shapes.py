@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from builder.audit.checkpoint import Checkpoint
 from builder.audit.findings import Finding
-from builder.moe.columns import KEY_COLUMNS
+from builder.moe.columns import KEY_COLUMNS, key_json
 from builder.moe.lookup import Coverage
 from builder.proofs.model_probe import Model
 from builder.recipe.manifest import MoeShape, Profile
@@ -97,7 +97,3 @@ def untuned_findings(
                     "keys": [key_json(bucket.key) for bucket in missing],
                 },
             )
-
-
-def key_json(key: Sequence[str]) -> dict[str, int | str]:
-    return {column: int(value) if value.isdigit() else value for column, value in zip(KEY_COLUMNS, key, strict=True)}

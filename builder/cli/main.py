@@ -2,16 +2,18 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import importlib
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from builder import __version__
-from builder.cli.output import Outcome, printable
+from builder.cli.output import Outcome, printable, tell, write_to
 from builder.errors import BadInput, DayzeroError, Unavailable
 from builder.support.suggest import did_you_mean
 
@@ -36,6 +38,7 @@ COMMANDS = {
     "verify": "check an image's signature and evidence, and rebuild its layer",
     "diff": "say what differs between two images",
     "bisect": "find the commit, release, image, patch or row that broke or fixed something",
+    "recover": "finish or undo a change to the workspace that was cut short",
     "clean": "trim the cache",
 }
 INTERRUPTED = 130
@@ -65,9 +68,43 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _failure(error: DayzeroError) -> Outcome:
     lines = [f"error: {error.message}", *(f"  {line}" for line in error.details)]
     lines += [f"  try: {error.hint}"] if error.hint else []
-    print(printable("\n".join(lines)), file=sys.stderr)
+    tell("\n".join(lines))
     document = {"message": error.message, "details": list(error.details), "hint": error.hint}
     return Outcome({"error": document}, [], error.exit_code)
+
+
+def _from_system(error: OSError) -> DayzeroError:
+    kind = BadInput if isinstance(error, NotADirectoryError | IsADirectoryError | FileExistsError) else Unavailable
+    where = error.filename or "the system"
+    if error.errno == errno.ENOSPC and not error.filename:
+        where = _fullest_folder()
+    return kind(f"{where}: {error.strerror or error}", hint="check the path, its permissions and free space")
+
+
+def _fullest_folder() -> str:
+    import shutil
+    import tempfile
+
+    from builder.support.cache import default_cache_root
+
+    folders = filter(os.path.isdir, (str(default_cache_root()), os.getcwd(), tempfile.gettempdir()))
+    return min(folders, key=lambda folder: shutil.disk_usage(folder).free)
+
+
+def _outcome_of(arguments: Sequence[str]) -> Outcome:
+    try:
+        options = _parse(arguments)
+        outcome: Outcome = options.run(options)
+        return outcome
+    except DayzeroError as error:
+        return _failure(error)
+    except OSError as error:
+        return _failure(_from_system(error))
+    except MemoryError:
+        pass  # what filled the memory is let go only when this block ends
+    largest = max(filter(os.path.isfile, arguments), key=os.path.getsize, default="this command")
+    hint = "allow dayzero more memory, or give it smaller inputs"
+    return _failure(Unavailable(f"there is not enough memory for {largest}", hint=hint))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,23 +116,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(name) == signal.SIG_DFL:
             signal.signal(name, signal.default_int_handler)
     try:
-        options = _parse(arguments)
-        outcome: Outcome = options.run(options)
-    except DayzeroError as error:
-        outcome = _failure(error)
-    except OSError as error:
-        kind = BadInput if isinstance(error, NotADirectoryError | IsADirectoryError | FileExistsError) else Unavailable
-        outcome = _failure(
-            kind(
-                f"{error.filename or 'the system'}: {error.strerror or error}",
-                hint="check the path, its permissions and free space",
-            )
-        )
+        outcome = _outcome_of(arguments)
     except KeyboardInterrupt:
-        print("interrupted; the command can be run again", file=sys.stderr)
+        tell("interrupted; the command can be run again")
         return INTERRUPTED
-    if "--json" in arguments:
-        print(printable(json.dumps(outcome.document, indent=2)))
-    elif outcome.lines:
-        print(printable("\n".join(outcome.lines)))
+    except SystemExit:  # argparse has printed the help or the version
+        if failed := _show(Outcome({}, []), as_json=False):
+            return failed
+        raise
+    return _show(outcome, as_json="--json" in arguments)
+
+
+def _show(outcome: Outcome, *, as_json: bool) -> int:
+    lines = [json.dumps(outcome.document, indent=2)] if as_json else outcome.lines
+    try:
+        write_to(sys.stdout, printable("".join(f"{line}\n" for line in lines)))
+    except BrokenPipeError:
+        pass  # as with `| head`: the reader has what it wanted
+    except OSError as error:
+        lost = Unavailable(f"cannot write to stdout: {error.strerror}", hint="send it to a file on a disk with room")
+        return outcome.exit_code or _failure(lost).exit_code
     return outcome.exit_code

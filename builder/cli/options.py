@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from builder.cli.output import Outcome, TerminalProgress
 from builder.errors import BadInput
@@ -16,6 +16,9 @@ from builder.support.context import Context
 from builder.support.files import content_key
 from builder.support.journal import commit_files, finish_pending
 from builder.support.suggest import did_you_mean
+
+if TYPE_CHECKING:
+    from builder.gate.need import Need
 
 REF_HELP = "a release, `latest`, a commit, a tag or branch, a folder, or image:IMAGE"
 
@@ -59,7 +62,7 @@ class Recipe(NamedTuple):
 
     def commit(self, files: Mapping[Path, bytes | None]) -> None:
         if files:
-            commit_files(_journal(self.workspace, self.context), files)
+            commit_files(journal_of(self.workspace, self.context), files)
 
     def at(self, **refs: str | None) -> Inputs:
         """The recipe with some upstreams at the REFs of the command line."""
@@ -68,7 +71,7 @@ class Recipe(NamedTuple):
         )
 
 
-def _journal(workspace: Workspace, context: Context) -> Path:
+def journal_of(workspace: Workspace, context: Context) -> Path:
     return context.cache.root / "work" / f"journal-{content_key(str(workspace.root))[:12]}.json"
 
 
@@ -76,15 +79,16 @@ def open_recipe(args: argparse.Namespace, way: Way = "auto") -> Recipe:
     name = args.manifest_option or getattr(args, "manifest", None)
     workspace = find_workspace(args.workspace, name)
     context = context_of(args)
-    if finish_pending(_journal(workspace, context)):
+    if finish_pending(journal_of(workspace, context)):
         context.progress.say("finished a change to the workspace that was cut short")
     manifest = workspace.load(name)
     lock_file = LockFile(manifest, workspace, context.cache)
     return Recipe(workspace, lock_file, Inputs(manifest, lock_file.current(), context, way))
 
 
-def profiles_named(manifest: Manifest, names: Sequence[str]) -> list[Profile]:
+def profiles_named(manifest: "Manifest | Need", names: Sequence[str]) -> list[Profile]:
+    where = manifest.path if isinstance(manifest, Manifest) else "the image"
     for name in names:
         if name not in manifest.profiles:
-            raise BadInput(f"{manifest.path} has no profile {name!r}", hint=did_you_mean(name, manifest.profiles))
+            raise BadInput(f"{where} has no profile {name!r}", hint=did_you_mean(name, manifest.profiles))
     return [manifest.profiles[name] for name in names]

@@ -1,12 +1,14 @@
 """What commands hand back, and how it and their progress are shown."""
 
+import errno
+import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TextIO
 
 from builder.errors import CheckFailed, Unavailable
 from builder.support.files import human_size
@@ -24,9 +26,29 @@ class Outcome(NamedTuple):
 
 def printable(text: str) -> str:
     """Without credentials, terminal control codes, or characters that the terminal cannot take."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = (sys.stdout and sys.stdout.encoding) or "utf-8"
     plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", redact_userinfo(text))
     return plain.encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+def write_to(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # it was closed before we started
+        if text:
+            raise OSError(errno.EBADF, "it is closed")
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        # What is left in the buffer would fail again, with a traceback, when Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
+
+
+def tell(message: str, start: str = "", end: str = "\n") -> None:
+    """Write to stderr. If that is gone there is nowhere left to say so, and the work goes on."""
+    with suppress(OSError):
+        write_to(sys.stderr, start + printable(message) + end)
 
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:
@@ -41,10 +63,10 @@ class TerminalProgress(Progress):
     QUIET_SECONDS = 0.5
 
     def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
+        self._is_terminal = bool(sys.stderr and sys.stderr.isatty())
 
     def _write(self, text: str, end: str) -> None:
-        print(("\r\x1b[K" if self._is_terminal else "") + printable(text), end=end, file=sys.stderr, flush=True)
+        tell(text, "\r\x1b[K" if self._is_terminal else "", end)
 
     def say(self, message: str) -> None:
         self._write(message, "\n")

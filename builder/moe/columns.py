@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 
-KEY_COLUMNS = (
-    *("cu_num", "token", "model_dim", "inter_dim", "expert", "topk"),
-    *("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
-)
+from builder.recipe.upstreams import MOE_KEY_COLUMNS
+
+KEY_COLUMNS = MOE_KEY_COLUMNS
 # What aiter reads from a row that it has found.
 RUNTIME_COLUMNS = ("block_m", "ksplit", "kernelName1", "kernelName2")
 KERNEL_COLUMNS = ("kernelName1", "kernelName2")
@@ -142,3 +141,7 @@ def column_name(heading: str) -> str:
 def number_in(cell: str) -> float:
     """The value of a plain measure or error rate; NaN for an empty cell."""
     return float(cell.rstrip("%")) if cell else math.nan
+
+
+def key_json(key: Sequence[str]) -> dict[str, int | str]:
+    return {column: int(value) if value.isdigit() else value for column, value in zip(KEY_COLUMNS, key, strict=True)}

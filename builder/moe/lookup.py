@@ -43,6 +43,16 @@ def lookup_key(shape: MoeShape, profile: Profile, gpu: str, compute_units: int, 
     return (*map(str, sizes), *types, "1", "0")
 
 
+def required_keys(manifest: Manifest, rules: LookupRules) -> list[Key]:
+    keys = (
+        lookup_key(manifest.moe_shape, manifest.profiles[name], manifest.gpu, manifest.compute_units, tokens, rules)
+        for name, required in manifest.required_tokens.items()
+        for tokens in required
+        if manifest.moe_shape
+    )
+    return list(dict.fromkeys(keys))
+
+
 def _with(key: Key, place: int, value: str) -> Key:
     return (*key[:place], value, *key[place + 1 :])
 

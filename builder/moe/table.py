@@ -4,13 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 
-from builder.errors import BadInput
+from builder.errors import BadInput, Unavailable
 from builder.moe.columns import KERNEL_COLUMNS, KEY_COLUMNS, READERS, ZERO_BY_DEFAULT, column_name
-from builder.support.files import MB, decode_text, read_limited
+from builder.support.files import MB, decode_text, human_size, read_limited
 
 MAX_TABLE_SIZE = 256 * MB
 MAX_LINES_ABOVE_HEADER = 50
@@ -81,6 +82,15 @@ def _find_header(lines: list[str], name: str) -> tuple[int, str]:
 
 def parse_table(data: bytes, name: str, *, keys_only: bool = False) -> Table:
     """With `keys_only` the other cells are not judged, so a flaw in one cannot hide a row that aiter loads."""
+    with suppress(MemoryError):  # the rows are let go before the error is made
+        return _parse(data, name, keys_only)
+    raise Unavailable(
+        f"there is not enough memory for {name}, a table of {human_size(len(data))}",
+        hint="leave out the rows of other models and GPUs, or allow dayzero more memory",
+    )
+
+
+def _parse(data: bytes, name: str, keys_only: bool) -> Table:
     lines = decode_text(data).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     start, separator = _find_header(lines, name)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)

@@ -15,6 +15,7 @@ from builder.oci.layer import WHITEOUT
 from builder.oci.model import Descriptor, Image, hex_of
 from builder.support.context import Context
 from builder.support.files import MB, chunks_of
+from builder.support.seals import find_sealed, sealed_folder
 from builder.support.streams import as_file, counted
 
 PACKAGES = frozenset({"sglang", "aiter"})
@@ -68,7 +69,7 @@ def _cache_key(digest: str) -> str:
 
 
 def is_scanned(layer: Descriptor, context: Context) -> bool:
-    return context.cache.find_folder("layers", _cache_key(layer.digest)) is not None
+    return find_sealed(context, "layers", _cache_key(layer.digest)) is not None
 
 
 def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLayer:
@@ -84,7 +85,7 @@ def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLaye
                 ) from error
             _drain(chunks)
 
-    return ScannedLayer(context.cache.folder("layers", _cache_key(layer.digest), fill))
+    return ScannedLayer(sealed_folder(context, "layers", _cache_key(layer.digest), fill))
 
 
 def scan_in_passing(chunks: Iterable[bytes], context: Context) -> str:
@@ -106,13 +107,22 @@ def scan_in_passing(chunks: Iterable[bytes], context: Context) -> str:
         _drain(passing)
         digest = f"sha256:{hasher.hexdigest()}"
         if scanned:
-            context.cache.folder("layers", _cache_key(digest), lambda to: [f.rename(to / f.name) for f in scanned])
+            sealed_folder(context, "layers", _cache_key(digest), lambda to: [f.rename(to / f.name) for f in scanned])
     return digest
 
 
 def _drain(chunks: Iterator[bytes]) -> None:
     for _ in chunks:
         pass
+
+
+def _from_zstd(packed: IO[bytes]) -> Iterator[bytes]:
+    import zstandard
+
+    try:
+        yield from chunks_of(zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True))
+    except zstandard.ZstdError as error:
+        raise tarfile.ReadError(str(error)) from error
 
 
 def _members(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
@@ -124,9 +134,7 @@ def _members(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile
     if magic.startswith(b"\x1f\x8b"):
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
     elif magic == b"\x28\xb5\x2f\xfd":
-        import zstandard
-
-        stream = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True)
+        stream = cast(IO[bytes], as_file(_from_zstd(stream)))
     with tarfile.open(fileobj=stream, mode="r|", bufsize=64 * 1024) as archive:
         while (member := archive.next()) is not None:
             yield archive, member

@@ -8,7 +8,7 @@ from pathlib import Path
 from builder.support.cache import Cache
 
 # Only what dayzero can make again, and only in folders of its own: DAYZERO_CACHE may be shared.
-_DISPOSABLE = ("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels")
+_DISPOSABLE = ("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals")
 
 
 def _size(path: Path) -> int:

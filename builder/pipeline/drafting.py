@@ -23,9 +23,10 @@ from builder.rebase.authoring import slug_of
 from builder.rebase.carrying import Job, carry
 from builder.rebase.refresh import file_bytes
 from builder.rebase.seriesfiles import FileChanges
+from builder.recipe.accept import Accept
 from builder.recipe.editing import manifest_text
 from builder.recipe.lock import fit_lock, lock_path
-from builder.recipe.manifest import Manifest, Profile, SeriesChoice, TablePin
+from builder.recipe.manifest import Limits, Manifest, Profile, SeriesChoice, TablePin
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
 
@@ -174,6 +175,8 @@ def _manifest_text(
         series={"sglang": SeriesChoice(folder), "aiter": SeriesChoice(manifest.series["aiter"].folder)},
         smoke_skip=tuple(check for check, is_used in uses.items() if not is_used),
         log_signatures=(),
+        limits=Limits(),
+        accept=Accept(),
         moe_shape=audit.shape,
         tables=tuple(tables) if audit.shape else (),
         required_tokens={},

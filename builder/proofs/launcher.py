@@ -1,5 +1,6 @@
 """Run as a script: runs a Python proof so that a crash is never taken for a verdict."""
 
+import os
 import runpy
 import sys
 import traceback
@@ -7,8 +8,13 @@ from pathlib import Path
 
 from builder.proofs.kit import FAULT_PRESENT, cannot_run, fault, package_dir
 
+# Python's own status for a module that it cannot import is 1, as for a fault. This file shows that the proof began.
+STARTED_VARIABLE = "DAYZERO_PROOF_STARTED"
+
 
 def main(proof: str) -> None:
+    if marker := os.environ.get(STARTED_VARIABLE):
+        Path(marker).touch()
     sys.argv = [proof]
     sys.path[:0] = [str(package_dir().parent), str(Path(proof).parent)]
     try:

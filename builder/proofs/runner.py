@@ -12,6 +12,7 @@ from builder.errors import Unavailable
 from builder.patching.applying import PatchedTree
 from builder.patching.model import Patch
 from builder.proofs.kit import FAULT_PRESENT
+from builder.proofs.launcher import STARTED_VARIABLE
 from builder.proofs.model import Proof, Result, find_proof
 from builder.proofs.toolchain import Toolchain, find_toolchain, set_up_toolchain
 from builder.support import process
@@ -98,6 +99,7 @@ class Prover:
             env = {
                 "DAYZERO_CACHE": str(self._context.cache.root),
                 "DAYZERO_GPU": self._gpu,
+                STARTED_VARIABLE: str(folder / "started"),
                 "DAYZERO_PACKAGE_DIR": str(root / upstream.package),
                 f"DAYZERO_{upstream.name.upper()}_DIR": str(root),
                 "PYTHONDONTWRITEBYTECODE": "1",
@@ -107,9 +109,12 @@ class Prover:
             if proof.path.suffix == ".sh":
                 command = ["bash", "-c", proof.text, proof.path]
             finished = process.run(command, cwd=root, env=env, timeout=proof.time_limit)
+            has_started = proof.path.suffix == ".sh" or (folder / "started").exists()
         said = (finished.stdout.strip() or finished.stderr.strip()).rpartition("\n")[2].replace(f"{root}/", "")[:500]
         if finished.timed_out:
             return Result("not-run", f"it did not end within {proof.time_limit:g} s")
+        if not has_started:
+            return Result("not-run", f"Python could not start the proof: {said or finished.returncode}")
         if finished.returncode in (0, FAULT_PRESENT):
             return Result("fail" if finished.returncode else "pass", said)
         return Result("not-run", said or f"it ended with status {finished.returncode}")

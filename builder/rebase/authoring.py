@@ -9,11 +9,12 @@ from builder.errors import BadInput
 from builder.patching.applying import AppliedCommit, PatchedTree, apply_series
 from builder.patching.model import Patch
 from builder.patching.parsing import parse_patch
-from builder.patching.series import QUILT_FILE, Series, number_of
+from builder.patching.series import QUILT_FILE, Series, load_series, number_of
 from builder.rebase.refresh import file_bytes, gives, refreshed
 from builder.rebase.seriesfiles import FileChanges, quilt_in_order, retire
 from builder.rebase.workrepo import WorkRepo
-from builder.sources.tree import SourceTree
+from builder.recipe.manifest import SeriesChoice
+from builder.sources.tree import FileState, SourceTree, write_state
 from builder.support.context import Context
 from builder.support.files import atomic_folder, content_key, read_versioned_json, readable_json, sha256, write_atomic
 
@@ -41,14 +42,32 @@ def read_state(folder: Path) -> dict[str, str] | None:
     )
 
 
-def note_saved(repo: WorkRepo, base: str, series: Series, tree: SourceTree) -> None:
+def _state_file(repo: WorkRepo, base: str, series: Series, tree: SourceTree) -> tuple[Path, bytes]:
     state = {
         "format": EDIT_FORMAT,
         "base": base,
         "head": repo.git.rev_parse("HEAD"),
         "series": fingerprint(series, tree),
     }
-    write_atomic(repo.path / _STATE, readable_json(state))
+    return repo.path / _STATE, readable_json(state)
+
+
+def note_saved(repo: WorkRepo, base: str, series: Series, tree: SourceTree) -> None:
+    write_atomic(*_state_file(repo, base, series, tree))
+
+
+def with_state(
+    files: FileChanges, repo: WorkRepo, base: str, series: Series, tree: SourceTree, context: Context
+) -> FileChanges:
+    """The files of a save, and the repository's record of the series that they will make. They change as one."""
+    with context.cache.scratch() as folder:
+        if series.folder.is_dir():
+            shutil.copytree(series.folder, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        for path, data in files.items():
+            if path.is_relative_to(series.folder):
+                write_state(folder / path.relative_to(series.folder), None if data is None else FileState(data))
+        path, state = _state_file(repo, base, load_series(SeriesChoice(folder)), tree)
+    return {**files, path: state}
 
 
 def open_for_editing(series: Series, gpu: str, tree: SourceTree, folder: Path, context: Context, force: bool) -> None:

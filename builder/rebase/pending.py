@@ -31,6 +31,10 @@ class Pending:
     stop: Stop | None = None
     work_tree: Path | None = None
 
+    @property
+    def state_file(self) -> Path:
+        return self.folder / "state.json"
+
     def save(self) -> None:
         resolutions = {
             step: {
@@ -40,7 +44,7 @@ class Pending:
         }
         stop = self.stop and {**asdict(self.stop), "work_tree": str(self.work_tree)}
         document = {"format": REBASE_FORMAT, "request": self.request, "resolutions": resolutions, "stop": stop}
-        write_atomic(self.folder / "state.json", readable_json(document))
+        write_atomic(self.state_file, readable_json(document))
 
     @classmethod
     def load(cls, folder: Path) -> "Pending | None":

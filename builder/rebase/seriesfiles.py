@@ -5,7 +5,7 @@ from pathlib import Path
 
 from builder.patching.model import Patch
 from builder.patching.series import QUILT_FILE, Series, quilt_entry
-from builder.support.files import decode_text
+from builder.support.files import decode_verbatim, encode_verbatim
 
 RETIRED_FOLDER = "retired"
 FileChanges = dict[Path, bytes | None]
@@ -20,19 +20,19 @@ def retire(patch: Patch, folder: Path, evidence: str) -> FileChanges:
 
 
 def quilt_without(series: Series, names: set[str]) -> bytes:
-    lines = decode_text((series.folder / QUILT_FILE).read_bytes()).splitlines(keepends=True)
-    return "".join(line for line in lines if Path(quilt_entry(line)[0]).name not in names).encode()
+    lines = decode_verbatim((series.folder / QUILT_FILE).read_bytes()).splitlines(keepends=True)
+    return encode_verbatim("".join(line for line in lines if Path(quilt_entry(line)[0]).name not in names))
 
 
 def quilt_in_order(series: Series, names: Sequence[str]) -> bytes:
     """Each entry keeps its options and the comments above it."""
     blocks: dict[str, str] = {}
     pending = ""
-    for line in decode_text((series.folder / QUILT_FILE).read_bytes()).splitlines():
+    for line in decode_verbatim((series.folder / QUILT_FILE).read_bytes()).splitlines():
         pending += f"{line}\n"
         if name := quilt_entry(line)[0]:
             blocks[Path(name).name], pending = pending, ""
-    return ("".join(blocks.get(name, f"{name}\n") for name in names) + pending).encode()
+    return encode_verbatim("".join(blocks.get(name, f"{name}\n") for name in names) + pending)
 
 
 def after_rebase(

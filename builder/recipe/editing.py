@@ -8,9 +8,9 @@ from typing import Any
 
 import tomlkit
 
-from builder.recipe.loading import MANIFEST_FORMAT, PIN_KEYS
-from builder.recipe.manifest import Manifest, Pin
-from builder.support.files import decode_text
+from builder.recipe.loading import LIMIT_KEYS, MANIFEST_FORMAT, PIN_KEYS
+from builder.recipe.manifest import Limits, Manifest, Pin
+from builder.support.files import decode_verbatim, encode_verbatim
 
 
 def pin_values(pin: Pin) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def pin_values(pin: Pin) -> dict[str, Any]:
 
 
 def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
-    text = decode_text(path.read_bytes())
+    text = decode_verbatim(path.read_bytes())
     document = tomlkit.parse(text.replace("\r\n", "\n"))
     for section, values in changes.items():
         table = document.setdefault(section, tomlkit.table())
@@ -30,7 +30,7 @@ def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> byt
             elif table.get(key) != value:
                 table[key] = value
     edited = tomlkit.dumps(document)
-    return (edited.replace("\n", "\r\n") if "\r\n" in text else edited).encode()
+    return encode_verbatim(edited.replace("\n", "\r\n") if "\r\n" in text else edited)
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,6 +53,12 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         }
         for name, pin in manifest.pins.items()
     }
+    limits = {
+        key: round(getattr(manifest.limits, name) * units, 9)
+        for key, (name, units) in LIMIT_KEYS.items()
+        if getattr(manifest.limits, name) != getattr(Limits, name)
+    }
+    signatures = beside(next(iter(manifest.log_signatures), None))
     document = {
         "format": MANIFEST_FORMAT,
         "model": manifest.model,
@@ -62,7 +68,8 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         "base": {"image": manifest.base, **{f"{name}_path": path for name, path in manifest.package_paths.items()}},
         "source_build": {"base": manifest.source_base, "packages": manifest.source_packages},
         "env": manifest.env,
-        "smoke": {"skip": manifest.smoke_skip, "signatures": beside(next(iter(manifest.log_signatures), None))},
+        "smoke": {"skip": manifest.smoke_skip, "signatures": signatures, **limits},
+        "accept": manifest.accept.to_json(),
         "moe": {
             "shape": manifest.moe_shape and asdict(manifest.moe_shape),
             "require": manifest.required_tokens,

@@ -22,6 +22,7 @@ from builder.sources.tree import (
 )
 from builder.support.context import Context
 from builder.support.files import content_key
+from builder.support.seals import sealed_folder
 
 _NEVER_IMPORTED = re.compile(r"/(\.cache|tmp)/")
 
@@ -118,7 +119,7 @@ def image_tree(upstream: Upstream, image: Image, name: str, told: Mapping[str, s
         (folder / ".commit").write_text(installed.commit or "")
 
     identity = f"image-{content_key(hex_of(image.digest), upstream.name, told.get(upstream.name))}"
-    root = context.cache.folder("trees", identity, fill)
+    root = sealed_folder(context, "trees", identity, fill)
     version = version_of_package(root / upstream.package)
     commit = (root / ".commit").read_text() or None
     return SourceTree(upstream, root, "image", identity, f"{version or ''} in {name}".strip(), commit, version, True)

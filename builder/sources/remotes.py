@@ -11,6 +11,7 @@ from builder.sources.repos import git_environment, git_failure, git_in
 from builder.support import process
 from builder.support.context import Context
 from builder.support.files import content_key
+from builder.support.seals import find_sealed, sealed_folder
 from builder.support.secrets import redact
 from builder.support.settings import connect_timeout, stall_timeout
 
@@ -77,7 +78,7 @@ def fetch_commit(
     url: str, commit: str, context: Context, *, submodules: bool = False, only: Sequence[str] = ()
 ) -> Path:
     """A cached folder with the commit's files; with `only`, just those that match these patterns."""
-    if only and (whole := context.cache.find_folder("trees", f"git-{commit}")):
+    if only and (whole := find_sealed(context, "trees", f"git-{commit}")):
         return whole
 
     def fill(folder: Path) -> None:
@@ -85,7 +86,7 @@ def fetch_commit(
             _check_out(url, commit, folder, context, submodules, only)
 
     variant = ("-submodules" if submodules else "") + (f"-{content_key(*only)[:12]}" if only else "")
-    return context.cache.folder("trees", f"git-{commit}{variant}", fill)
+    return sealed_folder(context, "trees", f"git-{commit}{variant}", fill)
 
 
 def _check_out(url: str, commit: str, folder: Path, context: Context, submodules: bool, only: Sequence[str]) -> None:

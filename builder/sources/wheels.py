@@ -11,6 +11,7 @@ from builder.recipe.upstreams import Upstream
 from builder.sources.tree import SourceTree
 from builder.support.context import Context
 from builder.support.files import MB, content_key, file_chunks, sha256_file, stays_inside
+from builder.support.seals import sealed_folder
 
 MAX_UNPACKED_SIZE = 4096 * MB
 
@@ -74,5 +75,5 @@ def wheel_tree(upstream: Upstream, wheel: Wheel, context: Context, commit: str |
         unpack_wheel(fetch_wheel(wheel, context), wheel.filename, f"{upstream.name}/", folder / upstream.package)
 
     identity, release = f"wheel-{wheel.sha256}", wheel.filename.split("-")[1]
-    root = context.cache.folder("trees", identity, fill)
+    root = sealed_folder(context, "trees", identity, fill)
     return SourceTree(upstream, root, "wheel", identity, release, commit, release, package_only=True)

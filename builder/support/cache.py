@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from builder.errors import BadInput, DayzeroError
-from builder.support.files import atomic_folder, canonical_json, sha256_file, write_atomic
+from builder.support.files import atomic_folder, canonical_json, content_key, naming, sha256_file, write_atomic
 from builder.support.streams import verified
 
 
@@ -58,13 +58,17 @@ class Cache(NamedTuple):
         return path
 
     def recall(self, kind: str, key: str) -> Any:
+        """What was remembered, or None if nothing was or it is damaged."""
         try:
-            return json.loads((self.root / "memos" / f"{kind}-{key}.json").read_bytes())
-        except (FileNotFoundError, ValueError):
+            memo = json.loads((self.root / "memos" / f"{kind}-{key}.json").read_bytes())
+            return memo["value"] if memo["sha256"] == content_key(memo["value"]) else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
     def remember(self, kind: str, key: str, value: object) -> None:
-        write_atomic(self.root / "memos" / f"{kind}-{key}.json", canonical_json(value))
+        stored = json.loads(canonical_json(value))  # as `recall` will see it
+        memo = {"value": stored, "sha256": content_key(stored)}
+        write_atomic(self.root / "memos" / f"{kind}-{key}.json", canonical_json(memo))
 
     @contextmanager
     def lock(self, name: str, if_held: DayzeroError | None = None) -> Iterator[None]:
@@ -83,7 +87,8 @@ class Cache(NamedTuple):
         """A temporary folder on the cache's file system."""
         path = Path(tempfile.mkdtemp(dir=self._made("scratch")))
         try:
-            yield path
+            with naming(path):
+                yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
 

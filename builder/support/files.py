@@ -1,10 +1,12 @@
 """Bounded reads, atomic writes and content hashes."""
 
 import codecs
+import errno
 import hashlib
 import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from builder.errors import BadInput
 
 MB = 1024 * 1024
 CHUNK_SIZE = MB
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sha256(data: bytes) -> str:
@@ -71,6 +74,23 @@ def decode_text(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
+def decode_verbatim(data: bytes) -> str:
+    """For text that is run, baked or written back: no guess is made, and `encode_verbatim` gives a stray byte back."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    return data.decode("utf-8-sig", errors="surrogateescape")
+
+
+def encode_verbatim(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def require_utf8(text: str, where: object) -> None:
+    """Refuse text of `decode_verbatim` that has stray bytes: nothing tells which encoding they are in."""
+    if re.search("[\udc80-\udcff]", text):
+        raise BadInput(f"{where} is not in UTF-8, and its encoding cannot be told", hint="save the file as UTF-8")
+
+
 def parse_json_object(data: bytes, name: object, hint: str) -> dict[str, Any]:
     try:
         value = json.loads(decode_text(data))
@@ -99,10 +119,21 @@ def _sibling(path: Path) -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that finds no room names no file, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and (error.filename is None or ".tmp-" in str(error.filename)):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     temporary = _sibling(path)
     try:
-        with temporary.open("wb") as stream:
+        with naming(path), temporary.open("wb") as stream:
             yield stream
         os.replace(temporary, path)
     finally:
@@ -121,7 +152,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     temporary = _sibling(path)
     temporary.mkdir()
     try:
-        yield temporary
+        with naming(path):
+            yield temporary
         os.rename(temporary, path)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)

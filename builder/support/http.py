@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 import requests
 
 from builder import __version__
-from builder.errors import NotFound, Unavailable
+from builder.errors import BadInput, NotFound, Unavailable
 from builder.support.authorities import named_bundle
 from builder.support.files import CHUNK_SIZE
-from builder.support.secrets import redact
+from builder.support.secrets import redact, redact_userinfo
 from builder.support.settings import connect_timeout, stall_timeout
 
 ATTEMPTS = 6
@@ -26,9 +26,22 @@ class Interrupted(Unavailable):
     """The connection broke or stalled; the same request may yet succeed."""
 
 
-def is_loopback(netloc: str) -> bool:
-    host = urlsplit(f"//{netloc}").hostname or ""
+def host_of(url: str) -> str:
+    """The host, with its port."""
     try:
+        parts = urlsplit(redact_userinfo(url))
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            parts.hostname.encode("idna")
+            return parts.netloc
+    except ValueError:
+        pass
+    raise BadInput(f"{redact(url)!r} is not a URL", hint="write it like http://127.0.0.1:30000")
+
+
+def is_loopback(netloc: str) -> bool:
+    host = ""
+    try:
+        host = urlsplit(f"//{netloc}").hostname or ""
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
@@ -48,7 +61,7 @@ def _root_cause(error: BaseException) -> str:
 
 
 def send_once(session: requests.Session, method: str, url: str, **options: Any) -> requests.Response:
-    host = redact(url).split("/")[2]
+    host = host_of(url)
     options.setdefault("timeout", (connect_timeout(), stall_timeout()))
     if is_loopback(host):
         options.setdefault("proxies", {"http": "", "https": "", "all": ""})

@@ -1,10 +1,33 @@
-"""Keeping credentials out of messages, locks and labels."""
+"""Knowing a credential by its form or its name, and keeping it out of messages, locks and labels."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 
-_USERINFO = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s\"]*@")
+_USERINFO = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s\"]*@|(?<=://)[^/\s\":@]*:[^/\s\"]*@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*")
-_SECRET_NAME = re.compile(r"(^|[-_])(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)[-_]?KEY)$", re.I)
+_ISSUED = re.compile(
+    r"""(?<![A-Za-z0-9_/.-])(?:
+        gh[pousr]_[A-Za-z0-9]{8,} | github_pat_\w{16,} | glpat-[\w-]{16,} | dckr_pat_[\w-]{16,}
+      | hf_[A-Za-z0-9]{20,} | pypi-[\w-]{40,} | npm_[A-Za-z0-9]{30,} | nvapi-[\w-]{20,}
+      | sk-(?=[\w-]*[A-Za-z0-9]{16})[\w-]+ | xox[abeprs]-[\w-]{10,} | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35}
+      | eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]* | Bearer\ [\w.~+/=-]{8,}
+    ) | -----BEGIN\ [A-Z ]*PRIVATE\ KEY-----""",
+    re.VERBOSE,
+)
+# As in a URL's query, a connection string, JSON, or the arguments that sglang prints when it starts.
+_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{3,80})(?:=|["']: ?)["']?([^\s"',;&)}]+)""")
+
+_ALWAYS_SECRET = re.compile(r"PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|CREDENTIALS?")
+_SECRET_ENDINGS = frozenset({"TOKEN", "KEY", "PAT", "PASS", "PWD", "AUTH", "AUTHORIZATION"})
+# Before TOKEN, KEY or PASS, these speak of a model's tokens, of a lookup or of a compiler.
+_INNOCENT_QUALIFIERS = re.compile(
+    r"PER|MAX|MIN|NUM|FIRST|LAST|NEXT|NEW|EOS|BOS|PAD|UNK|MASK|STOP|START|END|SPECIAL|IMAGE|DRAFT|INPUT|OUTPUT"
+    r"|CACHE|SORT|HASH|LOOKUP|ROUTING|PARTITION|PRIMARY|PUBLIC|FORWARD|SINGLE|FUSION"
+)
+_SERVICES = re.compile(r"API|ACCESS|PRIVATE|ADMIN|AUTH|LICEN[CS]E|OPENAI|ANTHROPIC|WANDB|HF|AWS|DB|REDIS")
+_ABOUT_A_SECRET = frozenset({"FILE", "PATH", "DIR", "NAME", "HEADER", "LENGTH"})
+_SWITCH_OR_PATH = re.compile(r"|[01]|true|false|on|off|yes|no|none|null|~?(/[\w.-]+)+/?", re.I)
 
 
 def redact_userinfo(text: str) -> str:
@@ -12,13 +35,69 @@ def redact_userinfo(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Drop the user, password and query of every URL in the text."""
-    return _QUERY.sub(r"\1", redact_userinfo(text))
+    """Drop the user, password and query of every URL in the text, and hide what has the form of a secret."""
+
+    def hidden(found: re.Match[str]) -> str:
+        return found[0].removesuffix(found[2]) + "(hidden)" if _is_secret_by_name(found[1], found[2]) else found[0]
+
+    return _ASSIGNED.sub(hidden, _ISSUED.sub("(hidden)", _QUERY.sub(r"\1", redact_userinfo(text))))
 
 
 def has_url_credentials(text: str) -> bool:
-    return re.search(r"https?://[^/\s]*@", text) is not None
+    return _USERINFO.search(text) is not None
+
+
+def _words(name: str) -> list[str]:
+    """Without numbers, so that HF_TOKEN_2 reads as HF_TOKEN."""
+    return re.findall(r"[A-Z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper())
 
 
 def names_a_secret(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
+    words = _words(name)
+    if not words or words[-1] in _ABOUT_A_SECRET:
+        return False
+    if _ALWAYS_SECRET.search("_".join(words)):
+        return True
+    return words[-1] in _SECRET_ENDINGS and not (words[:-1] and _INNOCENT_QUALIFIERS.fullmatch(words[-2]))
+
+
+def _looks_random(value: str) -> bool:
+    """Capitals, small letters and digits, well mixed. A commit or a digest has no capitals."""
+    if not re.fullmatch(r"[A-Za-z0-9+]{24,}={0,2}", value):
+        return False
+    runs = [len(re.findall(kind, value)) for kind in ("[A-Z]+", "[a-z]+", "[0-9]+")]
+    return min(runs) >= 2 and sum(runs) >= len(value) / 2
+
+
+def _is_secret_by_name(name: str, value: str) -> bool:
+    words = _words(name)
+    if _SWITCH_OR_PATH.fullmatch(value):
+        return False
+    if not names_a_secret(name):  # as in HF_TOKEN_PROD
+        return not _SECRET_ENDINGS.isdisjoint(words) and bool(re.fullmatch(r"(?=.*\d)[A-Za-z0-9]{16,}", value))
+    if _ALWAYS_SECRET.search("_".join(words)) or any(map(_SERVICES.fullmatch, words)):
+        return True
+    if words[-1] == "TOKEN":
+        return not value.isdigit()  # a count
+    return not re.fullmatch(r"[a-z_]{1,15}|\d{1,5}", value)  # KEY and PASS have many everyday meanings
+
+
+def holds_a_secret(text: str) -> bool:
+    """By the text's form alone."""
+    if has_url_credentials(text) or _ISSUED.search(text):
+        return True
+    return any(_is_secret_by_name(name, value) for name, value in _ASSIGNED.findall(text))
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable, or a flag with its value, is a credential."""
+    return holds_a_secret(value) or _looks_random(value) or _is_secret_by_name(name, value)
+
+
+def secret_flag_in(arguments: Sequence[str]) -> str | None:
+    """The flag that is given a credential, whether its value follows a blank, a `=`, or stands in the next item."""
+    words = [word.strip("'\"") for argument in arguments for word in re.sub(r"(--[\w-]+)=", r"\1 ", argument).split()]
+    for flag, value in pairwise(words):
+        if re.fullmatch(r"--[\w-]+", flag) and not value.startswith("--") and is_secret(flag, value):
+            return flag
+    return None

@@ -44,6 +44,12 @@ def ratio_interval(new: Sequence[float], old: Sequence[float], confidence: float
     return Interval(math.exp(middle), math.exp(middle - margin), math.exp(middle + margin))
 
 
+def mean_interval(samples: Sequence[float], confidence: float) -> Interval:
+    middle = statistics.fmean(samples)
+    margin = t_quantile(confidence, len(samples) - 1) * statistics.stdev(samples) / math.sqrt(len(samples))
+    return Interval(middle, middle - margin, middle + margin)
+
+
 def difference_interval(new: float, new_error: float, old: float, old_error: float, confidence: float) -> Interval:
     margin = statistics.NormalDist().inv_cdf((1 + confidence) / 2) * math.hypot(new_error, old_error)
     return Interval(new - old, new - old - margin, new - old + margin)

@@ -68,3 +68,11 @@ def test_a_proof_cannot_damage_the_cached_source(toy):
     digest = toy.build().digest
     prove(toy, "open('python/sglang/srt/model.py', 'w').write('ruined')")
     assert toy.build().digest == digest
+
+
+def test_a_launcher_that_cannot_start_is_no_verdict_and_is_not_remembered(toy, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setenv("PYTHONHOME", str(toy.folder / "no-python"))
+        proof = prove(toy, PROOF, code=3)
+    assert (proof["before"], proof["after"]) == ("not-run", "not-run") and "could not start" in proof["after_evidence"]
+    assert prove(toy, PROOF)["after"] == "pass"

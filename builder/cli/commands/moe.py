@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.audit.shapes import key_json
 from builder.cli.options import Recipe, add_common, open_recipe, profiles_named
 from builder.cli.output import Outcome, columns
 from builder.cli.runner_options import add_runner_options, workers_of
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.moe.baking import load_table
 from builder.moe.checking import check_tables, unreachable_rows
+from builder.moe.columns import key_json
 from builder.moe.logs import lookups_in
 from builder.moe.lookup import unmet_requirements
 from builder.moe.merging import merge_tables, untuned_csv

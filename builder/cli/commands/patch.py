@@ -1,6 +1,5 @@
 import argparse
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -156,10 +155,7 @@ def run_save(args: argparse.Namespace) -> Outcome:
         )
     repo = WorkRepo(folder)
     saved = authoring.save_series(series, inputs.manifest.gpu, tree, repo, state["base"])
-    recipe.commit(saved.files)
-    authoring.note_saved(
-        repo, state["base"], load_series(replace(inputs.manifest.series[args.upstream], skip=())), tree
-    )
+    recipe.commit(authoring.with_state(saved.files, repo, state["base"], series, tree, recipe.context))
     repo.close()
     patches = [{"name": name, "action": action} for name, action in saved.actions.items()]
     return Outcome({"patches": patches}, columns(saved.actions.items()) or ["there are no patches"])

@@ -88,7 +88,9 @@ def _carry_on(recipe: Recipe, pending: Pending, args: argparse.Namespace) -> Out
         f"summary: {summary}",
     ]
     if result.is_clean:
-        recipe.commit(result.files)
+        recipe.commit(
+            {**result.files, pending.state_file: None}
+        )  # as one step, or a finished rebase could be continued
         discard(pending.folder)
         lines.append(f"{len(result.files)} files changed; next: dayzero build" if result.files else "nothing to change")
     elif result.work_tree and pending.stop:
