@@ -1,8 +1,12 @@
 import os
+import re
 import shutil
-from dataclasses import replace
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
+import requests
 
 from builder.errors import Unavailable
 from builder.proofs.toolchain import set_up_toolchain
@@ -61,18 +65,31 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def scripted_clock(monkeypatch):
-    """A scripted reply lasts milliseconds, so it is timed by its script: this machine's load decides no test."""
-    generate = Server.generate
+    """The client's clock jumps to when the script says a chunk is due, so this machine's load decides no test.
 
-    def on_scripted_time(server, body):
-        reply = generate(server, body)
-        if not (timeline := reply.meta.get("timeline")):
-            return reply
-        due = {count: seconds for seconds, count in reversed(timeline)}
-        first = reply.chunks[0][0] - timeline[0][0]
-        return replace(reply, chunks=tuple((first + due[count], count) for _, count in reply.chunks))
+    Only the clock is replaced: what the client makes of its readings is still tested.
+    """
+    thread = threading.local()
+    read_chunks, send = requests.Response.iter_content, Server._send
 
-    monkeypatch.setattr(Server, "generate", on_scripted_time)
+    def sending(server, *arguments, **options):
+        thread.sent = getattr(thread, "last_reading", None)
+        return send(server, *arguments, **options)
+
+    def chunks(response, *arguments, **options):
+        for data in read_chunks(response, *arguments, **options):
+            due = re.findall(rb'"due": ([\d.e-]+)', data) if response.url.endswith("/generate") else []
+            thread.scripted = thread.sent + float(due[-1]) if due and thread.sent else None
+            yield data
+
+    def perf_counter():
+        scripted, thread.scripted = getattr(thread, "scripted", None), None
+        thread.last_reading = scripted or time.perf_counter()
+        return thread.last_reading
+
+    monkeypatch.setattr(Server, "_send", sending)
+    monkeypatch.setattr(requests.Response, "iter_content", chunks)
+    monkeypatch.setattr("builder.serving.client.time", SimpleNamespace(perf_counter=perf_counter, sleep=time.sleep))
 
 
 @pytest.fixture

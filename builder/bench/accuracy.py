@@ -11,7 +11,7 @@ from typing import Any
 from builder.errors import BadInput, Unavailable
 from builder.serving.client import Server
 from builder.support import process
-from builder.support.files import MB, decode_text, read_limited, readable_json, sha256
+from builder.support.files import MB, decode_verbatim, read_limited, readable_json, require_utf8, sha256
 from builder.support.progress import Progress
 
 _MAX_DATA_SIZE = 256 * MB
@@ -30,7 +30,8 @@ def find_harness() -> str:
 def read_questions(path: Path) -> bytes:
     """A JSON Lines file in GSM8K's form, checked and written plainly."""
     rows = []
-    for number, line in enumerate(decode_text(read_limited(path, _MAX_DATA_SIZE)).split("\n"), 1):
+    for number, line in enumerate(decode_verbatim(read_limited(path, _MAX_DATA_SIZE)).split("\n"), 1):
+        require_utf8(line, f"{path}:{number}")
         try:
             rows += [{key: str(json.loads(line)[key]) for key in ("question", "answer")}] if line.strip() else []
         except (ValueError, KeyError, TypeError, RecursionError) as error:

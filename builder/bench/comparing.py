@@ -9,11 +9,12 @@ from typing import Any
 
 from builder.errors import BadInput
 from builder.support.files import read_versioned_json
-from builder.support.statistics import Interval, difference_interval, ratio_interval
+from builder.support.statistics import Interval, difference_interval, mean_interval, ratio_interval
 
 REPORT_FORMAT = 1
 CONFIDENCE = 0.95  # for all rows together
 _REMAKE = "give a bench.json or eval.json that dayzero wrote"
+_TELLING_SETTINGS = {"model_path": "models", "device": "devices", "tp_size": "TP sizes", "dp_size": "DP sizes"}
 Report = Mapping[str, Any]
 
 
@@ -66,6 +67,43 @@ def _points(report: Report) -> dict[str, Any]:
     return single | {f"{point['rate']:g} rps": point for point in report["sweep"]}
 
 
+def _with_stalls(name: str, old: list[float], new: list[float], confidence: float, tolerance: float) -> Iterator[Row]:
+    """A window without tokens has no logarithm, so differences are compared; and such windows are counted."""
+    level, change = statistics.fmean(old), None
+    if level and len(old) > 1:
+        change = mean_interval([(y - x) / level for x, y in zip(old, new, strict=True)], confidence)
+    yield _row(f"{name}: tok/s/node while loaded", level, statistics.fmean(new), change, False, True, tolerance)
+    more = new.count(0) - old.count(0)
+    # One such window can be a slow first token; more are a stall.
+    yield _row(f"{name}: windows with no token", old.count(0), new.count(0), Interval(more, more, more), True, False, 1)
+
+
+def _unfinished(old: Report, new: Report) -> Iterator[Row]:
+    """What one run measured and the other did not reach."""
+    for stopped, other in ((old, new), (new, old)):
+        for name, point in _points(other).items() if stopped.get("stopped") else ():
+            if name not in _points(stopped):
+                rates = [point["tokens_per_second"] if side is other else 0.0 for side in (old, new)]
+                yield Row(f"{name}: tok/s/node", rates[0], rates[1], None, False, "not-run")
+
+
+def notes_on(old: Report, new: Report) -> list[str]:
+    """What differs between the runs, apart from their images, and may explain a change."""
+
+    def told(report: Report, setting: str) -> str:
+        servers = report.get("servers")
+        described = [each for each in servers.values() if isinstance(each, dict)] if isinstance(servers, dict) else []
+        return ", ".join(sorted({str(each[setting]) for each in described if each.get(setting)}))
+
+    notes = [
+        f"the {what} differ: A has {told(old, setting) or 'none named'}, B has {told(new, setting) or 'none named'}"
+        for setting, what in _TELLING_SETTINGS.items()
+        if told(old, setting) != told(new, setting)
+    ]
+    stops = zip("AB", (old.get("stopped"), new.get("stopped")), strict=True)
+    return notes + [f"{letter} stopped before its end: {why}" for letter, why in stops if why]
+
+
 def _bench_rows(old: Report, new: Report, tolerance: float) -> Iterator[Row]:
     ours, theirs = _points(new), _points(old)
     shared = [name for name in theirs if name in ours]
@@ -80,15 +118,17 @@ def _bench_rows(old: Report, new: Report, tolerance: float) -> Iterator[Row]:
     for name in shared:
         a, b = theirs[name], ours[name]
         if "tokens_by_window" in a:  # the same arrivals in both runs, so the windows pair up
-            pairs = [pair for pair in zip(a["tokens_by_window"], b["tokens_by_window"], strict=True) if all(pair)]
             seconds = old["settings"]["seconds"] / len(a["tokens_by_window"])
-            yield speed(
-                f"{name}: tok/s/node while loaded",
-                [x / seconds for x, _ in pairs],
-                [y / seconds for _, y in pairs],
-                True,
-                paired=True,
-            )
+            pairs = [
+                (x / seconds, y / seconds)
+                for x, y in zip(a["tokens_by_window"], b["tokens_by_window"], strict=True)
+                if x or y
+            ]
+            before, after = [x for x, _ in pairs], [y for _, y in pairs]
+            if all(before) and all(after):
+                yield speed(f"{name}: tok/s/node while loaded", before, after, True, paired=True)
+            else:
+                yield from _with_stalls(name, before, after, confidence, tolerance)
         yield speed(f"{name}: decode tok/s a request", a["samples"]["decode_rate"], b["samples"]["decode_rate"], True)
         yield speed(f"{name}: TTFT, s", a["samples"]["ttft"], b["samples"]["ttft"], False)
         shares = [
@@ -103,6 +143,7 @@ def _bench_rows(old: Report, new: Report, tolerance: float) -> Iterator[Row]:
             True,
             0,
         )
+    yield from _unfinished(old, new)
 
 
 def _eval_rows(old: Report, new: Report) -> Iterator[Row]:

@@ -48,17 +48,23 @@ def _prepare(server: Server, workload: Workload, count: int, rng: random.Random)
     return [body(workload.output_tokens) for _ in range(count)]
 
 
-def _attempt(server: Server, body: bytes) -> Reply | str:
+def _attempt(server: Server, body: bytes, workload: Workload) -> Reply | str:
+    """The reply, or why it is no success."""
     try:
-        return server.generate(body)
+        reply = server.generate(body)
     except RequestFailed as error:
         return error.message
+    return (
+        f"the reply ended before its {workload.output_tokens} tokens"
+        if reply.tokens < workload.output_tokens
+        else reply
+    )
 
 
 def single_stream(server: Server, workload: Workload, count: int) -> dict[str, Any]:
     bodies = _prepare(server, workload, count, random.Random(0))
     started = time.perf_counter()
-    return _summary([_attempt(server, body) for body in bodies], workload, started, time.perf_counter())
+    return _summary([_attempt(server, body, workload) for body in bodies], workload, started, time.perf_counter())
 
 
 def open_loop(server: Server, workload: Workload, rate: float, seconds: float) -> dict[str, Any]:
@@ -67,7 +73,7 @@ def open_loop(server: Server, workload: Workload, rate: float, seconds: float) -
     arrivals = sorted([0.0, *(rng.uniform(0, seconds) for _ in range(count - 1))])
     bodies, results = _prepare(server, workload, count, rng), list[Reply | str]()
     threads = [
-        threading.Thread(target=lambda body=body: results.append(_attempt(server, body)), daemon=True)
+        threading.Thread(target=lambda body=body: results.append(_attempt(server, body, workload)), daemon=True)
         for body in bodies
     ]
     started, lateness = time.perf_counter(), 0.0

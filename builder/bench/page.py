@@ -56,10 +56,13 @@ def _chart(
     return f'<svg role="img" width="{_WIDTH}" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
 
 
-def comparison_page(headline: str, labels: Sequence[str], reports: Sequence[Report], rows: Sequence[Row]) -> str:
+def comparison_page(
+    headline: str, labels: Sequence[str], reports: Sequence[Report], rows: Sequence[Row], notes: Sequence[str] = ()
+) -> str:
     legend = "".join(
         f'<p style="color:{colour}">&#9679; {escape(label)}</p>' for label, colour in zip(labels, _COLOURS, strict=True)
     )
+    legend += "".join(f"<p><b>{escape(note)}</b></p>" for note in notes)
     charts = ""
     if any(report.get("sweep") for report in reports):
         charts = _chart("Output tok/s/node", reports, lambda point: point["tokens_per_second"])

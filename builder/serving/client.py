@@ -4,13 +4,15 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import requests
 
-from builder.errors import BadInput, CheckFailed, Unavailable
+from builder.errors import CheckFailed, Unavailable
 from builder.support import http
 from builder.support.secrets import redact
 from builder.support.settings import connect_timeout
@@ -65,8 +67,7 @@ def request_body(prompt: str | list[int], max_tokens: int, *, to_the_end: bool =
 class Server:
     def __init__(self, url: str, patience: float = 300) -> None:
         """`patience` is the longest that one request may take, in seconds."""
-        if not re.match(r"https?://[^/]", url):
-            raise BadInput(f"{redact(url)!r} is not a URL", hint="write it like http://127.0.0.1:30000")
+        self.host = http.host_of(url)
         self.url, self._patience = url.rstrip("/").removesuffix("/v1"), patience
         self._info: dict[str, Any] | None = None
 
@@ -111,37 +112,51 @@ class Server:
 
     def flush_cache(self) -> None:
         for _ in range(20):  # it is refused while the last requests are still being put away
-            if self._send("POST", "/flush_cache", self._patience).status_code == 200:
-                return
+            try:
+                if self._send("POST", "/flush_cache", self._patience).status_code == 200:
+                    return
+            except http.Interrupted as error:
+                raise RequestFailed("the server no longer answers", hint="read its log") from error
             time.sleep(0.25)
         raise Unavailable("the server would not flush its prefix cache", hint="stop its other clients")
+
+    def abandon(self, body: bytes, pieces: int) -> None:
+        """Hang up on a request after so many pieces of its reply, as a user does who presses stop."""
+        with self._stream(body) as response:
+            for _ in islice(response.iter_content(None), pieces):
+                pass
+
+    @contextmanager
+    def _stream(self, body: bytes) -> Iterator[requests.Response]:
+        try:
+            with self._send("POST", "/generate", self._patience, data=body, stream=True) as response:
+                if response.status_code != 200:
+                    raise RequestFailed(f"/generate answered HTTP {response.status_code}: {response.text[:200]}")
+                yield response
+        except (http.Interrupted, requests.RequestException) as error:
+            is_hang = "timed out" in str(error).lower()
+            raise RequestFailed(
+                f"no answer within {self._patience:g} s: the server hangs" if is_hang else "the stream was cut"
+            ) from error
 
     def generate(self, body: bytes) -> Reply:
         is_incremental = bool(self.info().get("incremental_streaming_output"))
         started, rest, is_done = time.perf_counter(), b"", False
         chunks: list[tuple[float, int]] = []
         events: list[bytes] = []
-        try:
-            with self._send("POST", "/generate", self._patience, data=body, stream=True) as response:
-                if response.status_code != 200:
-                    raise RequestFailed(f"/generate answered HTTP {response.status_code}: {response.text[:200]}")
-                for data in response.iter_content(None):
-                    now = time.perf_counter()
-                    if now - started > self._patience:
-                        raise RequestFailed(f"no whole answer within {self._patience:g} s")
-                    *lines, rest = (rest + data).split(b"\n")
-                    for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                        is_done = event == b"[DONE]"
-                        if not is_done:
-                            # Each event repeats all the text so far, so only the last is worth parsing.
-                            events[len(events) if is_incremental else 0 :] = [event]
-                        if (count := _TOKEN_COUNT.search(event)) and int(count[1]) > (chunks[-1][1] if chunks else 0):
-                            chunks.append((now, int(count[1])))
-        except (http.Interrupted, requests.RequestException) as error:
-            is_hang = "timed out" in str(error).lower()
-            raise RequestFailed(
-                f"no answer within {self._patience:g} s: the server hangs" if is_hang else "the stream was cut"
-            ) from error
+        with self._stream(body) as response:
+            for data in response.iter_content(None):
+                now = time.perf_counter()
+                if now - started > self._patience:
+                    raise RequestFailed(f"no whole answer within {self._patience:g} s")
+                *lines, rest = (rest + data).split(b"\n")
+                for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                    is_done = event == b"[DONE]"
+                    if not is_done:
+                        # Each event repeats all the text so far, so only the last is worth parsing.
+                        events[len(events) if is_incremental else 0 :] = [event]
+                    if (count := _TOKEN_COUNT.search(event)) and int(count[1]) > (chunks[-1][1] if chunks else 0):
+                        chunks.append((now, int(count[1])))
         try:
             parsed = [json.loads(event) for event in events]
             if parsed and "error" in parsed[-1]:

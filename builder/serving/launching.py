@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +19,7 @@ from builder.support.secrets import redact
 from builder.support.settings import connect_timeout
 
 _POLL_SECONDS = 0.1
-_EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
+EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
 
 
 class NeverReady(CheckFailed):
@@ -56,7 +56,7 @@ def _with_absolute_models(arguments: list[str]) -> tuple[list[str], list[Path]]:
 
 def _cause_in(log: Path) -> str:
     """When a rank fails, sglang's last lines are only about stopping the others."""
-    raised = deque((line.strip() for line in text_lines(log) if _EXCEPTION.match(line)), maxlen=1)
+    raised = deque((line.strip() for line in text_lines(log) if EXCEPTION.match(line)), maxlen=1)
     if raised:
         return f"; the last exception in its log: {redact(raised[0])[:300]}"
     return "".join(f"; its log ends: {line}" for line in last_lines(log, 1))
@@ -64,8 +64,16 @@ def _cause_in(log: Path) -> str:
 
 @contextmanager
 def launched(
-    runner: Runner, profile: Profile, model: str, log: Path, ready_seconds: float, patience: float, progress: Progress
+    runner: Runner,
+    profile: Profile,
+    model: str,
+    log: Path,
+    ready_seconds: float,
+    patience: float,
+    progress: Progress,
+    before_stop: Callable[[], object] = lambda: None,
 ) -> Iterator[Server]:
+    """`before_stop` sees the whole log, without what sglang says when it is stopped."""
     arguments, reads = _with_absolute_models(profile.server_args(model))
     command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
     # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
@@ -90,3 +98,4 @@ def launched(
             running.settle()  # a request to a lost job is not the server's failure
             raise
         running.settle()
+        before_stop()

@@ -15,7 +15,7 @@ SMALL = ["--input-tokens", "200", "--output-tokens", "60", "--rates", "20,40", "
 
 
 def bench(toy, out, *options, code=0, **script):
-    with scripted(depth=5, steps_a_chunk=1, **script) as url:
+    with scripted(depth=5, steps_a_chunk=1, **{"first_token_seconds": 0.001, **script}) as url:
         return toy.run("bench", "--url", url, *SMALL, *options, "--out", out, "--json", code=code).json
 
 
@@ -33,9 +33,35 @@ def test_tokens_are_counted_as_the_server_counts_them(toy, tmp_path, monkeypatch
     assert Reply("", {}, 0, ((1, 1), (3, 5), (4, 6))).token_gaps() == [0.5] * 4 + [1]
 
 
-@pytest.mark.parametrize(("fault", "words"), [("no-cache", "the server reports 0%"), ("cut-stream", "cut")])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("no-cache", "the server reports 0%"), ("cut-stream", "cut"), ("ends-early", "ended before its 60")],
+)
 def test_a_run_that_is_not_the_workload_fails(toy, fault, words):
     assert words in json.dumps(bench(toy, "a", "--workload", "sweep", fault=fault, code=1))
+
+
+def test_finished_results_outlive_the_server_and_are_not_compared_as_if_whole(toy, tmp_path):
+    report = bench(toy, "cut", answers_left=20, code=1)
+    assert (report["single_stream"]["success_rate"], [p["rate"] for p in report["sweep"]]) == (1, [20])
+    assert "was cut" in report["stopped"] and json.loads((tmp_path / "cut/bench.json").read_text())["sweep"]
+    whole = {**report, "stopped": None, "sweep": [*report["sweep"], {**report["sweep"][0], "rate": 40}]}
+    write_files(tmp_path, {"whole.json": json.dumps(whole)})
+    compared = dayzero("compare", "whole.json", "cut", "--json", code=3).json
+    assert [row["name"] for row in compared["measures"] if row["verdict"] == "not-run"] == ["40 rps: tok/s/node"]
+
+
+def test_compare_sees_stalls_and_says_when_the_models_differ(toy, tmp_path):
+    report = bench(toy, "a", "--workload", "sweep", "--rates", "20")
+    for name, windows, model in (("a.json", [900] * 10, "one"), ("b.json", [900] * 4 + [0] * 6, "another")):
+        report["sweep"][0]["tokens_by_window"], report["servers"]["server"]["model_path"] = windows, model
+        write_files(tmp_path, {name: json.dumps(report)})
+    compared = dayzero("compare", "a.json", "b.json", "--out", "out", "--json", code=1).json
+    speed, stalls = compared["measures"][:2]
+    assert (speed["change"]["value"], stalls["new"], stalls["verdict"]) == (pytest.approx(-0.6), 6, "regression")
+    assert compared["notes"] == ["the models differ: A has one, B has another"]
+    assert all("the models differ" in (tmp_path / "out" / name).read_text() for name in ("compare.md", "compare.html"))
+    dayzero("compare", "b.json", "a.json")
 
 
 def test_the_knee_is_the_last_rate_before_the_first_miss():

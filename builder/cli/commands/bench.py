@@ -12,10 +12,11 @@ from builder.cli.options import add_common, open_recipe, profiles_named
 from builder.cli.output import Outcome, columns
 from builder.cli.runner_options import workers_of
 from builder.cli.server_options import add_server_options, count, new_report, positive, save_report, server_for
-from builder.errors import BadInput, CheckFailed
+from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.pipeline.records import report_folder
 from builder.pipeline.smoking import default_profile
-from builder.support.http import is_loopback
+from builder.support.files import readable_json, write_atomic
+from builder.support.http import host_of, is_loopback
 
 _MAX_REQUESTS_A_RATE = 20_000
 _REFERENCE = (
@@ -45,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _measured(args: argparse.Namespace, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     # amd-smi sees this machine's GPUs, which say nothing of a server elsewhere.
     worker = workers_of(args)[0]
-    is_here = is_loopback(args.url.split("/")[2]) if args.url else worker.kind != "slurm" and not worker.host
+    is_here = is_loopback(host_of(args.url)) if args.url else worker.kind != "slurm" and not worker.host
     with sampling_watts(is_here) as watts:
         point = measure()
     rate = point["tokens_per_second"]
@@ -72,21 +73,38 @@ def run(args: argparse.Namespace) -> Outcome:
         "settings": {"single_stream": vars(single), "sweep": vars(sweep), "seconds": args.seconds},
         "single_stream": None,
         "sweep": [],
+        "knee": None,
+        "stopped": None,
     }
-    if args.workload != "sweep":
-        with server_for(recipe, args, latency, folder, report) as server, progress.task("single stream"):
-            report["single_stream"] = _measured(args, partial(load.single_stream, server, single, args.requests))
-    if args.workload != "single-stream":
-        with server_for(recipe, args, throughput, folder, report) as server:
-            for rate in sorted(set(args.rates)):
-                with progress.task(f"{rate:g} requests a second"):
-                    report["sweep"].append(_measured(args, partial(load.open_loop, server, sweep, rate, args.seconds)))
-    report["knee"] = load.knee_of(report["sweep"])
+
+    def save_so_far() -> None:
+        write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
+
+    obstacle = None
+    try:
+        if args.workload != "sweep":
+            with server_for(recipe, args, latency, folder, report) as server, progress.task("single stream"):
+                report["single_stream"] = _measured(args, partial(load.single_stream, server, single, args.requests))
+                save_so_far()
+        if args.workload != "single-stream":
+            with server_for(recipe, args, throughput, folder, report) as server:
+                for rate in sorted(set(args.rates)):
+                    with progress.task(f"{rate:g} requests a second"):
+                        point = _measured(args, partial(load.open_loop, server, sweep, rate, args.seconds))
+                    report["sweep"].append(point)
+                    report["knee"] = load.knee_of(report["sweep"])
+                    save_so_far()
+    except (CheckFailed, Unavailable) as error:
+        if not (report["single_stream"] or report["sweep"]):
+            raise
+        obstacle, report["stopped"] = error, error.message
     path = save_report(report, folder, recipe)
 
     points = {"single": report["single_stream"]} if report["single_stream"] else {}
     points |= {f"{point['rate']:g} rps": point for point in report["sweep"]}
     problems = [f"{name}: {problem}" for name, point in points.items() for problem in point["problems"]]
+    exit_code = CheckFailed.exit_code if problems else obstacle.exit_code if obstacle else 0
+    problems += [f"stopped before the end: {obstacle.message}"] if obstacle else []
     lines = [*_table(points), *problems]
     if report["sweep"]:
         knee = report["knee"]
@@ -96,9 +114,7 @@ def run(args: argparse.Namespace) -> Outcome:
             else "no rate is under the knee"
         )
     lines += [_REFERENCE] * ("GLM-5.2" in manifest.model and (single, sweep) == (SINGLE_STREAM, SWEEP))
-    return Outcome(
-        {**report, "report": str(path)}, [*lines, f"report: {path}"], CheckFailed.exit_code if problems else 0
-    )
+    return Outcome({**report, "report": str(path)}, [*lines, *manifest.accept.lines(), f"report: {path}"], exit_code)
 
 
 def _table(points: dict[str, dict[str, Any]]) -> list[str]:

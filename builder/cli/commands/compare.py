@@ -2,7 +2,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from builder.bench.comparing import CONFIDENCE, HEADINGS, Report, compare, read_report
+from builder.bench.comparing import CONFIDENCE, HEADINGS, Report, compare, notes_on, read_report
 from builder.bench.page import comparison_page
 from builder.cli.options import add_common
 from builder.cli.output import EXIT_CODES, Outcome, columns
@@ -43,23 +43,26 @@ def run(args: argparse.Namespace) -> Outcome:
     labels = [
         _label(letter, path, report) for letter, path, report in zip("AB", (args.old, args.new), reports, strict=True)
     ]
+    remarks = notes_on(reports[0], reports[1])
+    notes = [f"note: {remark}" for remark in remarks]
     cells, folder = [row.cells() for row in rows], report_folder(args.out, "compare")
     text = (
         f"# {headline}\n\n"
-        + "".join(f"- {markdown.escape(label)}\n" for label in labels)
+        + "".join(f"- {markdown.escape(label)}\n" for label in [*labels, *notes])
         + "\n"
         + markdown.table(HEADINGS, cells)
     )
     files = {"markdown": folder / "compare.md", "html": folder / "compare.html"}
     write_atomic(files["markdown"], text.encode())
-    write_atomic(files["html"], comparison_page(headline, labels, reports, rows).encode())
+    write_atomic(files["html"], comparison_page(headline, labels, reports, rows, notes).encode())
     document = {
         "verdict": verdict,
+        "notes": remarks,
         "measures": list(map(asdict, rows)),
         **{name: str(path) for name, path in files.items()},
     }
     return Outcome(
         document,
-        [*labels, *columns([HEADINGS, *cells]), headline, f"wrote {files['markdown']} and {files['html']}"],
+        [*labels, *notes, *columns([HEADINGS, *cells]), headline, f"wrote {files['markdown']} and {files['html']}"],
         EXIT_CODES[verdict],
     )

@@ -36,4 +36,6 @@ def run(args: argparse.Namespace) -> Outcome:
         (r["task"], r["metric"], f"{r['score']:.3f}", "" if r["stderr"] is None else f"+/- {r['stderr']:.3f}")
         for r in report["results"]
     ]
-    return Outcome({**report, "report": str(path)}, [*columns(rows), f"report: {path}"])
+    return Outcome(
+        {**report, "report": str(path)}, [*columns(rows), *recipe.manifest.accept.lines(), f"report: {path}"]
+    )
