@@ -6,10 +6,6 @@ on:
       manifest:
         description: The recipe
         default: glm-5.2-mi355x
-      allow_untuned:
-        description: Let MoE shapes that the manifest does not require fall back
-        type: boolean
-        default: false
 
 permissions:
   contents: read
@@ -45,18 +41,35 @@ jobs:
     timeout-minutes: 240
     env:
       IMAGE: ${{ needs.candidate.outputs.image }}
-      ALLOW_UNTUNED: ${{ inputs.allow_untuned && '--allow-untuned' || '' }}
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: ./.github/actions/set-up
-      - run: dayzero smoke "$MANIFEST" --image "$IMAGE" --out reports/gate ${ALLOW_UNTUNED:+"$ALLOW_UNTUNED"}
+      - run: dayzero smoke --image "$IMAGE" --out reports/gate
       - uses: actions/upload-artifact@v4
         if: always()
         with:
           name: gate
           path: reports/gate
+
+  # A failure is attached to the candidate, so that no other machine can release it on an older pass.
+  record-failure:
+    needs: [candidate, smoke]
+    if: failure() && needs.smoke.result == 'failure'
+    runs-on: ubuntu-latest
+    env:
+      IMAGE: ${{ needs.candidate.outputs.image }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/set-up
+      - uses: actions/download-artifact@v4
+        with:
+          name: gate
+          path: reports/gate
+      - run: dayzero publish "${IMAGE%@*}" --image "$IMAGE" --candidate --report reports/gate/smoke.json --sign
 
   promote:
     needs: [candidate, smoke]

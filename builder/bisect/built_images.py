@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.image.contents import BAKED_FILE
@@ -17,14 +16,14 @@ from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.patching.series import write_series
 from builder.pipeline.records import record_of
-from builder.recipe.manifest import Pin, Profile, SeriesChoice, Speculation, TablePin
+from builder.recipe.manifest import Pin, SeriesChoice, TablePin
+from builder.release.needs import need_of, profile_from
 from builder.release.recorded import Recorded
 from builder.sources.inputs import Inputs
 from builder.support.context import Context
 from builder.support.files import canonical_json, write_atomic
 
-_NUMBERS = {"--tp-size": "tp", "--dp-size": "dp", "--ep-size": "ep"}
-_SPECULATION = ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
+__all__ = ["profile_from", "recipe_of"]
 
 
 def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs:
@@ -45,9 +44,14 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
     if recorded.table:
         write_atomic(folder / "baked.csv", recorded.table)
     base, base_env = _base(recorded, other, own.context)
+    need = need_of(recorded)
+    stated = own.manifest if need.is_derived else need
     return own.with_manifest(
         replace(
             own.manifest,
+            smoke_skip=stated.smoke_skip,
+            limits=stated.limits,
+            accept=stated.accept,
             name=recorded.label("manifest") or own.manifest.name,
             model=str(recorded.label("model")),
             gpu=str(recorded.label("gpu")),
@@ -70,18 +74,6 @@ def _series(recorded: Recorded, upstream: str, folder: Path) -> SeriesChoice:
     entries = [entry for entry in recorded.listed("patches") if entry["upstream"] == upstream]
     write_series(folder, [(entry["name"], recorded.patch_text(entry) or b"", entry.get("strip")) for entry in entries])
     return SeriesChoice(folder)
-
-
-def profile_from(name: str, entry: Mapping[str, Any]) -> Profile:
-    """The reverse of Profile.server_args."""
-    words, numbers, speculation = list(entry["args"][2:]), {}, None
-    for flag, field in _NUMBERS.items():
-        if words[:1] == [flag]:
-            numbers[field], words = int(words[1]), words[2:]
-    if words[:8:2] == [f"--speculative-{word}" for word in _SPECULATION]:
-        speculation, words = Speculation(int(words[3]), int(words[5]), int(words[7]), words[1]), words[8:]
-    tp, dp, ep = (numbers.get(field, 1) for field in _NUMBERS.values())
-    return Profile(name, tp, dp, ep, speculation, tuple(words), entry["env"])
 
 
 def _environment(recorded: Recorded) -> dict[str, str]:

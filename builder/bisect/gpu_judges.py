@@ -51,6 +51,8 @@ class SmokeJudge:
             return skipped
         required = {name: tokens for name, tokens in self.required_tokens.items() if name in manifest.profiles}
         profiles = [manifest.profiles[self.profile]] if self.profile else []
+        if not profiles and manifest.profiles:  # one profile: a search runs the gate many times
+            profiles = [default_profile(manifest)]
         options = replace(self.options, image=prepared.image, workers=[worker], profiles=profiles, out=folder)
         report = run_smoke(prepared.inputs.with_manifest(replace(manifest, required_tokens=required)), options)
         if report.obstacle:  # the machine's fault, not the candidate's

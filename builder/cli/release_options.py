@@ -9,6 +9,7 @@ from builder.oci.reference import RegistryReference
 from builder.pipeline.publishing import DEFAULT_TEMPLATE, PublishOptions, publish
 from builder.release.cosign import Cosign
 from builder.release.recorded import Recorded
+from builder.release.standing import Standing
 from builder.support.context import Context
 from builder.support.files import human_size
 
@@ -36,6 +37,14 @@ def add_release_options(parser: argparse.ArgumentParser) -> None:
     add("--no-transparency-log", action="store_true", help="with --key: keep the signature out of the public log")
 
 
+def _standing_lines(standing: Standing | None) -> list[str]:
+    if standing is None:
+        return []
+    if standing.is_met:
+        return ["; ".join(filter(None, ["gate     passed", standing.note]))]
+    return [f"gate     {len(standing.failures)} failures stand, and {len(standing.missing)} checks are missing"]
+
+
 def run_publish(
     recorded: Recorded, target: RegistryReference, args: argparse.Namespace, context: Context, candidate: bool
 ) -> Outcome:
@@ -56,6 +65,8 @@ def run_publish(
     lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in sizes.items()]
     lines += [
         f"evidence {', '.join(done.attached)} ({human_size(done.attached_bytes)}); {'signed' if signer else 'not signed'}",
+        *done.accept.lines(),
+        *_standing_lines(done.standing),
         f"{verb} {done.target}",
         f"digest: {done.digest}",
     ]
@@ -66,5 +77,7 @@ def run_publish(
         "dry_run": args.dry_run,
         "attached": done.attached,
         "attached_bytes": done.attached_bytes,
+        "accepted": done.accept.to_json(),
+        "release": done.standing and done.standing.to_json(),
     }
     return Outcome({**document, "bytes": {action: sum(each) for action, each in sizes.items()}}, lines)

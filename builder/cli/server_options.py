@@ -64,6 +64,7 @@ def new_report(kind: str, recipe: Recipe) -> dict[str, Any]:
         "image_digest": None,
         "hardware": {},
         "servers": {},
+        "accepted": recipe.manifest.accept.to_json(),
     }
 
 

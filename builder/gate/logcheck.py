@@ -1,70 +1,138 @@
-"""Looking for known signs of a silent fallback in a server's log."""
+"""Holding a server's log against the signatures: crashes with their cause, slow paths with their shapes."""
 
+import posixpath
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from builder.errors import BadInput
 from builder.gate.report import Check, judged
+from builder.gate.signatures import Signature, load_signatures
+from builder.moe.columns import key_json
 from builder.moe.logs import lookups_in
 from builder.moe.table import Key
-from builder.recipe.schema import ListOf, Table, Text, Whole, read_toml, validate
+from builder.recipe.accept import Accept, Shape, shape_text
+from builder.serving.launching import EXCEPTION
 from builder.support.files import text_lines
 from builder.support.secrets import redact
 
-_FIELDS = ("name", "pattern", "cause", "remedy")
-_SCHEMA = Table({"format": Whole(1, 1), "signature": ListOf(Table(dict.fromkeys(_FIELDS, Text())))})
+__all__ = ["Excuses", "Sighting", "Signature", "check_log", "examine_log", "load_signatures"]
+
+ALLOWED = "allowed by --allow-untuned"
+_SHOWN_SHAPES = 5
+_MOST_SHAPES = 2000  # a GEMM is looked up anew for each prompt length
 
 
 @dataclass(frozen=True)
-class Signature:
-    name: str
-    pattern: re.Pattern[str]
-    cause: str
-    remedy: str
+class Excuses:
+    accept: Accept = field(default_factory=Accept)
+    required: Collection[Key] = ()  # these are never excused
+    allows: Callable[[Shape], bool] = lambda shape: False
+
+    def reason(self, signature: Signature, shape: Shape | None, line: str) -> str | None:
+        if shape and tuple(map(str, shape.values())) in self.required:
+            return None
+        by_shape = self.accept.reason_for_shape(shape) if shape else None
+        if reason := by_shape or self.accept.reason_for_finding(signature.name, line):
+            return reason
+        return ALLOWED if shape and self.allows(shape) else None
 
 
-def load_signatures(own_files: Iterable[Path] = ()) -> list[Signature]:
-    signatures = []
-    for path in [Path(__file__).with_name("signatures.toml"), *own_files]:
-        validate(data := read_toml(path), _SCHEMA, path)
-        for index, entry in enumerate(data.get("signature", ())):
-            if missing := [name for name in _FIELDS if name not in entry]:
-                raise BadInput(
-                    f"{path}: signature[{index}].{missing[0]} is missing", hint=f"give each {', '.join(_FIELDS)}"
-                )
-            try:
-                signatures.append(
-                    Signature(entry["name"], re.compile(entry["pattern"]), entry["cause"], entry["remedy"])
-                )
-            except re.error as error:
-                raise BadInput(
-                    f"{path}: signature[{index}].pattern: {error}", hint="write a Python regular expression"
-                ) from error
-    return signatures
+@dataclass
+class Sighting:
+    """The lines of one signature, and of one shape where it has them."""
+
+    signature: Signature
+    shape: Shape | None
+    excuse: str | None
+    number: int  # of the first
+    text: str
+    lines: int = 0
+
+    @property
+    def fails(self) -> bool:
+        return not (self.excuse or self.signature.note)
+
+    def to_json(self) -> dict[str, Any]:
+        own = {"shape": self.shape, "accepted": self.excuse, "line": self.number, "lines": self.lines}
+        return {"signature": self.signature.name, "fails": self.fails, "text": self.text, **own}
+
+
+def _shapes_in(signature: Signature, line: str) -> list[Shape]:
+    if signature.name == "moe-fallback":
+        return [key_json(key) for key in lookups_in([line])[0]]
+    if signature.name == "gemm-untuned" and (table := re.search(r"tuned config in ([^\s,]+)", line)):
+        sizes = {name: int(size) for name, size in re.findall(r"\b([BMNK]):(\d{1,12})\b", line)}
+        return [{"table": posixpath.basename(table[1]).removesuffix(".csv"), **sizes}]
+    if signature.name == "triton-untuned" and (config := re.search(r"not found at (.{1,600}?\.json)", line)):
+        return [{"config": posixpath.basename(config[1])}]
+    return []
+
+
+def _evidence(line: str) -> str:
+    return redact(re.sub(r"\x1b\[[0-9;]*m", "", line).strip())[:300]
+
+
+def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excuses) -> tuple[list[Sighting], int]:
+    """What was seen, and the number of lines."""
+    seen: dict[tuple[int, object, object, str | None], Sighting] = {}
+    ended: set[tuple[int, object]] = set()
+    number, awaiting_cause = 0, None
+    for number, line in enumerate(lines, 1):
+        if awaiting_cause and EXCEPTION.match(line):
+            awaiting_cause.text += f" ... {_evidence(line)}"
+            awaiting_cause = None
+        for index, signature in enumerate(signatures):
+            if signature.ended_by and (end := signature.ended_by.search(line)):
+                ended.add((index, end.groups()))
+            if not (found := signature.pattern.search(line)):
+                continue
+            shapes: list[Shape | None] = [*_shapes_in(signature, line)]
+            for shape in shapes or [None]:
+                excuse = excuses.reason(signature, shape, line)
+                kind = (index, found.groups() if signature.ended_by else None)
+                key = (*kind, shape and shape_text(shape), excuse)
+                if key not in seen and len(seen) >= _MOST_SHAPES:
+                    key, shape = (*kind, None, excuse), None
+                if key not in seen:
+                    seen[key] = Sighting(signature, shape, excuse, number, _evidence(line))
+                    awaiting_cause = seen[key] if "Traceback" in line else awaiting_cause
+                seen[key].lines += 1
+    return [sighting for key, sighting in seen.items() if key[:2] not in ended], number
+
+
+def _complaint(sightings: list[Sighting], log: Path) -> str:
+    first, shapes = sightings[0], [f"{{{shape_text(each.shape)}}}" for each in sightings if each.shape]
+    where = f"{log.name}:{first.number}: {first.text}"
+    if shapes:
+        more = f" and {len(shapes) - _SHOWN_SHAPES} more" if len(shapes) > _SHOWN_SHAPES else ""
+        where = f"{log.name}:{first.number}: {', '.join(shapes[:_SHOWN_SHAPES])}{more}"
+    return f"{first.signature.name}: {first.signature.cause} ({where}); try: {first.signature.remedy}"
+
+
+def examine_log(
+    name: str, log: Path | None, signatures: list[Signature], excuses: Excuses
+) -> tuple[Check, list[Sighting]]:
+    if log is None:
+        return Check(name, "not-run", "the server's log is not at hand; name it with --log"), []
+    sightings, length = _sightings(text_lines(log), signatures, excuses)
+    if not length:
+        return Check(name, "not-run", f"{log.name} is empty"), []
+    failing: dict[str, list[Sighting]] = {}
+    for sighting in (each for each in sightings if each.fails):
+        failing.setdefault(sighting.signature.name, []).append(sighting)
+    allowed = sum(each.lines for each in sightings if each.excuse == ALLOWED)
+    accepted = sum(each.lines for each in sightings if each.excuse not in (None, ALLOWED))
+    notes = dict.fromkeys(each.signature.name for each in sightings if each.signature.note and not each.excuse)
+    let_through = [f"{allowed} allowed fallbacks"] * bool(allowed) + [f"{accepted} accepted lines"] * bool(accepted)
+    let_through += [f"the note {note}" for note in notes]
+    clean = f"{length} lines hold none of {len(signatures)} signatures"
+    clean += f", but for {', '.join(let_through)}" if let_through else ""
+    return judged(name, not failing, " | ".join(_complaint(each, log) for each in failing.values()) or clean), sightings
 
 
 def check_log(name: str, log: Path | None, signatures: list[Signature], may_be_untuned: Callable[[Key], bool]) -> Check:
-    if log is None:
-        return Check(name, "not-run", "the server's log is not at hand; name it with --log")
-    found: dict[str, str] = {}
-    number = allowed = 0
-    for number, line in enumerate(text_lines(log), 1):
-        for signature in signatures:
-            if signature.name in found or not signature.pattern.search(line):
-                continue
-            keys = lookups_in([line])[0] if signature.name == "moe-fallback" else ()
-            if keys and all(map(may_be_untuned, keys)):
-                allowed += 1
-            else:
-                evidence = redact(line.strip())[:300]
-                found[signature.name] = (
-                    f"{signature.name}: {signature.cause} ({log.name}:{number}: {evidence}); try: {signature.remedy}"
-                )
-    if not number:
-        return Check(name, "not-run", f"{log.name} is empty")
-    clean = f"{number} lines hold none of {len(signatures)} signatures" + (
-        f", but for {allowed} allowed MoE fallbacks" if allowed else ""
-    )
-    return judged(name, not found, " | ".join(found.values()) or clean)
+    """The check alone, with only MoE keys excused."""
+    excuses = Excuses(allows=lambda shape: "token" in shape and may_be_untuned(tuple(map(str, shape.values()))))
+    return examine_log(name, log, signatures, excuses)[0]

@@ -4,15 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
-from builder.audit.shapes import key_json
+from builder.gate.need import Need, quick_checks
 from builder.gate.report import Check
-from builder.moe.lookup import lookup_key
-from builder.moe.rules import LookupRules
+from builder.moe.columns import key_json
+from builder.moe.lookup import required_keys
 from builder.moe.table import Key
 from builder.recipe.manifest import Manifest
 from builder.runners.interface import Job, Runner
 from builder.support.files import readable_json
 from builder.support.progress import Progress
+
+__all__ = ["OVERLAY", "required_keys", "run_quick", "write_job"]
 
 OVERLAY = "/dayzero/overlay"
 _NEED_A_GPU = ("gpu", "kernel", "tuned-rows")
@@ -20,20 +22,9 @@ _PACKAGE = Path(__file__).parent.parent
 _SENT = ("gate/in_image.py", "proofs/standins.py", "proofs/model_probe.py", "proofs/glm_config.py")
 
 
-def required_keys(manifest: Manifest, rules: LookupRules) -> list[Key]:
-    keys = (
-        lookup_key(manifest.moe_shape, manifest.profiles[name], manifest.gpu, manifest.compute_units, tokens, rules)
-        for name, required in manifest.required_tokens.items()
-        for tokens in required
-        if manifest.moe_shape
-    )
-    return list(dict.fromkeys(keys))
-
-
-def write_job(folder: Path, manifest: Manifest, keys: list[Key], *, has_gpu: bool = True) -> list[str]:
+def write_job(folder: Path, manifest: Manifest | Need, keys: list[Key], *, has_gpu: bool = True) -> list[str]:
     """Put the checks and their request into a folder; returns the names of all, whether or not they can run."""
-    names = [name for name in ("gpu", "patched-files", "kernel", "quant-lookup") if name not in manifest.smoke_skip]
-    names += ["tuned-rows"] if keys else []
+    names = quick_checks(manifest.smoke_skip, bool(keys))
     (folder / "checks").mkdir()
     for name in _SENT:
         shutil.copy(_PACKAGE / name, folder / "checks")
@@ -50,7 +41,7 @@ def write_job(folder: Path, manifest: Manifest, keys: list[Key], *, has_gpu: boo
 
 def run_quick(
     runner: Runner,
-    manifest: Manifest,
+    manifest: Manifest | Need,
     keys: list[Key],
     folder: Path,
     log: Path,

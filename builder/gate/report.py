@@ -1,14 +1,18 @@
 """A smoke report, as JSON and as JUnit."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from builder.errors import Unavailable
+from builder.gate.strength import Strength
 from builder.proofs.model import Verdict, overall
-from builder.support.files import readable_json, write_atomic
+from builder.recipe.accept import Accept
+from builder.support.files import content_key, readable_json, write_atomic
 
 SMOKE_FORMAT = 1
 
@@ -24,6 +28,15 @@ def judged(name: str, is_good: object, detail: str) -> Check:
     return Check(name, "pass" if is_good else "fail", detail)
 
 
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+
+
+def report_id(report: Mapping[str, Any]) -> str:
+    """The same for a report's file, for what `--json` printed, and for its attached copy."""
+    return content_key({name: value for name, value in report.items() if name not in ("report", "release")})[:16]
+
+
 @dataclass
 class Report:
     level: str
@@ -34,17 +47,35 @@ class Report:
     settings: dict[str, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     obstacle: Unavailable | None = None  # what kept the machine from running the checks
+    strength: Strength | None = None
+    accept: Accept = field(default_factory=Accept)
+    server_ids: dict[str, str] = field(default_factory=dict)  # by the name that this report gives the server
+    log_findings: list[dict[str, Any]] = field(default_factory=list)
+    started: str = field(default_factory=now)
+    finished: str | None = None
+    after: list[str] = field(default_factory=list)  # the reports on this image that were known when it began
+    release: dict[str, Any] = field(default_factory=dict)  # what it does toward a release
 
     @property
     def verdict(self) -> Verdict:
         return overall({check.result for check in self.checks})
 
+    def id_of(self, check: Check) -> str:
+        server, slash, kind = check.name.rpartition("/")
+        return self.server_ids.get(server, server) + slash + kind
+
     def to_json(self) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name)
-            for name in ("level", "manifest", "image_digest", "hardware", "settings", "verdict")
+        plain = ("level", "manifest", "image_digest", "hardware", "settings", "verdict", "started", "finished", "after")
+        return {
+            "format": SMOKE_FORMAT,
+            "kind": "smoke",
+            **{name: getattr(self, name) for name in plain},
+            "checks": [{**vars(check), "id": self.id_of(check)} for check in self.checks],
+            "strength": self.strength and self.strength.to_json(),
+            "accepted": self.accept.to_json(),
+            "log_findings": self.log_findings,
+            "release": self.release,
         }
-        return {"format": SMOKE_FORMAT, "kind": "smoke", **own, "checks": [vars(check) for check in self.checks]}
 
     def to_junit(self) -> bytes:
         results = [check.result for check in self.checks]
@@ -52,9 +83,10 @@ class Report:
         suite = ElementTree.Element(
             "testsuite", {key: str(count) for key, count in counts.items()}, name=f"smoke {self.level}"
         )
-        ElementTree.SubElement(
-            ElementTree.SubElement(suite, "properties"), "property", name="image", value=str(self.image_digest)
-        )
+        properties = ElementTree.SubElement(suite, "properties")
+        ElementTree.SubElement(properties, "property", name="image", value=str(self.image_digest))
+        for line in self.accept.lines():
+            ElementTree.SubElement(properties, "property", name="accepted", value=line)
         for check in self.checks:
             case = ElementTree.SubElement(suite, "testcase", classname=self.manifest, name=check.name)
             if check.result != "pass":

@@ -2,10 +2,10 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from builder.image.scripts import current_scripts
 from builder.image.survey import Question, Survey
 from builder.moe.baking import BAKED_PATH
 from builder.oci.layer import LayerEntry, whiteout
@@ -19,7 +19,6 @@ from builder.support.files import readable_json, sha256
 HOME = "/dayzero"
 CONTENTS_FORMAT = 1
 BAKED_FILE = f"aiter/{BAKED_PATH}"
-_PAYLOAD = Path(__file__).with_name("payload")
 _JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
 
 
@@ -35,6 +34,7 @@ class Contents:
     profiles: Mapping[str, Any]
     table: bytes | None = None
     origins: Mapping[str, Any] | None = None
+    scripts: Mapping[str, bytes] = field(default_factory=current_scripts)
 
     def swaps(self) -> list[FileSwap]:
         swaps = [swap for patched in self.patched.values() for swap in _swaps_of(patched)]
@@ -102,9 +102,7 @@ def own_files(contents: Contents, survey: Survey) -> list[LayerEntry]:
     for name, patched in contents.patched.items():
         documents |= {f"patches/{name}/{applied.patch.name}": applied.patch.text for applied in patched.applied}
     entries = [LayerEntry(f"{HOME}/{name}", data=data) for name, data in documents.items()]
-    entries += [
-        LayerEntry(f"{HOME}/{n}", data=(_PAYLOAD / f"{n}.py").read_bytes(), mode=0o755) for n in ("serve", "overlay")
-    ]
+    entries += [LayerEntry(path, data=data, mode=0o755) for path, data in contents.scripts.items()]
     return [*entries, *(LayerEntry(folder, "folder", mode=0o755) for folder in _folders_above(entries))]
 
 

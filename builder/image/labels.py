@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from builder.image.scripts import SCRIPTS_LABEL, current_version
 from builder.recipe.manifest import Manifest
 from builder.sources.remotes import local_folder
 from builder.support.files import canonical_json
@@ -44,6 +45,7 @@ def labels_for(
         "dayzero.patches": canonical_json(patches).decode(),
         "dayzero.tables": canonical_json(tables).decode(),
         "dayzero.profiles": ",".join(manifest.profiles),
+        SCRIPTS_LABEL: current_version(),
         "dayzero.missing": ", ".join(missing),
         "org.opencontainers.image.description": _WARNINGS.get(kind),
         BASE_DIGEST_LABEL: base_digest,

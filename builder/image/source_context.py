@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from builder.errors import BadInput
 from builder.image.contents import HOME, Contents, own_files
 from builder.image.survey import Survey
 from builder.moe.baking import BAKED_PATH
 from builder.recipe.constraints import Constraints
 from builder.sources.tree import FileState, write_state
-from builder.support.files import MB, decode_text, read_limited
+from builder.support.files import MB, decode_verbatim, encode_verbatim, read_limited
+
+_MAX_LINE = 65_535
 
 
 def _quoted(text: str) -> str:
@@ -43,10 +46,16 @@ def write_context(
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
     (folder / "packages.txt").write_text("".join(f"{package}\n" for package in packages))
-    lines = decode_text(read_limited(dockerfile, MB)).splitlines()
+    lines = decode_verbatim(read_limited(dockerfile, MB)).splitlines()
     for instruction, values in (("ENV", env), ("LABEL", dict(sorted(labels.items())))):
         if values:  # one instruction each: the engine commits an image for every one
             lines.append(
                 f"{instruction} " + " \\\n    ".join(f"{name}={_quoted(value)}" for name, value in values.items())
             )
-    (folder / "Dockerfile").write_text("\n".join([*lines, ""]), encoding="utf-8")
+    text = encode_verbatim("\n".join([*lines, ""]))
+    if len(longest := max(text.splitlines(), key=len, default=b"")) > _MAX_LINE:
+        raise BadInput(
+            f"a Dockerfile's line may have {_MAX_LINE} bytes, and this one has {len(longest)}: {longest[:40].decode(errors='replace').strip()}",
+            hint="shorten that part of the recipe, or use the layer method",
+        )
+    (folder / "Dockerfile").write_bytes(text)

@@ -13,6 +13,7 @@ from builder.audit.probing import model_from, probe
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import Settings
 from builder.errors import Unavailable
+from builder.gate.need import check_accepted_kinds
 from builder.moe.lookup import Coverage, coverage_of, untuned_keys
 from builder.moe.table import Key
 from builder.patching.applying import PatchedTree
@@ -21,11 +22,13 @@ from builder.pipeline.tables import planned_tables
 from builder.proofs.model_probe import Model
 from builder.proofs.toolchain import find_toolchain
 from builder.rebase.carrying import Job, carry
-from builder.recipe.manifest import MoeShape, Profile
+from builder.recipe.accept import Accept
+from builder.recipe.manifest import Manifest, MoeShape, Profile
 from builder.sources.inputs import Inputs
 from builder.support.files import code_hash, content_key
 
 _SPARSE_BACKENDS = ("sglang.srt.layers.attention.dsa_backend", "sglang.srt.layers.attention.nsa_backend")
+_MAIN_LAYERS = "MoE layers"
 _ROCM_BACKEND = "sglang.srt.layers.attention.aiter_backend"
 
 
@@ -40,6 +43,7 @@ class Audit:
     shape: MoeShape | None = None
     coverage: list[tuple[str, Coverage]] = field(default_factory=list)
     keys_to_tune: list[Key] = field(default_factory=list)
+    accept: Accept = field(default_factory=Accept)
 
 
 def patched_sglang(recipe: Inputs, inputs: Inputs, unchecked: list[str]) -> PatchedTree:
@@ -55,7 +59,10 @@ def patched_sglang(recipe: Inputs, inputs: Inputs, unchecked: list[str]) -> Patc
     return carried.result
 
 
-def _remembered(inputs: Inputs, source: PatchedTree, question: object, work: Callable[[], Any]) -> Any:
+def _remembered(
+    inputs: Inputs, source: PatchedTree, question: object, work: Callable[[], Any], is_whole: Callable[[Any], bool]
+) -> Any:
+    """What could not be checked is tried again: the cause may have been this machine's."""
     key = (
         content_key(code_hash("audit", "proofs"), source.identity, inputs.manifest.gpu, question)
         if source.identity
@@ -63,7 +70,7 @@ def _remembered(inputs: Inputs, source: PatchedTree, question: object, work: Cal
     )
     if key is None or (answer := inputs.context.cache.recall("audit", key)) is None:
         answer = work()
-        if key:
+        if key and is_whole(answer):
             inputs.context.cache.remember("audit", key, answer)
     return answer
 
@@ -80,7 +87,11 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
     else:
         question = ["layers", checkpoint.config, bool(steps)]
         built = _remembered(
-            inputs, source, question, lambda: probe(source, checkpoint.config, manifest.gpu, bool(steps), context)
+            inputs,
+            source,
+            question,
+            lambda: probe(source, checkpoint.config, manifest.gpu, bool(steps), context),
+            lambda built: not any(isinstance(value, str) for value in built.values()),
         )
         models = {role: model_from(value) for role, value in built.items() if not isinstance(value, str)}
         if steps and "draft" in models and models["draft"].architecture == checkpoint.architecture:
@@ -150,7 +161,9 @@ def _audit_kernels(audit: Audit, inputs: Inputs, module: str, draft: Model | Non
         return (confirmed(found, source, gpu, toolchain, context) if toolchain else found).to_json()
 
     question = ["kernels", classes, backends, vars(settings), toolchain and toolchain.description]
-    audit.kernels = KernelAudit.from_json(_remembered(inputs, source, question, work))
+    audit.kernels = KernelAudit.from_json(
+        _remembered(inputs, source, question, work, lambda found: not found["unchecked"])
+    )
     audit.findings += audit.kernels.reachable
     audit.unchecked += audit.kernels.unchecked
     if audit.kernels.reachable and toolchain is None:
@@ -164,7 +177,7 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         return
     planned = planned_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
     audit.unchecked += planned.unchecked
-    parts = [("MoE layers", audit.shape, audit.profiles)]
+    parts = [(_MAIN_LAYERS, audit.shape, audit.profiles)]
     if "draft" in models and (draft := shapes.shape_of(checkpoint, models["draft"])) not in (None, audit.shape):
         parts.append(
             ("draft layer", draft or audit.shape, [profile for profile in audit.profiles if profile.speculation])
@@ -179,3 +192,24 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         audit.coverage += [(part, layout) for layout in coverage]
         audit.keys_to_tune += untuned_keys(coverage, planned.baked.tuned.rules)
         audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not planned.unchecked)
+
+
+def mark_accepted(audit: Audit, manifest: Manifest) -> None:
+    """Give each finding that the recipe's [accept] names its reason, as the fact `accepted`."""
+    check_accepted_kinds(manifest)
+    audit.accept = manifest.accept
+
+    def reason_for(finding: Finding) -> str | None:
+        if finding.kind == "moe-untuned":
+            required = manifest.required_tokens.get(finding.facts["profile"], ())
+            if finding.facts["part"] == _MAIN_LAYERS and not set(required).isdisjoint(finding.facts["tokens"]):
+                return None
+            reasons = [manifest.accept.reason_for_shape(key) for key in finding.facts["keys"]]
+            if all(reasons):
+                return "; ".join(dict.fromkeys(map(str, reasons)))
+        return manifest.accept.reason_for_finding(finding.kind, f"{finding.file} {finding.message}")
+
+    audit.findings = [
+        replace(finding, facts={**finding.facts, "accepted": reason}) if (reason := reason_for(finding)) else finding
+        for finding in audit.findings
+    ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from builder.errors import BadInput, Unavailable
+from builder.gate.need import check_accepted_kinds
 from builder.image.labels import tag_for
 from builder.oci.layout import check_output_folder, write_layout
 from builder.oci.model import Image, hex_of
@@ -20,6 +21,7 @@ from builder.support.files import human_size
 def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> Build:
     """Build, deliver and record an image. What was resolved on the way is left in `inputs.lock`."""
     _check_options(options)
+    check_accepted_kinds(inputs.manifest)
     build = Build(inputs.manifest, options.method)
     if options.method == "source":
         from builder.pipeline import source_build

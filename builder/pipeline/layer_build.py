@@ -77,7 +77,8 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
         contents = replace(contents, table=baked.csv if baked.rows else None, origins=baked.origins)
     stages.report_tables(build, baked, len(tables))
     if has_every_input:
-        require_coverage(baked or bake([], _own_tables_only(inputs, patched), manifest), manifest)
+        baked = baked or bake([], _own_tables_only(inputs, patched), manifest)
+        require_coverage(baked, manifest)
 
     if base and survey:
         check_base(survey, manifest.base, contents.swaps(), manifest.pins, commits)  # now with the table's place too
@@ -105,6 +106,7 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
         base_digest=base.digest if base else None,
         missing=sorted({entry.what for entry in build.missing} | (set() if base else {"the base image"})),
     )
+    labels |= stages.state_need(build, baked.facts.rules if baked else None)
     return assemble(base, contents, survey or assumed_survey(question), labels, manifest.env)
 
 

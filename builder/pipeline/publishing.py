@@ -7,24 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from builder.errors import BadInput, CheckFailed
+from builder.gate.report import report_id
 from builder.image.labels import BASE_DIGEST_LABEL, tag_for
 from builder.oci.model import hex_of
 from builder.oci.push import Pusher, Transfer, mount_source
 from builder.oci.reference import RegistryReference
 from builder.oci.referrers import Attachment, attach
 from builder.oci.registry import RegistryStore
-from builder.pipeline.records import kept_reports, record_of
-from builder.release.attached import attached_evidence
+from builder.pipeline.records import keep_report, local_reports, read_report, record_of
+from builder.recipe.accept import Accept
+from builder.release.attached import attached_evidence, reports_among
 from builder.release.cosign import Cosign
-from builder.release.evidence import REPORT_TYPE, passes_the_gate, provenance, sbom
+from builder.release.evidence import REPORT_TYPE, provenance, sbom
+from builder.release.needs import need_of
 from builder.release.protection import CANDIDATE, is_candidate
 from builder.release.recorded import Recorded
+from builder.release.standing import Standing, standing_of
 from builder.support.context import Context
-from builder.support.files import read_versioned_json, readable_json
+from builder.support.files import readable_json
 from builder.support.suggest import did_you_mean
 
 DEFAULT_TEMPLATE = "{model}-sglang{sglang}-{gpu}-{hash}"
-_REPORT_KINDS = ("smoke", "bench", "eval")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Published:
     transfers: list[Transfer]
     attached: list[str] = field(default_factory=list)
     attached_bytes: int = 0
+    standing: Standing | None = None
+    accept: Accept = field(default_factory=Accept)
 
 
 def tag_from(template: str, recorded: Recorded) -> str:
@@ -64,47 +69,71 @@ def tag_from(template: str, recorded: Recorded) -> str:
     return re.sub(r"\{(\w*)\}", value, template)
 
 
-def _reports(digest: str, named: Sequence[Path], context: Context) -> list[dict[str, Any]]:
-    reports, hint = [], "give a report of smoke, bench or eval"
-    for path in [*kept_reports(digest, context.cache), *named]:
-        report = read_versioned_json(path, newest=1, hint=hint)
-        if report.get("kind") not in _REPORT_KINDS:
-            raise BadInput(f"{path} is not a report: its kind is {report.get('kind')!r:.40}", hint=hint)
-        if report.get("image_digest") != digest:
-            raise CheckFailed(
-                f"{path} is about {report.get('image_digest') or 'an unknown image'}, not {digest}",
-                hint="run it on this image",
-            )
-        reports += [] if report in reports else [report]
+def _own_reports(digest: str, options: PublishOptions, context: Context) -> list[dict[str, Any]]:
+    """This machine's, and the named ones. Those are kept too, so that a failure is not forgotten with its flag."""
+    named = [read_report(path, digest) for path in options.reports]
+    for report in [] if options.dry_run else named:
+        keep_report(report, report["kind"], context.cache)
+    reports = [*local_reports(digest, context.cache), *named]
     if proofs := (record_of(digest, context.cache) or {}).get("proofs"):
         reports.append({"format": 1, "kind": "proofs", "image_digest": digest, "proofs": proofs})
     return reports
 
 
-def _require_gate(digest: str, reports: list[dict[str, Any]], target: RegistryReference, context: Context) -> None:
-    """A verdict from this machine comes first, so a newer failure is not outvoted by an older, attached pass."""
-    verdicts = [
-        r for r in reports if r.get("kind") == "smoke" and (r.get("verdict") == "fail" or passes_the_gate(r, digest))
-    ]
-    if not verdicts:
-        attached = attached_evidence(RegistryStore(target, context), digest)
-        verdicts = [evidence.document for evidence in attached if passes_the_gate(evidence.document, digest)]
-    if not verdicts or not all(passes_the_gate(report, digest) for report in verdicts):
-        raise CheckFailed(
-            f"a release tag needs a passing full smoke report for {digest}, and {'one failed' if verdicts else 'there is none'}",
-            hint="publish it with --candidate, run `dayzero smoke --image` on a GPU node, then `dayzero promote`",
-        )
+def _smoke_reports_at(repository: RegistryReference, digest: str, context: Context) -> list[dict[str, Any]]:
+    reports = reports_among(attached_evidence(RegistryStore(repository, context), digest))
+    return [report for report in reports if (report.get("kind"), report.get("image_digest")) == ("smoke", digest)]
+
+
+def _brought_along(recorded: Recorded, target: RegistryReference, context: Context) -> list[dict[str, Any]]:
+    """An image that is copied from another repository takes its reports with it, failures included."""
+    store = recorded.image.store
+    if isinstance(store, RegistryStore) and store.reference.name != target.name:
+        return _smoke_reports_at(store.reference, recorded.image.digest, context)
+    return []
+
+
+def _distinct(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    by_id: dict[str, dict[str, Any]] = {}
+    for report in reports:
+        by_id.setdefault(report_id(report), report)
+    return list(by_id.values())
+
+
+def _require_met(standing: Standing, digest: str, reports: list[dict[str, Any]]) -> None:
+    if standing.is_met:
+        return
+    has_smoke = any(report["kind"] == "smoke" for report in reports)
+    lack = "one failed" if standing.failures else "some checks are missing" if has_smoke else "there is none"
+    raise CheckFailed(
+        f"a release tag needs a passing full smoke report for {digest}, and {lack}",
+        details=standing.lines(),
+        hint="publish it with --candidate, run `dayzero smoke --image` on a GPU node, then `dayzero promote`",
+    )
 
 
 def publish(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
-    image, kind = recorded.require_ours().image, str(recorded.label("kind"))
+    image, kind, need = recorded.require_ours().image, str(recorded.label("kind")), need_of(recorded)
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
     target = asked.tagged(tag_for(tag, CANDIDATE) if options.candidate else tag)
     is_release = kind == "complete" and not is_candidate(target)
-    reports = _reports(image.digest, options.reports, context)
+    reports = [*_own_reports(image.digest, options, context), *_brought_along(recorded, target, context)]
     pusher = Pusher(target, context, mount_source(image, target))
-    if is_release:
-        _require_gate(image.digest, reports, target, context)
+
+    def weigh() -> tuple[Standing, list[dict[str, Any]]]:
+        known = [
+            *_smoke_reports_at(target, image.digest, context),
+            *local_reports(image.digest, context.cache),
+            *reports,
+        ]
+        standing = standing_of(need, image.digest, known)
+        if is_release:
+            _require_met(standing, image.digest, known)
+        return standing, known
+
+    standing, known = weigh()
+    # A release vouches for every report that it rests on, so a signer signs those that were attached before, too.
+    reports = _distinct(known if is_release else reports)
 
     def holder_of_the_tag() -> str | None:
         holder = pusher.manifest_digest(target.selector)
@@ -128,6 +157,8 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
         pusher.plan(image),
         [attachment.name for attachment in attachments],
         sum(len(attachment.data) for attachment in attachments),
+        standing,
+        need.accept,
     )
     if options.dry_run:
         return result
@@ -137,7 +168,10 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     evidence = attach(pusher, image.descriptor, attachments)
     if options.signer:
         options.signer.sign(target, [image.digest, *evidence], context)
-    result.previous = holder_of_the_tag()  # another run may have taken it while the base was uploaded
+    # While the base was uploaded, a gate may have failed, or another run may have taken the tag.
+    if is_release:
+        weigh()
+    result.previous = holder_of_the_tag()
     if result.previous != image.digest:
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)
     return result

@@ -1,31 +1,39 @@
 """`dayzero smoke`: which servers run, in which order, and the report on them."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from builder.errors import BadInput, Unavailable
 from builder.gate import full
-from builder.gate.full import GATED_DEPTH, Limits, Observed
-from builder.gate.logcheck import check_log, load_signatures
-from builder.gate.quick import required_keys, run_quick
-from builder.gate.report import Check, Report
+from builder.gate.examining import Examiner, comparisons, with_full_log
+from builder.gate.full import Observed
+from builder.gate.logcheck import Excuses
+from builder.gate.need import GATE_EDITION, Need, need_of_recipe
+from builder.gate.quick import run_quick
+from builder.gate.report import Check, Report, now
+from builder.gate.servings import SHALLOW, Serving, at_depth, depth_name, server_id, servings_of
+from builder.gate.signatures import load_signatures, read_signatures
+from builder.gate.strength import ALLOW_UNTUNED, Strength
+from builder.moe.lookup import required_keys
 from builder.moe.rules import JUNE_2026_RULES
-from builder.moe.table import Key
 from builder.pipeline.records import keep_report, report_folder
+from builder.pipeline.smoke_standing import Aim, aim_at, toward_release
 from builder.pipeline.tables import lookup_rules_of
 from builder.pipeline.targets import is_loaded_here, open_target
-from builder.recipe.manifest import Manifest, Profile
+from builder.recipe.manifest import Limits, Manifest, Profile
 from builder.runners.workers import Pool, Worker
 from builder.serving.client import RequestFailed, Server
 from builder.serving.launching import NeverReady, launched, wait_until_ready
 from builder.sources.inputs import Inputs
+from builder.support.context import Context
 from builder.support.files import file_chunks, write_atomic
-from builder.support.progress import Progress
 
-_SHALLOW = GATED_DEPTH - 1
+__all__ = ["SmokeOptions", "at_depth", "default_profile", "not_run", "run_smoke", "smoke_image"]
+
+RECIPES_LIMITS = Limits()  # this very object stands for the recipe's own, whatever they are
 
 
 @dataclass(frozen=True)
@@ -36,194 +44,252 @@ class SmokeOptions:
     url: str | None = None
     baseline_urls: Sequence[str] = ()
     log: Path | None = None
-    profiles: Sequence[Profile] = ()
+    profiles: Sequence[Profile] = ()  # default: each that is for a GPU
     model: str | None = None
     depths: Sequence[int] = ()
     signatures: Sequence[Path] = ()
     allow_untuned: bool = False
     ready_seconds: float = 3600
     patience: float = 300
-    limits: Limits = field(default_factory=Limits)
+    limits: Limits = RECIPES_LIMITS
     out: Path | None = None
 
 
-def at_depth(profile: Profile, depth: int) -> Profile:
-    spec = profile.speculation
-    if spec is None or depth == spec.steps:
-        return profile
-    return replace(profile, speculation=replace(spec, steps=depth, draft_tokens=depth + 1) if depth else None)
-
-
-def default_profile(manifest: Manifest) -> Profile:
+def default_profile(manifest: Manifest | Need) -> Profile:
     if not manifest.profiles:
-        raise BadInput(f"{manifest.path} has no serve profile", hint="add one under [profiles]")
+        where = manifest.path if isinstance(manifest, Manifest) else "the image"
+        raise BadInput(f"{where} has no serve profile", hint="add one under [profiles]")
     return min(manifest.profiles.values(), key=lambda profile: profile.speculation is None)
-
-
-def _name(depth: int) -> str:
-    return f"depth-{depth}" if depth else "no-speculation"
 
 
 def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
     """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
-    manifest, context = inputs.manifest, inputs.context
-    signatures = load_signatures([*manifest.log_signatures, *options.signatures])
-    report = Report("quick" if options.quick else "full", manifest.name, report_folder(options.out, "smoke"))
-    report.settings = {
-        "gpu": manifest.gpu,
-        "skipped_by_manifest": list(manifest.smoke_skip),
-        "allow_untuned": options.allow_untuned,
-    }
+    manifest, rules = inputs.manifest, None
+    if any(manifest.required_tokens.values()) and (rules := lookup_rules_of(inputs)) is None:
+        inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
+    need = need_of_recipe(manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed")
+    return _Smoke(manifest, need, options, inputs.context).run()
 
-    required = _required_keys(inputs, report)
 
-    def log_check(name: str, log: Path | None) -> Check:
-        return check_log(f"{name}/log", log, signatures, lambda key: options.allow_untuned and key not in required)
+def smoke_image(need: Need, options: SmokeOptions, context: Context) -> Report:
+    """As `run_smoke`, with the recipe that `options.image` records. It needs no workspace."""
+    return _Smoke(need, need, options, context).run()
 
-    try:
-        if options.url:
-            _attach(manifest, options, report, log_check, context.progress)
-        else:
-            pool = Pool(options.workers, context.progress)
-            report.hardware = {"gpus": []}
-            report.checks += pool.run([partial(_quick, inputs, options, required, report)])[0]
-            first = report.checks[0]
-            report.hardware["device"] = first.detail if first.name == "gpu" and first.result != "not-run" else None
-            if not options.quick and report.verdict == "fail":
-                report.checks.append(Check("servers", "not-run", "the quick checks failed, so no model was loaded"))
-            elif not options.quick:
-                _launch_each(inputs, options, pool, report, log_check)
-    except Unavailable as error:
-        report.obstacle = error
-        report.checks.append(
-            Check("machine", "not-run", "; ".join(filter(None, [error.message, *error.details, error.hint])))
-        )
+
+def not_run(image: str, obstacle: Unavailable, *, quick: bool, out: Path | None) -> Report:
+    """The report on an image that is out of reach."""
+    report = Report("quick" if quick else "full", image, report_folder(out, "smoke"), hardware={"gpus": []})
+    _note_obstacle(report, obstacle)
+    report.finished, report.release = now(), toward_release(report, None)
     report.save()
-    keep_report(report.to_json(), f"smoke-{report.level}", context.cache)
     return report
 
 
-def _required_keys(inputs: Inputs, report: Report) -> list[Key]:
-    if not any(inputs.manifest.required_tokens.values()):
-        return []
-    rules = lookup_rules_of(inputs)
-    report.settings["lookup_rules"] = "read" if rules else "assumed"
-    if rules is None:
-        inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
-    return required_keys(inputs.manifest, rules or JUNE_2026_RULES)
+def _note_obstacle(report: Report, error: Unavailable) -> None:
+    report.obstacle = error
+    detail = "; ".join(filter(None, [error.message, *error.details, error.hint]))
+    report.checks.append(Check("machine", "not-run", detail))
 
 
-def _depths(profile: Profile, options: SmokeOptions) -> list[int]:
-    if profile.speculation is None:
-        if options.depths and not options.url:
-            raise BadInput(
-                f"the profile {profile.name} has no speculation", hint="leave out --depth, or name another --profile"
-            )
-        return list(options.depths) or [0]
-    return sorted(set(options.depths or (GATED_DEPTH, max(profile.speculation.steps, GATED_DEPTH))))
+def _plan(need: Need, recipe: Manifest | Need, options: SmokeOptions) -> Need:
+    """The need, as the options change it."""
+    profiles = options.profiles or need.gated_profiles
+    if not profiles and (need.profiles or not options.quick):
+        profiles = [default_profile(recipe)]
+    plan = replace(need, profiles={profile.name: profile for profile in profiles}, edition=GATE_EDITION)
+    if options.quick:
+        return plan
+    return replace(
+        plan,
+        model=options.model or need.model,
+        limits=need.limits if options.limits is RECIPES_LIMITS else options.limits,
+        signatures=(*need.signatures, *read_signatures(options.signatures)),
+    )
 
 
-def _comparisons(deep: Observed, baselines: dict[int, Observed]) -> list[Check]:
-    speeds = [full.compare_speed(deep, baselines.get(depth), _name(depth)) for depth in (_SHALLOW, 0)]
-    return [full.compare_output(deep, baselines.get(0)), *speeds]
-
-
-def _quick(inputs: Inputs, options: SmokeOptions, required: list[Key], report: Report, worker: Worker) -> list[Check]:
-    manifest, context = inputs.manifest, inputs.context
-    profiles = options.profiles or ([default_profile(manifest)] if manifest.profiles else [])
-    on_cpu = bool(profiles) and all(profile.on_cpu for profile in profiles)
-    # Without the GPU most checks cannot run, and the rest are not worth a download of tens of gigabytes.
-    needs_gpu = not (on_cpu or is_loaded_here(manifest, options.image, worker, context))
-    target = open_target(manifest, options.image, worker, context, needs_gpu=needs_gpu)
-    report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
-    report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
-    with context.cache.scratch() as folder:
-        log, no_gpu = report.folder / "quick.log", target.no_gpu.message if target.no_gpu else None
-        return run_quick(
-            target.runner, manifest, required, folder, log, options.ready_seconds, context.progress, no_gpu=no_gpu
+class _Smoke:
+    def __init__(self, recipe: Manifest | Need, need: Need, options: SmokeOptions, context: Context) -> None:
+        self._recipe, self._options, self._context = recipe, options, context
+        self._plan = plan = _plan(need, recipe, options)
+        self._aim: Aim | None = None
+        if options.depths and not (options.url or options.quick):
+            self._require_speculation()
+        self._strength = self._strength_of_the_run()
+        self._report = report = Report(
+            "quick" if options.quick else "full", plan.name, report_folder(options.out, "smoke")
         )
+        report.strength, report.accept = self._strength, plan.accept
+        report.settings = {
+            "gpu": plan.gpu,
+            "skipped_by_manifest": list(plan.smoke_skip),
+            "allow_untuned": options.allow_untuned,
+            **({"lookup_rules": plan.lookup_rules} if plan.keys else {}),
+        }
+        excuses = Excuses(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
+        signatures = [*load_signatures(), *plan.signatures]
+        self._examiner = Examiner(plan.limits, signatures, excuses, report, context.progress)
 
+    def _require_speculation(self) -> None:
+        plain = [profile.name for profile in self._plan.profiles.values() if profile.speculation is None]
+        if plain and (self._options.profiles or len(plain) == len(self._plan.profiles)):
+            raise BadInput(
+                f"the profile {plain[0]} has no speculation", hint="leave out --depth, or name another --profile"
+            )
 
-def _launch_each(
-    inputs: Inputs, options: SmokeOptions, pool: Pool, report: Report, log_check: Callable[[str, Path], Check]
-) -> None:
-    manifest, progress = inputs.manifest, inputs.context.progress
-    profiles, model = options.profiles or [default_profile(manifest)], options.model or manifest.model
-    depths = {profile.name: _depths(profile, options) for profile in profiles}
-    report.settings |= {
-        "profile": ",".join(depths),
-        "model": model,
-        "depths": sorted({depth for own in depths.values() for depth in own}),
-        "limits": vars(options.limits),
-        "servers": {},
-    }
-    runs: dict[str, dict[int, Observed]] = {name: {} for name in depths}
-    broken: set[str] = set()
+    def _strength_of_the_run(self) -> Strength:
+        strength = self._plan.strength
+        if self._options.allow_untuned and not self._options.quick:
+            return replace(strength, excuses=strength.excuses | {ALLOW_UNTUNED})
+        return strength
 
-    def examine(profile: Profile, depth: int, worker: Worker) -> list[Check]:
-        if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
-            return []
-        name = (f"{profile.name}-" if len(profiles) > 1 else "") + _name(depth)
+    def run(self) -> Report:
+        report, options = self._report, self._options
+        try:
+            if options.url:
+                self._attach()
+            else:
+                self._in_the_image()
+        except Unavailable as error:
+            _note_obstacle(report, error)
+        except BaseException:
+            # A failure that was seen stands, however the run ends.
+            if report.verdict == "fail":
+                report.checks.append(Check("run", "not-run", "it was cut short"))
+                self._keep()
+            raise
+        self._keep()
+        return report
+
+    def _keep(self) -> None:
+        report = self._report
+        report.finished = now()
+        report.release = toward_release(report, self._aim)
+        keep_report(report.to_json(), f"smoke-{report.level}", self._context.cache)
+        report.save()
+
+    def _in_the_image(self) -> None:
+        report, pool = self._report, Pool(self._options.workers, self._context.progress)
+        report.hardware = {"gpus": []}
+        report.checks += pool.run([self._quick])[0]
+        first = report.checks[0]
+        report.hardware["device"] = first.detail if first.name == "gpu" and first.result != "not-run" else None
+        if self._options.quick:
+            return
+        if report.verdict == "fail":
+            report.checks.append(Check("servers", "not-run", "the quick checks failed, so no model was loaded"))
+        else:
+            self._launch_each(pool)
+
+    def _quick(self, worker: Worker) -> list[Check]:
+        report, options, context, profiles = self._report, self._options, self._context, self._plan.profiles.values()
+        on_cpu = bool(profiles) and all(profile.on_cpu for profile in profiles)
+        # Without the GPU most checks cannot run, and the rest are not worth a download of tens of gigabytes.
+        needs_gpu = not (on_cpu or is_loaded_here(self._recipe, options.image, worker, context))
+        target = open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu)
+        report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
+        report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
+        self._aim = aim_at(target.image, self._strength, context) if target.image else None
+        report.after = self._aim.earlier_ids if self._aim else []
+        with context.cache.scratch() as folder:
+            log, no_gpu = report.folder / "quick.log", target.no_gpu.message if target.no_gpu else None
+            keys, seconds = list(self._plan.keys), options.ready_seconds
+            return run_quick(target.runner, self._plan, keys, folder, log, seconds, context.progress, no_gpu=no_gpu)
+
+    def _name(self, profile: Profile, depth: int) -> str:
+        """Unless several profiles were asked for by name, the first one's checks go without its name."""
+        is_bare = profile.name == next(iter(self._plan.profiles)) and len(self._options.profiles) < 2
+        return depth_name(depth) if is_bare else f"{profile.name}-{depth_name(depth)}"
+
+    def _launch_each(self, pool: Pool) -> None:
+        report, plan = self._report, self._plan
+        servings = [(p, serving) for p in plan.profiles.values() for serving in servings_of(p, self._options.depths)]
+        report.server_ids = {self._name(p, each.depth): server_id(p.name, each.depth) for p, each in servings}
+        report.settings |= {
+            "profile": ",".join(plan.profiles),
+            "model": plan.model,
+            "depths": sorted({serving.depth for _, serving in servings if serving.is_gated}),
+            "limits": vars(plan.limits),
+            "servers": {},
+        }
+        runs: dict[str, dict[int, Observed]] = {name: {} for name in plan.profiles}
+        broken: set[str] = set()
+        results: dict[int, list[Check]] = {}
+
+        def examine(place: int, worker: Worker) -> None:
+            profile, serving = servings[place]
+            if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
+                return
+            observed = self._serve(profile, serving, worker)
+            results[place], runs[profile.name][serving.depth] = observed.checks, observed
+            broken.update([] if observed.decoded else [profile.name])
+
+        try:
+            pool.run([partial(examine, place) for place in range(len(servings))])
+        finally:  # a lost node takes back nothing that the other servers have shown
+            report.checks += [check for _, checks in sorted(results.items()) for check in checks]
+            for profile, serving in servings:
+                if profile.name not in broken and serving.depth in (own := runs[profile.name]):
+                    report.checks += comparisons(own[serving.depth], serving, own)
+
+    def _serve(self, profile: Profile, serving: Serving, worker: Worker) -> Observed:
+        report, options, progress = self._report, self._options, self._context.progress
+        name = self._name(profile, serving.depth)
         log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
-        target = open_target(manifest, options.image, worker, inputs.context, needs_gpu=not profile.on_cpu)
+        target = open_target(self._recipe, options.image, worker, self._context, needs_gpu=not profile.on_cpu)
         if target.digest != report.image_digest:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
-        progress.say(f"starting {profile.name} ({_name(depth)}) on {worker.name}")
-        served = at_depth(profile, depth)
+        progress.say(f"starting {profile.name} ({depth_name(serving.depth)}) on {worker.name}")
+        served, of_the_log = with_full_log(at_depth(profile, serving.depth)), list[Check]()
+
+        def check_log() -> None:
+            of_the_log.append(self._examiner.check_log(name, log))
+
         try:
             with launched(
-                target.runner, served, model, log, options.ready_seconds, options.patience, progress
+                target.runner,
+                served,
+                self._plan.model,
+                log,
+                options.ready_seconds,
+                options.patience,
+                progress,
+                check_log,
             ) as server:
                 report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
-                with progress.task(f"examining {name}"):
-                    observed = full.observe(name, server, [depth], options.limits)
+                observed = self._examiner.examine(name, server, serving)
         except (NeverReady, RequestFailed) as error:
-            broken.add(profile.name)
-            return [Check(f"{name}/starts", "fail", error.message), log_check(name, log)]
-        runs[profile.name][depth] = observed
-        broken.update([] if observed.decoded else [profile.name])
-        return [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, log_check(name, log)]
+            check_log()
+            return Observed(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
+        checks = [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, *of_the_log]
+        return replace(observed, checks=checks)
 
-    servers = [
-        partial(examine, profile, depth)
-        for profile in profiles
-        for depth in [*depths[profile.name], *([_SHALLOW, 0] if any(depths[profile.name]) else [])]
-    ]
-    report.checks += [check for checks in pool.run(servers) for check in checks]
-    for name, own in runs.items():
-        gated = [] if name in broken else filter(None, depths[name])
-        report.checks += [check for depth in gated for check in _comparisons(own[depth], own)]
-
-
-def _attach(
-    manifest: Manifest,
-    options: SmokeOptions,
-    report: Report,
-    log_check: Callable[[str, Path | None], Check],
-    progress: Progress,
-) -> None:
-    depths = _depths(next(iter(options.profiles), None) or default_profile(manifest), options)
-    server, *others = (Server(url, options.patience) for url in (str(options.url), *options.baseline_urls))
-    baselines: dict[int, Observed] = {}
-    try:
-        for each in (server, *others):
-            wait_until_ready(each, options.ready_seconds, progress)
-        report.settings |= {"depths": depths, "limits": vars(options.limits), "servers": {"server": server.settings()}}
-        if any(full.depth_of(other) not in (0, _SHALLOW) for other in others):
-            raise BadInput(
-                f"a --baseline-url server runs neither at depth {_SHALLOW} nor without speculation",
-                hint="start it as one of those",
-            )
-        with progress.task("examining the server"):
-            observed = full.observe("server", server, depths, options.limits)
+    def _attach(self) -> None:
+        report, options, examiner = self._report, self._options, self._examiner
+        profile = next(iter(self._plan.profiles.values()))
+        depths = list(options.depths) or [serving.depth for serving in servings_of(profile) if serving.is_gated]
+        server, *others = (Server(url, options.patience) for url in (str(options.url), *options.baseline_urls))
+        baselines: dict[int, Observed] = {}
+        try:
+            for each in (server, *others):
+                wait_until_ready(each, options.ready_seconds, self._context.progress)
+            report.settings |= {"depths": sorted(depths), "limits": vars(self._plan.limits)}
+            report.settings["servers"] = {"server": server.settings()}
+            if any(full.depth_of(other) not in (0, SHALLOW) for other in others):
+                raise BadInput(
+                    f"a --baseline-url server runs neither at depth {SHALLOW} nor without speculation",
+                    hint="start it as one of those",
+                )
+            found = full.depth_of(server)
+            serving = Serving(found if found in depths else max(depths), is_gated=True, is_soaked=True)
+            observed = examiner.examine("server", server, serving, depths)
             for other in others:
                 depth = full.depth_of(other)
-                baselines[depth] = full.observe(_name(depth), other, [depth], options.limits)
-    except (NeverReady, RequestFailed) as error:
-        report.checks.append(Check("server/starts", "fail", error.message))
-    else:
-        report.checks += [check for run in (observed, *baselines.values()) for check in run.checks]
-        report.checks += _comparisons(observed, baselines) if any(depths) else []
-    report.checks.append(log_check("server", options.log))
-    if options.log:
-        write_atomic(report.folder / "server.log", file_chunks(options.log))
+                baselines[depth] = examiner.examine(depth_name(depth), other, Serving(depth, False, False))
+        except (NeverReady, RequestFailed) as error:
+            report.checks.append(Check("server/starts", "fail", error.message))
+        else:
+            report.checks += [check for run in (observed, *baselines.values()) for check in run.checks]
+            report.checks += comparisons(observed, serving, baselines)
+        report.checks.append(examiner.check_log("server", options.log))
+        if options.log:
+            write_atomic(report.folder / "server.log", file_chunks(options.log))

@@ -98,6 +98,7 @@ def build_from_source(
         base_digest=base.digest,
         missing=[entry.what for entry in build.missing],
     )
+    labels |= stages.state_need(build, baked.facts.rules)
     # The trees carry no git history for setuptools_scm to read a version from.
     arguments = {"GPU_ARCH": manifest.gpu} | {
         f"{name.upper()}_VERSION": tree.tree.version or f"0.0.0+g{(tree.tree.commit or 'local')[:9]}"

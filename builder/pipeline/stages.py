@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from builder.errors import CheckFailed, Unavailable
+from builder.gate.need import label_of, need_of_recipe
 from builder.moe.baking import Baked, LoadedTable, load_table
+from builder.moe.lookup import required_keys
+from builder.moe.rules import JUNE_2026_RULES, LookupRules
 from builder.patching.applying import PatchedTree, apply_series
 from builder.patching.reach import reach_of
 from builder.patching.series import load_series
@@ -151,3 +154,16 @@ def report_tables(build: Build, baked: Baked | None, table_count: int) -> None:
         "untuned": {layout.profile.name: layout.untuned for layout in baked.coverage},
         "not_checked": baked.facts.not_checked,
     }
+
+
+def state_need(build: Build, rules: LookupRules | None) -> dict[str, str]:
+    """The label that says what a release must show. `rules` are those of the image's aiter, if they could be read."""
+    keys = required_keys(build.manifest, rules or JUNE_2026_RULES)
+    need = need_of_recipe(build.manifest, keys, "read" if rules else "assumed")
+    build.facts["accepted"] = need.accept.to_json()
+    if names := [profile.name for profile in need.gated_profiles]:
+        summary = f"a release needs {len(need.checks)} checks on {need.gpu}, for {', '.join(names)}"
+        build.add("gate", "ok", summary, *need.accept.lines())
+    else:
+        build.add("gate", "warning", "it cannot be released: it has no profile for a GPU", *need.accept.lines())
+    return label_of(need)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from builder.engine.gpus import amd_gpus
 from builder.errors import BadInput, DayzeroError, Unavailable
+from builder.gate.need import Need
 from builder.image.labels import KIND_LABEL
 from builder.oci.layout import LayoutStore, write_layout
 from builder.oci.model import Image, hex_of
@@ -27,13 +28,16 @@ class Target:
     digest: str | None  # None where the job does not run in an image that we can name
     gpus: list[str] | None  # None until Slurm has chosen a node
     no_gpu: Unavailable | None = None  # why the job cannot have the recipe's GPU
+    image: Image | None = None
 
 
 def image_to_use(
-    manifest: Manifest, ref: str | None, context: Context, *, prefer_pushed: bool = False
+    manifest: Manifest | Need, ref: str | None, context: Context, *, prefer_pushed: bool = False
 ) -> tuple[Image, str]:
     """The image and its reference."""
     if ref is None:
+        if isinstance(manifest, Need):
+            raise BadInput("no image is named", hint="name one with --image")
         record = latest_record(manifest, context.cache)
         layout = record["layout"] and f"oci:{record['layout']}:{record['tag']}"
         pushed = record["pushed"] and f"{record['pushed']}@{record['digest']}"
@@ -47,7 +51,9 @@ def image_to_use(
     return open_image(parse_reference(ref), context), ref
 
 
-def _runnable(manifest: Manifest, ref: str | None, context: Context, prefer_pushed: bool = False) -> tuple[Image, str]:
+def _runnable(
+    manifest: Manifest | Need, ref: str | None, context: Context, prefer_pushed: bool = False
+) -> tuple[Image, str]:
     image, ref = image_to_use(manifest, ref, context, prefer_pushed=prefer_pushed)
     if image.labels.get(KIND_LABEL) == "layer-only":
         raise BadInput(
@@ -56,7 +62,7 @@ def _runnable(manifest: Manifest, ref: str | None, context: Context, prefer_push
     return image, ref
 
 
-def _why_no_gpu(gpus: list[str], manifest: Manifest, where: str) -> Unavailable | None:
+def _why_no_gpu(gpus: list[str], manifest: Manifest | Need, where: str) -> Unavailable | None:
     if not gpus:
         return Unavailable(f"{where} has no AMD GPU", hint="run it on the GPU node, or name one with --runner")
     if manifest.gpu not in gpus:
@@ -65,7 +71,7 @@ def _why_no_gpu(gpus: list[str], manifest: Manifest, where: str) -> Unavailable 
 
 
 def open_target(
-    manifest: Manifest, ref: str | None, worker: Worker, context: Context, *, needs_gpu: bool = True
+    manifest: Manifest | Need, ref: str | None, worker: Worker, context: Context, *, needs_gpu: bool = True
 ) -> Target:
     from builder.engine.nodes import describe_node, run_here, shell_of
     from builder.runners.gpu_memory import WhenGpusAreFree
@@ -92,10 +98,12 @@ def open_target(
     image, ref = _runnable(manifest, ref, context)
     name = into_engine(engine, image, ref, manifest, context)
     runner = ContainerRunner(engine, node, name, KernelCaches(context.cache, image.digest))
-    return Target(WhenGpusAreFree(runner, shell_of(engine.link), context.progress), image.digest, node.gpus, no_gpu)
+    return Target(
+        WhenGpusAreFree(runner, shell_of(engine.link), context.progress), image.digest, node.gpus, no_gpu, image
+    )
 
 
-def is_loaded_here(manifest: Manifest, ref: str | None, worker: Worker, context: Context) -> bool:
+def is_loaded_here(manifest: Manifest | Need, ref: str | None, worker: Worker, context: Context) -> bool:
     """Whether the worker is this machine's engine, and could run the image with nothing to fetch."""
     if worker.kind != "engine" or worker.host:
         return False
@@ -114,7 +122,7 @@ def connect(worker: Worker) -> "Engine":
         return Engine(worker.host)
 
 
-def into_engine(engine: "Engine", image: Image, ref: str, manifest: Manifest, context: Context) -> str:
+def into_engine(engine: "Engine", image: Image, ref: str, manifest: Manifest | Need, context: Context) -> str:
     """Pull or load the image unless the engine has it. Returns its name there."""
     reference = parse_reference(ref)
     if isinstance(reference, RegistryReference):
@@ -128,7 +136,7 @@ def into_engine(engine: "Engine", image: Image, ref: str, manifest: Manifest, co
     return name
 
 
-def _in_slurm(manifest: Manifest, ref: str | None, worker: Worker, context: Context) -> Target:
+def _in_slurm(manifest: Manifest | Need, ref: str | None, worker: Worker, context: Context) -> Target:
     from builder.runners.enroot import squashfs_of
     from builder.runners.slurm import SlurmRunner, whole_node
     from builder.runners.slurm_containers import Container, available_container
@@ -158,4 +166,4 @@ def _in_slurm(manifest: Manifest, ref: str | None, worker: Worker, context: Cont
     runner = SlurmRunner(
         options, Container(kind, reference, squashfs), progress, KernelCaches(context.cache, image.digest)
     )
-    return Target(runner, image.digest, None)
+    return Target(runner, image.digest, None, image=image)

@@ -3,21 +3,27 @@
 import base64
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.gate.report import Check, judged
 from builder.image.labels import BASE_DIGEST_LABEL
+from builder.image.scripts import SCRIPT_PATHS, is_known
 from builder.oci.layer import gzip_stored
 from builder.oci.model import digest_of
 from builder.oci.reference import Reference, RegistryReference
 from builder.oci.registry import RegistryStore
-from builder.release.attached import Evidence, attached_evidence
+from builder.pipeline.records import local_reports
+from builder.release.attached import Evidence, attached_evidence, reports_among
 from builder.release.cosign import Cosign, access_to
-from builder.release.evidence import PROVENANCE_TYPE, SBOM_TYPE, passes_the_gate, subject_of
+from builder.release.evidence import PROVENANCE_TYPE, SBOM_TYPE, subject_of
+from builder.release.needs import need_of
 from builder.release.protection import is_candidate
 from builder.release.rebuilding import files_that_differ, rebuild_layer
 from builder.release.recorded import Recorded
+from builder.release.standing import standing_of
 from builder.sources.inputs import Inputs
+from builder.support.context import Context
 
 SIGNATURE = "signature"
 _SHOWN_FILES = 5
@@ -31,7 +37,7 @@ def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cos
             _check_layer(recorded, inputs),
         ]
     digest = recorded.image.digest
-    evidence = attached_evidence(RegistryStore(reference, inputs.context), digest)
+    evidence = attached = attached_evidence(RegistryStore(reference, inputs.context), digest)
     signature = Check(
         SIGNATURE,
         "not-run",
@@ -49,7 +55,14 @@ def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cos
             complaints[digest] or "the image is signed; only signed evidence counts below",
         )
         evidence = [each for each in evidence if complaints[digest] or not complaints[each.digest]]
-    return [signature, *_check_evidence(recorded, reference, evidence), _check_layer(recorded, inputs)]
+    base = recorded.image.labels.get(BASE_DIGEST_LABEL)
+    return [
+        signature,
+        _check_evidence(digest, evidence),
+        *_check_smoke(recorded, reference, evidence, attached, inputs.context),
+        *([_check_base(recorded, base, evidence)] if base else []),
+        _check_layer(recorded, inputs),
+    ]
 
 
 def _is_about(evidence: Evidence, digest: str) -> bool:
@@ -59,22 +72,42 @@ def _is_about(evidence: Evidence, digest: str) -> bool:
         return False
 
 
-def _check_evidence(recorded: Recorded, reference: RegistryReference, evidence: list[Evidence]) -> Iterator[Check]:
-    digest = recorded.image.digest
+def _check_evidence(digest: str, evidence: list[Evidence]) -> Check:
     wrong = [f"{each.digest} is about another digest" for each in evidence if not _is_about(each, digest)]
     wrong += [
         f"no {name} is attached"
         for name, kind in {"provenance": PROVENANCE_TYPE, "SBOM": SBOM_TYPE}.items()
         if all(e.artifact_type != kind for e in evidence)
     ]
-    yield judged("evidence", not wrong, "; ".join(wrong) or f"{len(evidence)} documents, all about this digest")
-    if recorded.label("kind") == "complete" and reference.tag and not is_candidate(reference):
-        is_gated = any(passes_the_gate(each.document, digest) for each in evidence)
-        yield judged(
-            "smoke", is_gated, f"{'a' if is_gated else 'no'} passing full smoke report is attached to this release"
-        )
-    if base := recorded.image.labels.get(BASE_DIGEST_LABEL):
-        yield _check_base(recorded, base, evidence)
+    return judged("evidence", not wrong, "; ".join(wrong) or f"{len(evidence)} documents, all about this digest")
+
+
+def _check_smoke(
+    recorded: Recorded,
+    reference: RegistryReference,
+    trusted: list[Evidence],
+    attached: list[Evidence],
+    context: Context,
+) -> Iterator[Check]:
+    """Only trusted evidence can show a pass. A failure counts whoever reported it, this machine included."""
+    digest = recorded.image.digest
+    try:
+        need = need_of(recorded)
+    except CheckFailed as error:
+        yield Check("smoke", "fail", error.message)
+        return
+    shown = reports_among(trusted)
+    standing = standing_of(need, digest, shown)
+    known = standing_of(need, digest, [*shown, *local_reports(digest, context.cache)], reports_among(attached))
+    standing = replace(standing, failures={**known.failures, **standing.failures})
+    kind = str(recorded.label("kind"))
+    promises_nothing = is_candidate(reference) or str(reference.tag).endswith(f"-{kind}")
+    is_release = bool(reference.tag) and not promises_nothing
+    if standing.is_met and kind == "complete":
+        yield Check("smoke", "pass", standing.note or f"the attached reports show all {len(need.checks)} needed checks")
+    elif standing.failures or not promises_nothing:
+        detail = "; ".join(standing.lines()) or f"it is a {kind} image"
+        yield Check("smoke", "fail" if standing.failures or is_release else "not-run", detail)
 
 
 def _check_base(recorded: Recorded, base: str, evidence: list[Evidence]) -> Check:
@@ -108,6 +141,8 @@ def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
     if (rebuilt, digest_of(tar)) == (image.layers[-1].digest, image.diff_ids[-1]):
         return Check("layer", "pass", "; ".join([f"rebuilt as {rebuilt}", *notes]))
     paths = files_that_differ(recorded, tar)
+    if not is_known(version := recorded.scripts_version) and paths and set(paths) <= set(SCRIPT_PATHS):
+        return Check("layer", "not-run", f"its scripts are of version {version}, which this dayzero does not know")
     shown = ", ".join(paths[:_SHOWN_FILES]) + (f" and {len(paths) - _SHOWN_FILES} more" if paths[_SHOWN_FILES:] else "")
     notes.insert(0, f"it differs in {shown or 'owners, modes, links or packing'}")
     return Check(

@@ -1,16 +1,19 @@
 """Reading a manifest file: its keys, its parents and the rules between keys."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from builder.errors import BadInput
 from builder.oci.reference import LocalReference, parse_reference
-from builder.recipe.manifest import Manifest, MoeShape, Pin, Profile, SeriesChoice, Speculation, TablePin
-from builder.recipe.schema import Choice, Flag, ListOf, MapOf, Table, Text, Whole, read_toml, validate
+from builder.recipe.accept import ACCEPT_SCHEMA, accept_from
+from builder.recipe.manifest import Limits, Manifest, MoeShape, Pin, Profile, SeriesChoice, Speculation, TablePin
+from builder.recipe.schema import Choice, Flag, ListOf, MapOf, Number, Table, Text, Whole, read_toml, validate
 from builder.recipe.upstreams import COMPUTE_UNITS, UPSTREAMS, Upstream
 from builder.support.files import stays_inside
-from builder.support.secrets import has_url_credentials, names_a_secret
+from builder.support.secrets import holds_a_secret, is_secret, secret_flag_in
 from builder.support.suggest import did_you_mean
 
 MANIFEST_FORMAT = 1
@@ -19,6 +22,15 @@ MAX_EXTENDS_DEPTH = 16
 PIN_KEYS = ("commit", "ref", "release", "path", "image", "from_base", "version")
 QUANT_KINDS = ("mxfp4", "fp8-block", "fp8-channel", "fp8-tensor", "none")
 DROPPABLE_PROBLEMS = ("unknown-kernel", "other-gpu", "failed", "inaccurate")
+MAX_SOAK_SECONDS, MAX_SOAK_CLIENTS = 86_400, 1024
+# For each key of [smoke] that sets a limit: its field, and how many of the key's units make one of the field's.
+LIMIT_KEYS = {
+    "long_context": ("long_context_words", 1),
+    "max_step_ms": ("max_step_seconds", 1000),
+    "soak_seconds": ("soak_seconds", 1),
+    "soak_clients": ("soak_clients", 1),
+    "deep_acceptance": ("deep_acceptance", 1),
+}
 
 _COMMIT = Text("a full 40-digit commit", r"[0-9a-fA-F]{40}")
 _GIT = Text("a git URL or folder", r"[^-\x00-\x1f][^\x00-\x1f]*")
@@ -71,6 +83,17 @@ _SHAPE = Table(
         "dtype": Choice(("bfloat16", "float16")),
     }
 )
+_SMOKE = Table(
+    {
+        "skip": ListOf(Choice(("kernel", "quant-lookup"))),
+        "signatures": Text(),
+        "long_context": Whole(0, 10**7),
+        "max_step_ms": Number(0.001, 10**6),
+        "soak_seconds": Number(0, MAX_SOAK_SECONDS),
+        "soak_clients": Whole(1, MAX_SOAK_CLIENTS),
+        "deep_acceptance": Number(0.0001, 1),
+    }
+)
 _SCHEMA = Table(
     {
         "format": Whole(),
@@ -83,7 +106,8 @@ _SCHEMA = Table(
         "source_build": Table({"base": Text(), "packages": ListOf(Text())}),
         "env": _ENV,
         "moe": Table({"shape": _SHAPE, "tables": ListOf(_TABLE), "require": MapOf(_NAME, ListOf(Whole()))}),
-        "smoke": Table({"skip": ListOf(Choice(("kernel", "quant-lookup"))), "signatures": Text()}),
+        "smoke": _SMOKE,
+        "accept": ACCEPT_SCHEMA,
         "profiles": MapOf(_NAME, _PROFILE),
     }
 )
@@ -121,9 +145,19 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         required_tokens={name: tuple(tokens) for name, tokens in moe.get("require", {}).items()},
         smoke_skip=tuple(data.get("smoke", {}).get("skip", ())),
         log_signatures=tuple(map(Path, filter(None, [data.get("smoke", {}).get("signatures")]))),
+        limits=with_limits(Limits(), data.get("smoke", {})),
+        accept=accept_from(data.get("accept", {}), path),
     )
     _check_moe(manifest)
     return manifest
+
+
+def with_limits(limits: Limits, given: Mapping[str, Any]) -> Limits:
+    """`given` has the keys of [smoke], which are also the names of the flags of `smoke`."""
+    for key, (name, units) in LIMIT_KEYS.items():
+        if given.get(key) is not None:
+            limits = replace(limits, **{name: given[key] if units == 1 else given[key] / units})
+    return limits
 
 
 def _read_chain(path: Path, workspace_root: Path) -> list[tuple[Path, dict[str, Any]]]:
@@ -136,8 +170,9 @@ def _read_chain(path: Path, workspace_root: Path) -> list[tuple[Path, dict[str, 
                 f"{path} has format {data['format']}; this dayzero reads {MANIFEST_FORMAT}",
                 hint="upgrade dayzero",
             )
+        _refuse_secrets(data, path, "")  # first, since the schema's errors show the value
         validate(data, _SCHEMA, path)
-        _refuse_secrets(data, path, "")
+        accept_from(data.get("accept", {}), path)  # so that an error names this file, and not a child
         _anchor_paths(data, path)
         chain.append((path, data))
         if "extends" not in data:
@@ -171,21 +206,24 @@ def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_secrets(value: Any, path: Path, key: str) -> None:
     """Whatever a manifest says may end up in a label, a layer or the lock."""
+
+    def refusal(what: str) -> BadInput:
+        return BadInput(
+            f"{path}: {what} looks like a secret, and would be written into the image",
+            hint="pass it when the container starts (docker run -e), or use git's credential helper",
+        )
+
+    table, _, name = key.rpartition(".")
     if isinstance(value, dict):
-        for name, item in value.items():
-            _refuse_secrets(item, path, f"{key}.{name}".lstrip("."))
+        for inner, item in value.items():
+            _refuse_secrets(item, path, f"{key}.{inner}".lstrip("."))
     elif isinstance(value, list):
+        if name == "args" and (flag := secret_flag_in(list(map(str, value)))):
+            raise refusal(f"the value of {flag} in {key}")
         for item in value:
             _refuse_secrets(item, path, key)
-    elif isinstance(value, str):
-        table, _, name = key.rpartition(".")
-        is_secret_variable = table.split(".")[-1] == "env" and names_a_secret(name) and not value.isdigit()
-        is_secret_flag = name == "args" and value.startswith("--") and names_a_secret(value.split("=")[0])
-        if is_secret_variable or is_secret_flag or has_url_credentials(value):
-            raise BadInput(
-                f"{path}: {key} looks like a secret, and would be written into the image",
-                hint="pass it when the container starts (docker run -e), or use git's credential helper",
-            )
+    elif is_secret(name, str(value)) if table.split(".")[-1] == "env" else holds_a_secret(str(value)):
+        raise refusal(key)
 
 
 def _anchor_paths(data: dict[str, Any], path: Path) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+from builder.recipe.accept import Accept
 from builder.recipe.upstreams import Upstream
 
 
@@ -122,6 +123,19 @@ class TablePin:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What the gate holds a server to."""
+
+    long_context_words: int = 8000
+    # Upstream measured 9.8 ms between tokens at depth 3, and 963 ms with the kernel broken at depth 4.
+    max_step_seconds: float = 0.25
+    soak_seconds: float = 180
+    soak_clients: int = 16
+    # The share of steps that accept four drafts. GLM-5.2 has 8.3% on GSM8K (vllm-project/recipes PR 561).
+    deep_acceptance: float = 0.02
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     path: Path
@@ -143,3 +157,5 @@ class Manifest:
     required_tokens: Mapping[str, tuple[int, ...]]
     smoke_skip: tuple[str, ...] = ()  # quick checks of code that this model does not use
     log_signatures: tuple[Path, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    accept: Accept = field(default_factory=Accept)

@@ -1,5 +1,6 @@
 """A small schema language for TOML, with errors that name the key and suggest the right one."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import tomli
 
 from builder.errors import BadInput
-from builder.support.files import MB, decode_text, read_limited
+from builder.support.files import MB, decode_verbatim, read_limited, require_utf8
 from builder.support.secrets import redact
 from builder.support.suggest import did_you_mean
 
@@ -29,6 +30,17 @@ class Whole(NamedTuple):
     most: int = 1 << 24
 
 
+class Number(NamedTuple):
+    least: float
+    most: float
+
+
+class OneOrMore(NamedTuple):
+    """A value, or a list of them."""
+
+    item: "Rule"
+
+
 class Flag:
     """True or false."""
 
@@ -46,17 +58,21 @@ class Table(NamedTuple):
     keys: Mapping[str, "Rule"]
 
 
-Rule = Text | Choice | Whole | Flag | ListOf | MapOf | Table
+Rule = Text | Choice | Whole | Number | OneOrMore | Flag | ListOf | MapOf | Table
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = decode_text(read_limited(path, MAX_TOML_SIZE)).replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_verbatim(read_limited(path, MAX_TOML_SIZE)).replace("\r\n", "\n").replace("\r", "\n")
     try:
-        return tomli.loads(text)
+        data = tomli.loads(text)
+        values = json.dumps(data, ensure_ascii=False, default=str)
     except (ValueError, RecursionError) as error:
+        require_utf8(text, path)  # in GBK, half of a character can read as a backslash
         raise BadInput(
             f"{path} is not valid TOML: {error}", hint="correct the syntax; text needs plain quotes"
         ) from error
+    require_utf8(values, path)  # a comment may be in any encoding
+    return data
 
 
 def validate(value: Any, rule: Rule, path: Path, key: str = "") -> None:
@@ -75,6 +91,13 @@ def validate(value: Any, rule: Rule, path: Path, key: str = "") -> None:
     elif isinstance(rule, Whole):
         if type(value) is not int or not rule.least <= value <= rule.most:
             raise refuse(f"a whole number from {rule.least} to {rule.most}")
+    elif isinstance(rule, Number):
+        if type(value) not in (int, float) or not rule.least <= value <= rule.most:
+            raise refuse(f"a number from {rule.least:g} to {rule.most:g}")
+    elif isinstance(rule, OneOrMore):
+        if value == []:
+            raise refuse("one value or more")
+        validate(value, ListOf(rule.item) if isinstance(value, list) else rule.item, path, key)
     elif isinstance(rule, Flag):
         if not isinstance(value, bool):
             raise refuse("true or false")

@@ -25,5 +25,11 @@ AITER = Upstream(
 )
 UPSTREAMS = {upstream.name: upstream for upstream in (SGLANG, AITER)}
 
+# The key of a row in aiter's tuned MoE tables.
+MOE_KEY_COLUMNS = (
+    *("cu_num", "token", "model_dim", "inter_dim", "expert", "topk"),
+    *("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
+)
+
 # MI300X and MI355X. Other parts of a family (an MI308X has 80) set `compute_units`.
 COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256}

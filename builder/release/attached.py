@@ -1,5 +1,6 @@
 """Reading back the evidence that is attached to a published image."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,3 +39,7 @@ def attached_evidence(store: RegistryStore, digest: str) -> list[Evidence]:
             if kind == REPORT_TYPE or (version and kind in _OUR_TYPES):
                 found += [Evidence(entry["digest"], kind, document(layer)) for layer in manifest.get("layers") or ()]
     return found
+
+
+def reports_among(evidence: Iterable[Evidence]) -> list[dict[str, Any]]:
+    return [each.document for each in evidence if each.artifact_type == REPORT_TYPE]

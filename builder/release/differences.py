@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from builder.gate.need import NEED_LABEL
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.moe.table import parse_table
+from builder.recipe.accept import shape_text
 from builder.recipe.upstreams import UPSTREAMS
+from builder.release.needs import need_of
 from builder.release.recorded import Recorded, table_hash
-from builder.support.secrets import names_a_secret
+from builder.support.secrets import is_secret, secret_flag_in
 
 
 def _sections(recorded: Recorded) -> dict[str, Mapping[str, Any]]:
@@ -30,7 +33,26 @@ def _sections(recorded: Recorded) -> dict[str, Mapping[str, Any]]:
         },
         "environment": image.environment,
         "profiles": recorded.document("profiles.json").get("profiles", {}),
+        "gate": _gate(recorded),
     }
+
+
+def _gate(recorded: Recorded) -> dict[str, Any]:
+    if NEED_LABEL not in recorded.image.labels:
+        return {}
+    need = need_of(recorded)
+    accepted = {f"accept {shape_text(entry.what)}": entry.reason for entry in need.accept.entries}
+    signatures = {f"signature {each.name}": each.pattern.pattern for each in need.signatures}
+    return {**vars(need.limits), "skip": list(need.smoke_skip), **signatures, **accepted}
+
+
+def _hidden(name: str, value: Any) -> Any:
+    """A base, or an image of an earlier dayzero, may hold a secret."""
+    if isinstance(value, dict):
+        return {inner: _hidden(inner, item) for inner, item in value.items()}
+    if isinstance(value, list):
+        return "(hidden)" if secret_flag_in(list(map(str, value))) else value
+    return "(hidden)" if isinstance(value, str) and is_secret(name, value) else value
 
 
 def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]:
@@ -43,8 +65,6 @@ def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]
         for name in dict.fromkeys([*before[section], *after[section]]):
             a, b = before[section].get(name), after[section].get(name)
             if a != b:
-                hide = section == "environment" and names_a_secret(name)
-                found.setdefault(section, []).append(
-                    {"name": name, "a": a and "(hidden)" if hide else a, "b": b and "(hidden)" if hide else b}
-                )
+                shown = (_hidden(name, value) if section in ("environment", "profiles") else value for value in (a, b))
+                found.setdefault(section, []).append({"name": name, "a": next(shown), "b": next(shown)})
     return found

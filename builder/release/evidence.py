@@ -109,6 +109,7 @@ def subject_of(artifact_type: str, document: dict[str, Any]) -> str:
 
 
 def passes_the_gate(report: dict[str, Any], digest: str) -> bool:
+    """Whether it is a full run on this image with nothing but passes. `standing_of` says if that makes a release."""
     checks = report["checks"] if isinstance(report.get("checks"), list) else []
     all_pass = bool(checks) and all(isinstance(check, dict) and check.get("result") == "pass" for check in checks)
     described = (report.get("kind"), report.get("level"), report.get("verdict"), report.get("image_digest"))

@@ -19,11 +19,25 @@ def refuse_to_move_a_release(pusher: Pusher, target: RegistryReference, digest: 
     current = None if is_candidate(target) else pusher.manifest_digest(target.selector)
     if current is None or current == digest or not list_referrers(pusher.transport, current)[0]:
         return
-    from builder.release.attached import attached_evidence
-    from builder.release.evidence import passes_the_gate
-
-    if any(passes_the_gate(e.document, current) for e in attached_evidence(RegistryStore(target, context), current)):
+    if _has_passed(target, current, context):
         raise CheckFailed(
             f"{target} names {current}, which has passed the gate",
             hint="push to another tag; to replace a release, gate the new image and use `dayzero publish --force`",
         )
+
+
+def _has_passed(target: RegistryReference, digest: str, context: Context) -> bool:
+    """A later failure does not free the tag: people may be running what it names."""
+    from builder.oci.stores import open_image
+    from builder.release.attached import attached_evidence, reports_among
+    from builder.release.evidence import passes_the_gate
+    from builder.release.needs import need_of
+    from builder.release.recorded import Recorded
+    from builder.release.runs import run_of
+
+    reports = reports_among(attached_evidence(RegistryStore(target, context), digest))
+    smoke = [report for report in reports if report.get("kind") == "smoke"]
+    if not smoke or any(passes_the_gate(report, digest) for report in smoke):
+        return bool(smoke)
+    need = need_of(Recorded(open_image(target.pinned(digest), context), str(target)))
+    return set(need.checks) <= {check for report in smoke for check in run_of(report, need).passed}

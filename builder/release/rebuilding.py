@@ -7,6 +7,7 @@ from pathlib import Path
 
 from builder.errors import CheckFailed
 from builder.image.contents import Contents, layer_entries
+from builder.image.scripts import scripts_of
 from builder.image.survey import Survey
 from builder.moe.baking import load_table
 from builder.moe.table import parse_table, write_table
@@ -92,9 +93,8 @@ def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes
             patch = parse_patch(text, Path(entry["name"]), entry.get("strip"))
             patched[name] = tree.with_patch(replace(patch, had_crlf=True))  # the record has plain line endings
         origins = recorded.document("moe-origins.json") or None
-        contents = Contents(
-            patched, recorded.document("profiles.json")["profiles"], _table(recorded, inputs, notes), origins
-        )
+        profiles, table = recorded.document("profiles.json")["profiles"], _table(recorded, inputs, notes)
+        contents = Contents(patched, profiles, table, origins, scripts_of(recorded.scripts_version, recorded.files))
         return write_tar(layer_entries(contents, survey))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise CheckFailed(f"the layer's record does not fit its content: {error!r}") from error

@@ -10,6 +10,7 @@ from typing import Any
 from builder.errors import BadInput, CheckFailed
 from builder.image.contents import BAKED_FILE, HOME
 from builder.image.labels import KIND_LABEL, LABELS_FORMAT
+from builder.image.scripts import FIRST_VERSION, SCRIPTS_LABEL
 from builder.oci.model import Image
 from builder.recipe.manifest import Pin
 from builder.support.files import MB
@@ -62,6 +63,10 @@ class Recorded:
     @property
     def has_layer(self) -> bool:
         return self.label("method") == "layer" and bool(self.image.layers)
+
+    @property
+    def scripts_version(self) -> str:
+        return self.image.labels.get(SCRIPTS_LABEL, FIRST_VERSION)
 
     @cached_property
     def files(self) -> dict[str, bytes]:

@@ -63,6 +63,18 @@ def test_with_our_recipe_only_untuned_buckets_remain(audit, monkeypatch):
     assert (findings[2]["part"], findings[2]["keys"][0]["expert"]) == ("draft layer", 256)
 
 
+def test_the_recipe_accepts_the_gaps_of_amds_checkpoint_and_what_was_not_checked_is_no_pass(audit, monkeypatch):
+    monkeypatch.setenv("DAYZERO_MIRROR", str(amd_data("mirror")))
+    quantization = {**models.GLM["quantization_config"], "exclude": ["re:model.layers.78.*"]}
+    report = audit({**models.GLM, "quantization_config": quantization}, code=3)
+    assert [finding["accepted"].partition(":")[0][:20] for finding in report["findings"]] == [
+        "small batches at TP8",
+        "small batches at TP4",
+        "the draft layer is b",
+    ]
+    assert report["verdict"] == "not-run" and report["not_checked"]
+
+
 def test_a_dense_bf16_model_has_no_findings(audit):
     assert audit(models.LLAMA, code=0)["findings"] == []
 

@@ -1,14 +1,19 @@
 import contextlib
 import json
+import re
+import shutil
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
-from builder.gate.quick import required_keys, write_job
+from builder.gate.quick import write_job
+from builder.moe.lookup import required_keys
 from builder.moe.rules import JUNE_2026_RULES
 from builder.recipe.workspace import Workspace
+from tests.helpers.cli import dayzero
 from tests.helpers.releases import sglang_tree
+from tests.helpers.reports import need_in
 from tests.helpers.repos import write_files
 from tests.helpers.scripted_image import scripted_base
 from tests.helpers.scripted_server import MOE_MISS, scripted
@@ -43,23 +48,44 @@ def test_a_healthy_image_passes_and_the_report_says_what_ran(scripted_toy, amd_g
         ("crash-at-load", "depth-4/starts", "status 1 before it was ready; the last exception in its log: Assert"),
         ("crash-at-load", "depth-4/log", "shape-mismatch"),
         ("depth-lowered", "depth-4/depth", "runs at depth 3"),
-        ("nothing-accepted", "depth-4/accepts", "accept length 1.00"),
-        ("step-4-unused", "depth-4/accepts", "; 0 of"),
-        ("slowdown", "depth-4/not-slower-than-depth-3", "tok/s"),
         ("moe-fallback", "depth-4/log", "moe tune"),
-        ("garbage", "depth-4/long-context", "!!!"),
-        ("diverges", "depth-4/agrees-with-no-speculation", "0 of 8"),
-        ("hang", "depth-4/responds", "hangs"),
-        ("cut-stream", "depth-4/responds", "was cut"),
+        ("wrong-under-load", "depth-4/soak", "a wrong answer"),
     ],
 )
-def test_each_fault_fails_the_gate_for_its_own_reason(scripted_toy, amd_gpu, fault, check, words):
+def test_a_fault_in_an_image_fails_the_gate_for_its_own_reason(scripted_toy, amd_gpu, fault, check, words):
     scripted_toy.set(env={"SCRIPT": json.dumps({"fault": fault})})
     scripted_toy.build()
-    report = scripted_toy.run("smoke", "--depth", "4", "--request-timeout", "2", "--json", code=1).json
-    failed = results(report, "fail")
+    failed = results(scripted_toy.run("smoke", "--depth", "4", "--json", code=1).json, "fail")
     assert words in failed[check]
     assert "depth-4/known-answers" not in failed
+
+
+def test_an_image_is_gated_by_its_own_recipe_with_no_workspace(scripted_toy, amd_gpu, tmp_path):
+    shallow = {"tp": 4, "speculation": {"steps": 2, "topk": 1, "draft_tokens": 3}, "args": ["--log-level=error"]}
+    accepted = {"token": 8, "inter_dim": 512, "reason": "nobody sends 8"}
+    scripted_toy.set(
+        profiles={"plain": {"tp": 4}, "cpu": {"args": ["--device=cpu"]}, "shallow": shallow},
+        env={"SCRIPT": json.dumps({"fault": "moe-fallback"}), "AITER_LOG_LEVEL": "ERROR"},
+        accept={"untuned": [accepted]},
+    )
+    built = scripted_toy.build()
+    shutil.rmtree(scripted_toy.root)
+    result = dayzero("smoke", "--image", f"oci:{built.layout}", "--out", "out")
+    report = json.loads((tmp_path / "out/smoke.json").read_text())
+    assert sorted(check["id"] for check in report["checks"]) == sorted(need_in(built.digest).checks)
+    assert {name: server["speculative_num_steps"] for name, server in report["settings"]["servers"].items()} == {
+        "depth-2": 2,
+        "depth-4": 4,
+        "depth-3": 3,
+        "no-speculation": None,
+        "plain-no-speculation": None,
+    }
+    soaked = [name for name in results(report, "pass") if name.endswith("/soak")]
+    assert soaked == ["depth-2/soak", "plain-no-speculation/soak"]
+    assert (report["release"]["counts"], report["release"]["ready"]) == (True, True)
+    assert report["accepted"]["untuned"] == [accepted] and report["log_findings"][0]["accepted"] == "nobody sends 8"
+    assert "nobody sends 8" in result.out and "nobody sends 8" in (tmp_path / "out/junit.xml").read_text()
+    assert "log level: INFO info" in (tmp_path / "out/depth-2.log").read_text()
 
 
 def attached(toy, *options, code, **script):
@@ -76,9 +102,64 @@ def attached(toy, *options, code, **script):
         return toy.run("smoke", "--url", deep, *baselines, "--log", "server.log", *options, "--json", code=code).json
 
 
+@pytest.mark.parametrize(
+    ("fault", "check", "words", "also"),
+    [
+        ("nothing-accepted", "accepts", "accept length 1.00", ["not-slower"]),
+        ("step-4-unused", "accepts", "; 0 of", ["not-slower"]),
+        ("step-4-rare", "accepts", "; 4 of 2048 steps had 4 or more drafts accepted; 2.0% must", ["not-slower"]),
+        ("step-5-unused", "accepts", "draft 5 was accepted in 0 of", ["not-slower"]),
+        ("slowdown", "not-slower-than-depth-3", "tok/s", ["not-slower"]),
+        ("erratic", "steady", "erratic: 16 of 32", ["not-slower"]),
+        ("garbage", "long-context", "!!!", []),
+        ("diverges", "agrees-with-no-speculation", "0 of 8 replies agree in their first", []),
+        ("drifts", "agrees-with-no-speculation", "8 of 8 replies agree in their first 48 characters, and 0 to", []),
+        ("turns-to-bangs", "whole-replies", "repetition: '!' stands 244 times", ["agrees"]),
+        ("ends-in-bangs", "whole-replies", "repetition: '!' stands 26 times", ["agrees"]),
+        ("loops", "whole-replies", "24 of 24 replies end in a loop", ["agrees"]),
+        ("broken-characters", "whole-replies", "broken characters", ["agrees"]),
+        ("ends-early", "responds", "early end: a reply has 20 tokens", ["agrees", "not-slower"]),
+        ("stops-when-free", "responds", "early end: 3 of 3", []),
+        ("hang", "responds", "hangs", []),
+        ("cut-stream", "responds", "was cut", []),
+        ("wrong-under-load", "soak", "a wrong answer", ["healthy"]),
+        ("wrong-on-hit", "soak", "a wrong answer: expected '739214'", []),
+        ("hangs-under-load", "soak", "hangs; under load", ["healthy"]),
+        ("dies-under-load", "soak", "was cut; under load", ["healthy"]),
+        ("unhealthy-after-abort", "healthy-after-soak", "/health answers 503", []),
+        ("slow-after-abort", "healthy-after-soak", "3.0 times as long", []),
+    ],
+)
+def test_each_fault_fails_the_gate_for_its_own_reason(toy, fault, check, words, also):
+    options = ["--soak-seconds=0.3", *(["--request-timeout=2"] if "hang" in fault else [])]
+    failed = results(attached(toy, *options, fault=fault, code=1), "fail")
+    assert words in failed.pop(f"server/{check}")
+    assert [name for name in failed if not name.startswith(tuple(f"server/{start}" for start in also))] == []
+
+
+@pytest.mark.parametrize(("fault", "words"), [("all-bangs", "repetition"), ("empty", "empty"), ("loops", "a loop")])
+def test_a_broken_reply_fails_even_when_the_baseline_has_it_too(toy, fault, words):
+    report = attached(toy, fault=fault, faulty_from=0, code=1)
+    failed = results(report, "fail")
+    assert list(failed) == [f"{server}/whole-replies" for server in ("server", "depth-3", "no-speculation")]
+    assert words in failed["server/whole-replies"]
+    assert "server/agrees-with-no-speculation" in results(report, "pass")
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_a_healthy_noisy_server_passes(toy, seed):
     assert attached(toy, code=0, seed=seed, noise=0.15)["verdict"] == "pass"
+
+
+def test_the_soak_mixes_its_load_and_lasts_as_long_as_it_was_asked_to(toy):
+    detail = results(attached(toy, "--soak-seconds=1", "--soak-clients=5", code=0), "pass")["server/soak"]
+    requests, clients, seconds, answers, hits, aborts = map(int, re.findall(r"\d+", detail))
+    assert (clients, answers, aborts) == (5, requests * 3 / 5, requests / 5) and seconds >= 1 and 0 < hits < answers
+
+
+def test_glms_published_acceptance_passes(toy):
+    with scripted(depth=5, fault="real-acceptance") as url:
+        assert "server/accepts" in results(toy.run("smoke", "--url", url, "--json", code=3).json, "pass")
 
 
 def test_log_signatures_can_be_extended_and_untuned_shapes_allowed_unless_required(toy):
@@ -98,7 +179,7 @@ def test_log_signatures_can_be_extended_and_untuned_shapes_allowed_unless_requir
 
 
 def test_one_server_alone_is_never_a_pass_but_its_slowdown_still_shows(toy):
-    with scripted(depth=4) as healthy, scripted(depth=4, fault="slowdown", tells_time=False) as slow:
+    with scripted(depth=4) as healthy, scripted(depth=4, fault="slowdown") as slow:
         report = toy.run("smoke", "--url", healthy, "--json", code=3).json
         assert (report["verdict"], results(report, "fail")) == ("not-run", {})
         assert "server/step-time" in results(

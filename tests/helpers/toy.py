@@ -21,6 +21,7 @@ AITER = {
     "configs/model_configs/other_tuned_fmoe.csv": tables.table(tables.row(model_dim=4096)),
     "ops/flydsl/moe_kernels.py": tables.REGISTRY_SOURCE,
 }
+SHORT_SOAK = {"soak_seconds": 0, "soak_clients": 2}
 PATCHED_MODEL = SGLANG["srt/model.py"].replace("line_10 = 10", "line_10 = 'patched'")
 MODEL = "python/sglang/srt/model.py"
 
@@ -49,6 +50,7 @@ class Toy:
             "sglang": {"git": str(self.sglang.path), "commit": self.sglang.head},
             "aiter": {"git": str(self.aiter.path), "commit": self.aiter.head},
             "base": {"image": self.base},
+            "smoke": SHORT_SOAK,
             "moe": {
                 "shape": {
                     "model_dim": 6144,

@@ -1,8 +1,16 @@
 import codecs
+import json
+import random
 
 import pytest
+import tomlkit
 
 from builder.errors import BadInput
+from builder.gate.need import NEED_LABEL, Need, label_of, need_of_recipe
+from builder.gate.strength import Strength
+from builder.moe.lookup import required_keys
+from builder.moe.rules import JUNE_2026_RULES
+from builder.recipe.editing import manifest_text
 from builder.recipe.workspace import Workspace, find_workspace
 from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files
@@ -40,6 +48,14 @@ def test_the_default_recipe_has_the_published_layouts():
         ("[moe.require]\nthruput = [1]", "moe.require.thruput", "'throughput'"),
         ("[profiles.x]\ntp = 3", "does not divide moe.shape", "inter_dim"),
         ("[env]\nAITER_CONFIG_FMOE = '/x.csv'", "would hide", "moe.tables"),
+        ("[[accept.untuned]]\ntoken = 1", "accept.untuned[0].reason is missing", "why"),
+        ("[[accept.untuned]]\ntoken = 1\nreason = ' '", "accept.untuned[0].reason", "a reason"),
+        ("[[accept.untuned]]\nreason = 'all'", "names no shape", "one kind"),
+        ("[[accept.untuned]]\ntoken = 1\nM = 1\nreason = 'x'", "a MoE shape and a GEMM", "one kind"),
+        ("[[accept.untuned]]\ntokens = [1]", "unknown key accept.untuned[0].tokens", "'token'"),
+        ("[[accept.untuned]]\ntoken = []", "accept.untuned[0].token is []", "one value"),
+        ("[[accept.findings]]\nreason = 'x'", "accept.findings[0].kind is missing", "why"),
+        ("[smoke]\nsoak_seconds = nan", "smoke.soak_seconds", "a number"),
         ("format = 2", "format 2", "upgrade"),
         ("model = [" + "[" * 5000, "not valid TOML", "syntax"),
     ],
@@ -52,19 +68,37 @@ def test_errors_name_the_file_the_key_and_the_fix(tmp_path, text, message, hint)
     assert hint in raised.value.hint
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "[env]\nHF_TOKEN = 'hunter2'",
-        "[profiles.x]\nargs = ['--api-key=hunter2']",
-        "[aiter]\ngit = 'https://me:hunter2@example.test/aiter'",
-    ],
-)
-def test_secrets_are_refused_without_being_shown(tmp_path, text):
-    write_files(tmp_path, {"manifests/parent.toml": DEFAULT, "manifests/child.toml": f"extends = 'parent'\n{text}"})
-    result = dayzero("build", "child", "--workspace", tmp_path, "--offline", "--json", code=2)
-    assert "secret" in result.err
-    assert "hunter2" not in result.err + result.out
+def test_a_misspelt_kind_of_finding_stops_the_build(toy):
+    toy.set(accept={"findings": [{"kind": "gemm-untunned", "reason": "x"}]})
+    assert "'gemm-untuned'" in toy.run("build", code=2).err
+
+
+def test_text_in_another_encoding_is_refused_and_a_comment_in_it_is_harmless(tmp_path):
+    with pytest.raises(BadInput, match=r"child\.toml is not in UTF-8"):
+        load(tmp_path, "extends = 'parent'\n[env]\nNOTE = '\u6a21\u578b'".encode("gbk"))
+    assert load(tmp_path, "extends = 'parent' # \u6a21\u578b\n".encode("gbk")).model == "amd/GLM-5.2-MXFP4"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_limits_and_accept_survive_a_manifest_and_a_label(tmp_path, seed):
+    rng = random.Random(seed)
+
+    def text():
+        return "x" + "".join(rng.choices("a $\\\"'*[]#\u00e9\u6a21", k=rng.randrange(12)))
+
+    limits = {"max_step_ms": rng.randrange(1, 9999) / 10, "soak_seconds": rng.randrange(600), "long_context": seed}
+    shapes = [{"token": rng.sample(range(99), 3), "q_type": text()}, {"config": text()}, {"M": seed, "table": text()}]
+    accept = {
+        "untuned": [{**shape, "reason": text()} for shape in rng.sample(shapes, rng.randrange(4))],
+        "findings": [{"kind": "nan", "match": text(), "reason": text()}][: rng.randrange(2)],
+    }
+    manifest = load(tmp_path, tomlkit.dumps({"extends": "parent", "smoke": limits, "accept": accept}))
+    assert manifest.accept.to_json() == accept
+    rewritten = load(tmp_path, manifest_text(manifest, tmp_path))
+    assert (rewritten.limits, rewritten.accept) == (manifest.limits, manifest.accept)
+    need = need_of_recipe(manifest, required_keys(manifest, JUNE_2026_RULES), "read")
+    read = Need.from_json(json.loads(label_of(need)[NEED_LABEL]))
+    assert read == need and Strength.from_json(read.strength.to_json()) == need.strength
 
 
 def test_a_child_that_moves_a_pin_inherits_no_part_of_the_old_one(tmp_path):

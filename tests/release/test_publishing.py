@@ -31,23 +31,11 @@ from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.images import SGLANG_AT, make_layout
 from tests.helpers.proxy import FAULTS, faulty_proxy, with_referrers_api
 from tests.helpers.registry import BASIC, log_in, real_registry
+from tests.helpers.reports import smoke_report
 from tests.helpers.repos import read_files
 from tests.helpers.servers import serving
 from tests.helpers.tools import sh, tool
 from tests.helpers.toy import MODEL, PATCHED_MODEL, base_layer
-
-
-def smoke_report(digest, **changes):
-    report = {
-        "format": 1,
-        "kind": "smoke",
-        "level": "full",
-        "verdict": "pass",
-        "image_digest": digest,
-        "checks": [{"result": "pass"}],
-    }
-    Path("smoke.json").write_text(json.dumps({**report, **changes}))
-    return ["--report", "smoke.json"]
 
 
 def checks(toy, *arguments, code=0):
@@ -78,7 +66,7 @@ def test_candidate_gate_promote_verify_behind_auth_and_tls(scripted_toy, tmp_pat
         assert candidate["ref"] == f"{name}:model-sglang{toy.sglang.head[:12]}-gfx950-{digest[7:19]}-candidate"
         assert candidate["bytes"]["mount"] > 0 and candidate["bytes"]["upload"] < 100_000
         toy.run("promote", candidate["ref"], code=1)
-        toy.run("smoke", "--depth", "4")
+        dayzero("smoke", "--image", f"oci:{toy.build().layout}")
         release = toy.run("promote", candidate["ref"], *signing, "--json").json["ref"]
         assert (
             registry.inspect(release.partition("/")[2])["Digest"]
@@ -96,7 +84,13 @@ def test_candidate_gate_promote_verify_behind_auth_and_tls(scripted_toy, tmp_pat
 
 def test_a_release_tag_needs_a_full_pass_for_this_digest_and_force_to_move(toy, registry):
     name, first = f"{registry.host}/team/image:v1", toy.build().digest
-    for wrong in ({"level": "quick"}, {"verdict": "not-run"}, {"checks": []}, {"image_digest": "sha256:" + "0" * 64}):
+    for wrong in (
+        {"only": "nothing"},
+        {"strength": None},
+        {"strength": {"setup": 5}},
+        {"checks": []},
+        {"image_digest": "sha256:" + "0" * 64},
+    ):
         toy.run("publish", name, *smoke_report(first, **wrong), code=1)
     for checks_as_saved in (5, "pass", [{"result": []}], [{"result": "pass"}, "fail"]):
         toy.run("publish", name, *smoke_report(first, checks=checks_as_saved), code=1)

@@ -132,7 +132,8 @@ class Road:
         return text
 
     def smoke(self):
-        return self._report("smoke", "smoke", "--profile", "cpu", "--long-context", "200", codes=(3,))
+        short = ["--long-context", "200", "--soak-seconds", "0", "--soak-clients", "2"]
+        return self._report("smoke", "smoke", "--profile", "cpu", *short, codes=(3,))
 
     def try_speculation(self):
         return self._report("smoke", "speculation", "--profile", "cpu-speculation", codes=(1,))

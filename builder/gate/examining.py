@@ -1,0 +1,55 @@
+"""The full level on one server, from its first request to its log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from builder.gate import full
+from builder.gate.full import Observed
+from builder.gate.logcheck import Excuses, examine_log
+from builder.gate.report import Check, Report
+from builder.gate.servings import Serving, depth_name
+from builder.gate.signatures import Signature
+from builder.gate.soak import soak
+from builder.recipe.manifest import Limits, Profile
+from builder.serving.client import Server
+from builder.support.progress import Progress
+
+
+def with_full_log(profile: Profile) -> Profile:
+    """A profile or a base that quietens the log would hide the fallbacks from the gate."""
+    sets_level = any(word.split("=")[0] == "--log-level" for word in profile.args)
+    args = (*profile.args, "--log-level", "info") if sets_level else profile.args
+    return replace(profile, args=args, env={**profile.env, "AITER_LOG_LEVEL": "INFO"})
+
+
+@dataclass(frozen=True)
+class Examiner:
+    limits: Limits
+    signatures: list[Signature]
+    excuses: Excuses
+    report: Report
+    progress: Progress
+
+    def examine(self, name: str, server: Server, serving: Serving, depths: Sequence[int] = ()) -> Observed:
+        """`depths` are those that it may run at, if there is more than the one."""
+        with self.progress.task(f"examining {name}"):
+            observed = full.observe(name, server, depths or [serving.depth], self.limits, serving.is_gated)
+        if serving.is_soaked and any(check.result == "fail" for check in observed.checks):
+            observed.checks.append(Check(f"{name}/soak", "not-run", "the server has failed already"))
+        elif serving.is_soaked:
+            with self.progress.task(f"soaking {name} for {self.limits.soak_seconds:g} s"):
+                observed.checks += soak(name, server, self.limits, observed.decoded)
+        return observed
+
+    def check_log(self, name: str, log: Path | None) -> Check:
+        check, sightings = examine_log(f"{name}/log", log, self.signatures, self.excuses)
+        self.report.log_findings += [{"server": name, **sighting.to_json()} for sighting in sightings]
+        return check
+
+
+def comparisons(deep: Observed, serving: Serving, by_depth: Mapping[int, Observed]) -> list[Check]:
+    if not serving.baselines:
+        return []
+    speeds = [full.compare_speed(deep, by_depth.get(depth), depth_name(depth)) for depth in serving.baselines]
+    return [full.compare_output(deep, by_depth.get(0)), *speeds]

@@ -1,0 +1,164 @@
+"""What a release of an image must show. A build records it in a label, so no choice of flags can lower the bar."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from builder.errors import BadInput
+from builder.gate.servings import server_id, servings_of
+from builder.gate.signatures import Signature, load_signatures, read_signatures, signature_from
+from builder.gate.strength import Strength
+from builder.recipe.accept import Accept, accept_from, shape_text
+from builder.recipe.manifest import Limits, Manifest, Profile, Speculation
+from builder.support.files import canonical_json, content_key
+from builder.support.suggest import did_you_mean
+
+NEED_FORMAT = 1
+NEED_LABEL = "dayzero.needs"
+# Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
+GATE_EDITION = 2
+AUDIT_KINDS = ("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture")
+_QUICK = ("gpu", "patched-files", "kernel", "quant-lookup")
+
+
+def quick_checks(skip: Sequence[str], has_keys: bool) -> list[str]:
+    return [name for name in _QUICK if name not in skip] + (["tuned-rows"] if has_keys else [])
+
+
+def checks_for(profiles: Iterable[Profile], skip: Sequence[str], has_keys: bool) -> tuple[str, ...]:
+    served = [
+        f"{server_id(profile.name, serving.depth)}/{kind}"
+        for profile in profiles
+        if not profile.on_cpu
+        for serving in servings_of(profile)
+        for kind in serving.checks
+    ]
+    return (*quick_checks(skip, has_keys), *served)
+
+
+def _short_hash(value: object) -> str:
+    return content_key(value)[:16]
+
+
+def _signature_hash(signature: Signature) -> str:
+    return _short_hash([signature.pattern.pattern, signature.ended_by and signature.ended_by.pattern])
+
+
+def _limits_from_json(entry: Mapping[str, Any]) -> Limits:
+    if any(type(value) not in (int, float) for value in entry.values()):
+        raise TypeError("a limit is not a number")
+    return Limits(**entry)
+
+
+def _profile_from_json(entry: Mapping[str, Any]) -> Profile:
+    speculation = Speculation(**entry["speculation"]) if entry["speculation"] else None
+    tp, dp, ep = (int(entry[name]) for name in ("tp", "dp", "ep"))
+    return Profile(str(entry["name"]), tp, dp, ep, speculation, tuple(entry["args"]), dict(entry["env"]))
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str  # of the manifest
+    model: str
+    gpu: str
+    compute_units: int
+    profiles: Mapping[str, Profile]
+    checks: tuple[str, ...]  # the id of each that must pass
+    smoke_skip: tuple[str, ...] = ()
+    keys: tuple[tuple[str, ...], ...] = ()  # the MoE keys that must have tuned rows
+    lookup_rules: str | None = None  # by which the keys were rounded: "read" or "assumed"
+    limits: Limits = field(default_factory=Limits)
+    signatures: tuple[Signature, ...] = ()  # the recipe's own
+    accept: Accept = field(default_factory=Accept)
+    edition: int = GATE_EDITION
+    is_derived: bool = False  # the image is too old to state it
+
+    @property
+    def gated_profiles(self) -> list[Profile]:
+        """Those for the GPU. The ones that speculate come first, since they are likelier to fail."""
+        on_gpu = [profile for profile in self.profiles.values() if not profile.on_cpu]
+        return sorted(on_gpu, key=lambda profile: profile.speculation is None)
+
+    @property
+    def strength(self) -> Strength:
+        setup = {"model": self.model, "gpu": self.gpu}
+        if not self.is_derived:
+            setup["count of compute units"] = str(self.compute_units)
+        for name, profile in self.profiles.items():
+            setup[f"profile {name}"] = _short_hash([profile.server_args(""), dict(profile.env)])
+        return Strength(
+            setup,
+            {"edition": self.edition, **vars(self.limits)},
+            frozenset(map(_short_hash, self.keys)),
+            frozenset(_signature_hash(signature) for signature in self.signatures if not signature.note),
+            frozenset(shape_text(entry.what) for entry in self.accept.entries),
+        )
+
+    def shortfalls_of(self, run: Strength) -> list[str]:
+        """Why a run of this strength does not count for a release."""
+        own = self.strength
+        unknown = [name for name in run.setup if name.startswith("profile ") and name not in own.setup]
+        return [*(f"the image has no {name}" for name in unknown), *run.shortfalls(own)]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": NEED_FORMAT,
+            **{name: value for name, value in vars(self).items() if name != "is_derived"},
+            "profiles": [asdict(profile) for profile in self.profiles.values()],
+            "limits": vars(self.limits),
+            "signatures": [signature.to_json() for signature in self.signatures],
+            "accept": self.accept.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Need":
+        profiles = list(map(_profile_from_json, data["profiles"]))
+        return cls(
+            name=str(data["name"]),
+            model=str(data["model"]),
+            gpu=str(data["gpu"]),
+            compute_units=int(data["compute_units"]),
+            profiles={profile.name: profile for profile in profiles},
+            checks=tuple(map(str, data["checks"])),
+            smoke_skip=tuple(data["smoke_skip"]),
+            keys=tuple(map(tuple, data["keys"])),
+            lookup_rules=data["lookup_rules"],
+            limits=_limits_from_json(data["limits"]),
+            signatures=tuple(signature_from(entry, NEED_LABEL) for entry in data["signatures"]),
+            accept=accept_from(data["accept"], Path(NEED_LABEL)),
+            edition=int(data["edition"]),
+        )
+
+
+def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_rules: str | None) -> Need:
+    check_accepted_kinds(manifest)
+    return Need(
+        manifest.name,
+        manifest.model,
+        manifest.gpu,
+        manifest.compute_units,
+        manifest.profiles,
+        checks_for(manifest.profiles.values(), manifest.smoke_skip, bool(keys)),
+        manifest.smoke_skip,
+        tuple(keys),
+        lookup_rules if keys else None,
+        manifest.limits,
+        tuple(read_signatures(manifest.log_signatures)),
+        manifest.accept,
+    )
+
+
+def check_accepted_kinds(manifest: Manifest) -> None:
+    """A misspelt kind would accept nothing, and that would show only on the GPU."""
+    if manifest.accept.findings:
+        known = [*AUDIT_KINDS, *(signature.name for signature in load_signatures(manifest.log_signatures))]
+        for entry in (entry for entry in manifest.accept.findings if entry.kind not in known):
+            raise BadInput(
+                f"{manifest.path}: accept.findings has the kind {entry.kind!r}, which no audit or log signature has",
+                hint=did_you_mean(entry.kind, known),
+            )
+
+
+def label_of(need: Need) -> dict[str, str]:
+    return {NEED_LABEL: canonical_json(need.to_json()).decode()}

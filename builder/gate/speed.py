@@ -1,0 +1,94 @@
+"""The checks on a server's pace: its steps, the drafts that they accept, and its speed beside another's."""
+
+import statistics
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from builder.gate.report import Check, judged
+from builder.gate.servings import GATED_DEPTH
+from builder.recipe.manifest import Limits
+from builder.serving.client import Reply
+from builder.support.statistics import percentile, ratio_interval
+
+SPEED_CONFIDENCE, SPEED_TOLERANCE = 0.999, 0.03
+# To pass, a server must also be shown to have this share of the other's speed, at this confidence.
+_SURE_CONFIDENCE, _SURE_SHARE = 0.95, 0.7
+_ERRATIC_FACTOR, _ERRATIC_SHARE = 2, 1 / 8
+# Of the steps that accept four drafts, GLM-5.2 has a fifth accepted in 28% (vllm-project/recipes PR 561).
+_DEEPER_SHARE, _ENOUGH_STEPS = 0.07, 50
+_NOT_STREAMED = "the replies came in one piece, so their steps cannot be timed"
+
+
+def step_times(replies: Sequence[Reply]) -> list[float]:
+    """Seconds a step in each reply; none at all if one was not streamed."""
+    times = [reply.decode_seconds / (reply.meta.get("spec_verify_ct") or reply.tokens) for reply in replies]
+    return times if all(times) else []
+
+
+def check_step_time(name: str, replies: Sequence[Reply], limits: Limits) -> Check:
+    if not (times := step_times(replies)):
+        return Check(name, "not-run", _NOT_STREAMED)
+    seconds = statistics.median(times)
+    detail = f"{seconds * 1000:.1f} ms a step; the limit is {limits.max_step_seconds * 1000:g} ms"
+    return judged(name, seconds <= limits.max_step_seconds, detail)
+
+
+def check_steady(name: str, replies: Sequence[Reply]) -> Check:
+    times = step_times(replies)
+    if not (usual := percentile(times, 25)):
+        return Check(name, "not-run", _NOT_STREAMED)
+    slow = sum(seconds > _ERRATIC_FACTOR * usual for seconds in times)
+    detail = f"{slow} of {len(times)} replies took over {_ERRATIC_FACTOR} times the usual {usual * 1000:.1f} ms a step"
+    is_steady = slow <= _ERRATIC_SHARE * len(times)
+    return judged(name, is_steady, detail if is_steady else f"erratic: {detail}")
+
+
+def check_accepts(name: str, replies: Sequence[Reply], depth: int, limits: Limits) -> Check:
+    steps, deep = [reply.meta.get("spec_verify_ct") or 0 for reply in replies], min(depth, GATED_DEPTH)
+    if not all(steps):
+        return Check(name, "fail", "the replies report no verification step, so nothing was speculated")
+    lengths = [reply.tokens / count for reply, count in zip(replies, steps, strict=True)]
+    mean = f"accept length {statistics.fmean(lengths):.2f}"
+    histograms = [
+        reply.meta.get("spec_correct_drafts_histogram") or reply.meta.get("spec_accept_histogram") or ()
+        for reply in replies
+    ]
+    if not any(histograms):
+        return _by_length(name, sum(reply.tokens - 1 for reply in replies) / sum(steps), depth, limits, mean)
+    counts = list(map(sum, zip_longest(*histograms, fillvalue=0)))
+    reached = [sum(counts[position:]) for position in range(depth + 1)]
+    detail = f"{mean}; {reached[deep]} of {sum(steps)} steps had {deep} or more drafts accepted"
+    if reached[deep] < limits.deep_acceptance * sum(steps):
+        return Check(name, "fail", f"{detail}; {limits.deep_acceptance:.1%} must")
+    for position in range(deep + 1, depth + 1):
+        before, here = reached[position - 1], reached[position]
+        if before >= _ENOUGH_STEPS and here < _DEEPER_SHARE * before:
+            share = f"draft {position} was accepted in {here} of the {before} steps that got so far"
+            return Check(name, "fail", f"{mean}; {share}; {_DEEPER_SHARE:.0%} must")
+    return Check(name, "pass", detail)
+
+
+def _by_length(name: str, tokens_a_step: float, depth: int, limits: Limits, mean: str) -> Check:
+    """A step that stops short of draft N gives at most N tokens, so the mean sets a floor under the deep share."""
+    deep = min(depth, GATED_DEPTH)
+    if (tokens_a_step - deep) / (depth + 1 - deep) >= limits.deep_acceptance:
+        return Check(name, "pass", f"{mean}, which only steps with {deep} or more drafts accepted can give")
+    if tokens_a_step < 1.1:
+        return Check(name, "fail", mean)
+    return Check(name, "not-run", f"{mean}, and this sglang reports no histogram that could show step {deep}")
+
+
+def check_not_slower(name: str, ours: Sequence[Reply], theirs: Sequence[Reply], other_name: str) -> Check:
+    """The two servers got the same prompts in the same order."""
+    pairs = [(one.decode_rate or 0, other.decode_rate or 0) for one, other in zip(ours, theirs, strict=False)]
+    if len(pairs) < 2 or not all(map(all, pairs)):
+        return Check(name, "not-run", f"it needs streamed replies from this server and from a {other_name} one")
+    new, old = zip(*pairs, strict=True)
+    ratio = ratio_interval(new, old, SPEED_CONFIDENCE, paired=True)
+    rates = f"{statistics.geometric_mean(new):.1f} against {statistics.geometric_mean(old):.1f} tok/s"
+    detail = f"{rates}: {ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f} at {SPEED_CONFIDENCE:.1%})"
+    if ratio.high < 1 - SPEED_TOLERANCE:
+        return Check(name, "fail", detail)
+    if ratio_interval(new, old, _SURE_CONFIDENCE, paired=True).low < _SURE_SHARE:
+        return Check(name, "not-run", f"too noisy to rule out a loss of {1 - _SURE_SHARE:.0%}: {detail}")
+    return Check(name, "pass", detail)

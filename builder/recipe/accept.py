@@ -1,0 +1,128 @@
+"""A recipe's `[accept]`: the untuned shapes and the findings that the team lives with, each with its reason."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from builder.errors import BadInput
+from builder.recipe.schema import ListOf, OneOrMore, Rule, Table, Text, Whole, validate
+from builder.recipe.upstreams import MOE_KEY_COLUMNS
+
+Shape = Mapping[str, int | str]  # the fields of one lookup that found no tuned row
+
+_FIELDS_OF = {"a MoE shape": MOE_KEY_COLUMNS, "a GEMM": ("table", "B", "M", "N", "K"), "a Triton config": ("config",)}
+_NAMED_FIELDS = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "table", "config")
+_REASON = Text("a reason, on one line", r"[^\x00-\x1f]*[^\x00-\x20][^\x00-\x1f]*")
+_SHAPE_RULES: dict[str, Rule] = {
+    name: OneOrMore(Text() if name in _NAMED_FIELDS else Whole(0)) for names in _FIELDS_OF.values() for name in names
+}
+ACCEPT_SCHEMA = Table(
+    {
+        "untuned": ListOf(Table({**_SHAPE_RULES, "reason": _REASON})),
+        "findings": ListOf(Table({"kind": Text(), "match": Text(), "reason": _REASON})),
+    }
+)
+
+
+def _plain(name: str, value: int | str) -> str:
+    """So that `per_1x32` is `QuantType.per_1x32`, and a table may be named with its ending or without."""
+    text = str(value).lower()
+    if name in ("table", "config"):
+        return text.removesuffix(".csv").removesuffix(".json")
+    return text.rpartition(".")[2]
+
+
+def _fits(value: str, pattern: str) -> bool:
+    """Only `*` is special: the names of Triton's configs have brackets."""
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), value) is not None
+
+
+def shape_text(shape: Mapping[str, Any]) -> str:
+    """As it would stand in a manifest."""
+    return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in shape.items())
+
+
+@dataclass(frozen=True)
+class AcceptedShapes:
+    fields: Mapping[str, tuple[int | str, ...]]  # a field that is left out may have any value
+    reason: str
+
+    def covers(self, shape: Shape) -> bool:
+        return all(
+            name in shape and any(_fits(_plain(name, shape[name]), _plain(name, value)) for value in values)
+            for name, values in self.fields.items()
+        )
+
+    @property
+    def what(self) -> dict[str, Any]:
+        return {name: values[0] if len(values) == 1 else list(values) for name, values in self.fields.items()}
+
+
+@dataclass(frozen=True)
+class AcceptedFinding:
+    kind: str
+    match: str  # text that the log's line, or the finding's file or message, must hold
+    reason: str
+
+    @property
+    def what(self) -> dict[str, Any]:
+        return {"kind": self.kind, **({"match": self.match} if self.match else {})}
+
+
+@dataclass(frozen=True)
+class Accept:
+    untuned: tuple[AcceptedShapes, ...] = ()
+    findings: tuple[AcceptedFinding, ...] = ()
+
+    @property
+    def entries(self) -> list[AcceptedShapes | AcceptedFinding]:
+        return [*self.untuned, *self.findings]
+
+    def reason_for_shape(self, shape: Shape) -> str | None:
+        return next((entry.reason for entry in self.untuned if entry.covers(shape)), None)
+
+    def reason_for_finding(self, kind: str, text: str) -> str | None:
+        return next((entry.reason for entry in self.findings if entry.kind == kind and entry.match in text), None)
+
+    def to_json(self) -> dict[str, list[dict[str, Any]]]:
+        return {
+            "untuned": [{**entry.what, "reason": entry.reason} for entry in self.untuned],
+            "findings": [{**entry.what, "reason": entry.reason} for entry in self.findings],
+        }
+
+    def lines(self) -> list[str]:
+        return [
+            *(f"accepted untuned: {shape_text(entry.what)}: {entry.reason}" for entry in self.untuned),
+            *(f"accepted finding: {shape_text(entry.what)}: {entry.reason}" for entry in self.findings),
+        ]
+
+
+def accept_from(data: Mapping[str, Any], path: Path) -> Accept:
+    validate(data, ACCEPT_SCHEMA, path, "accept")
+    for section, required in (("untuned", ["reason"]), ("findings", ["kind", "reason"])):
+        for index, entry in enumerate(data.get(section, ())):
+            for key in (key for key in required if key not in entry):
+                raise BadInput(
+                    f"{path}: accept.{section}[{index}].{key} is missing",
+                    hint="say what the team lives with, and why: every report shows it",
+                )
+    return Accept(
+        tuple(_shapes(entry, f"{path}: accept.untuned[{i}]") for i, entry in enumerate(data.get("untuned", ()))),
+        tuple(AcceptedFinding(e["kind"], e.get("match", ""), e["reason"]) for e in data.get("findings", ())),
+    )
+
+
+def _shapes(entry: Mapping[str, Any], where: str) -> AcceptedShapes:
+    given = {name: entry[name] for name in _SHAPE_RULES if name in entry}
+    kinds = [kind for kind, names in _FIELDS_OF.items() if not given.keys().isdisjoint(names)]
+    if len(kinds) != 1:
+        raise BadInput(
+            f"{where} names {' and '.join(kinds) or 'no shape'}",
+            details=[f"{kind} has {', '.join(names)}" for kind, names in _FIELDS_OF.items()],
+            hint="give each entry fields of one kind",
+        )
+    fields = {name: tuple(value) if isinstance(value, list) else (value,) for name, value in given.items()}
+    return AcceptedShapes(fields, entry["reason"])

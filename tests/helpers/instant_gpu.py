@@ -1,0 +1,78 @@
+"""The gate with no containers and no HTTP, for tests that run it hundreds of times. All of its checks are the real ones."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from builder.errors import Unavailable
+from builder.gate.need import quick_checks
+from builder.gate.report import Check
+from builder.gate.servings import own_depth, server_id
+from builder.pipeline.targets import Target, image_to_use
+from builder.serving.client import Reply
+from tests.helpers.scripted_server import ANSWERS
+
+
+@dataclass
+class InstantServer:
+    depth: int
+    wrong: str | None
+
+    def info(self):
+        return {"speculative_algorithm": "EAGLE", "speculative_num_steps": self.depth} if self.depth else {}
+
+    settings = info
+
+    def is_on_cpu(self):
+        return False
+
+    def health(self):
+        return 200
+
+    def abandon(self, body, pieces):
+        pass
+
+    def generate(self, body):
+        asked = json.loads(body)
+        prompt, tokens = asked["text"], asked["sampling_params"]["max_new_tokens"]
+        text = next((answer for end, answer in ANSWERS.items() if prompt.endswith(end)), None)
+        if text is None or self.wrong == ("long-context" if "vault" in prompt else "known-answers"):
+            text = " ".join(map(str, range(tokens // 2)))
+        steps = tokens // (self.depth + 1)
+        meta = {"spec_verify_ct": steps, "spec_correct_drafts_histogram": [0] * self.depth + [steps]}
+        return Reply(text, meta, 0, ((0, 1), (steps / 1000, tokens)))
+
+
+class InstantGpu:
+    """`failing` is the id of a check that fails; `lost_at` names a server, or the `machine`, that cannot be had."""
+
+    def __init__(self, monkeypatch):
+        self.failing = self.lost_at = None
+        for name in ("open_target", "run_quick", "launched"):
+            monkeypatch.setattr(f"builder.pipeline.smoking.{name}", getattr(self, name))
+        monkeypatch.setattr("builder.pipeline.smoking.is_loaded_here", lambda *_: False)
+        monkeypatch.setattr("builder.gate.full.DECODE_TOKENS", 32)
+        monkeypatch.setattr("builder.gate.full.ROUNDS", 1)
+
+    def open_target(self, manifest, ref, worker, context, needs_gpu):
+        if self.lost_at == "machine":
+            raise Unavailable("this machine has no AMD GPU")
+        image = image_to_use(manifest, ref, context)[0]
+        return Target(None, image.digest, ["gfx950"], image=image)
+
+    def run_quick(self, runner, plan, keys, *_, no_gpu):
+        names = quick_checks(plan.smoke_skip, bool(keys))
+        return [Check(name, "fail" if name == self.failing else "pass", "scripted") for name in names]
+
+    @contextlib.contextmanager
+    def launched(self, runner, profile, model, log, seconds, patience, progress, before_stop):
+        name = server_id(profile.name, own_depth(profile))
+        if self.lost_at == name:
+            raise Unavailable("the node is gone")
+        if self.lost_at == f"Ctrl-C at {name}":
+            raise KeyboardInterrupt
+        Path(log).write_text("The server is fired up\n")
+        server, _, kind = (self.failing or "").rpartition("/")
+        yield InstantServer(own_depth(profile), kind if server == name else None)
+        before_stop()

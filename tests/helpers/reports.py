@@ -1,0 +1,40 @@
+"""Smoke reports for tests of what is done with them."""
+
+import json
+from pathlib import Path
+
+from builder.gate.report import Check, Report, now
+from builder.oci.reference import parse_reference
+from builder.oci.stores import open_image
+from builder.pipeline.records import record_of
+from builder.release.needs import need_of
+from builder.release.recorded import Recorded
+from builder.support.context import Context
+
+
+def built_image(digest):
+    context = Context.from_environment()
+    record = record_of(digest, context.cache)
+    return open_image(parse_reference(f"oci:{record['layout']}:{record['tag']}"), context)
+
+
+def need_in(digest):
+    return need_of(Recorded(built_image(digest), digest))
+
+
+def report_on(need, digest, failing=(), only="", **changes):
+    """A run of the checks whose ids start with `only`, and of the quick ones."""
+    ids = [check for check in need.checks if "/" not in check or check.startswith(only)]
+    checks = [Check(check, "fail" if check in failing else "pass", "scripted") for check in ids]
+    report = Report("full", need.name, Path(), digest, checks=checks, strength=need.strength)
+    report.finished = now()
+    return {**report.to_json(), **changes}
+
+
+def as_option(report, name="smoke.json"):
+    Path(name).write_text(json.dumps(report))
+    return ["--report", name]
+
+
+def smoke_report(digest, **changes):
+    return as_option(report_on(need_in(digest), digest, **changes))
