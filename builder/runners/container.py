@@ -134,6 +134,13 @@ class ContainerRunner:
                     if (member := archive.next()) and member.isfile() and (content := archive.extractfile(member)):
                         write_atomic(job.folder / output, content.read())
 
+    def _complete_log(self, job: Job, name: str) -> None:
+        """A followed log can end short of the container's last lines, which hold the cause of a crash."""
+        with lost_if_unreachable(), self._engine.failing_as(Unavailable, "read the container's log"):
+            whole = self._engine.api.logs(name)
+        with job.log.open("ab") as log:
+            log.write(whole[log.tell() :])
+
     def _url(self, name: str) -> str:
         port = int(self._engine.api.port(name, _PORT)[0]["HostPort"])
         return f"http://127.0.0.1:{self._engine.link.forward(port) if self._engine.link else port}"
@@ -157,6 +164,8 @@ class ContainerRunner:
             if state["Running"]:
                 return None
             copier.join(10)
+            if not copier.is_alive():
+                self._complete_log(job, name)
             return int(state["ExitCode"])
 
         def settle() -> None:

@@ -219,7 +219,7 @@ def test_a_server_on_the_cpu_is_never_a_pass_and_never_replaces_evidence(scripte
     (kept,) = tmp_path.glob("cache/reports/*/*.json")
     assert json.loads(kept.read_text())["settings"]["profile"] == "plain"
     assert {"server/on-gpu", "server/step-time"} <= results(
-        attached(scripted_toy, device="cpu", code=3), "not-run"
+        attached(scripted_toy, "--depth=5", device="cpu", code=3), "not-run"
     ).keys()
 
 

@@ -72,7 +72,7 @@ class Sandbox:
         return name
 
     def run(self, image, *command):
-        return docker.DockerClient(self.host).containers.run(image, command, remove=True, network_mode="none").decode()
+        return self("run", "--rm", "--network=none", image, *command)
 
     def _listed(self, list_them):
         return {each["Id"]: each for filters in self._filters for each in list_them(all=True, filters=filters)}

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -41,6 +42,19 @@ def test_a_server_gets_the_gpus_and_shared_memory_and_its_port_is_on_loopback(sc
     ((host, ports),) = [(each["HostConfig"], each["NetworkSettings"]["Ports"]) for each in seen]
     assert ([device["PathOnHost"] for device in host["Devices"]], host["IpcMode"]) == (["/dev/full"], "host")
     assert [binding["HostIp"] for binding in ports["30000/tcp"]] == ["127.0.0.1"]
+
+
+def test_the_last_lines_of_a_crash_are_kept_when_the_followed_log_ends_short(scripted_toy, amd_gpu, monkeypatch):
+    logs = APIClient.logs
+
+    def first_chunk_alone(api, name, **options):
+        return itertools.islice(logs(api, name, **options), 1) if options.get("follow") else logs(api, name)
+
+    monkeypatch.setattr(APIClient, "logs", first_chunk_alone)
+    scripted_toy.set(profiles={"one": {"env": {"BEFORE": "print('first'); print('the cause', end=''); sys.exit(1)"}}})
+    scripted_toy.build()
+    scripted_toy.run(*BENCH, code=1)
+    assert Path("out/one.log").read_text() == "first\nthe cause"
 
 
 def test_a_missing_device_is_no_verdict(scripted_toy, amd_gpu, monkeypatch):
