@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from builder.image.scripts import current_scripts
-from builder.image.survey import Question, Survey
+from builder.image.survey import NEW_FOLDER_MODE, Question, Survey
 from builder.moe.baking import BAKED_PATH
-from builder.oci.layer import LayerEntry, whiteout
+from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
 from builder.patching.applying import PatchedTree
 from builder.patching.reach import reach_of
 from builder.recipe.manifest import Manifest
@@ -35,6 +35,7 @@ class Contents:
     table: bytes | None = None
     origins: Mapping[str, Any] | None = None
     scripts: Mapping[str, bytes] = field(default_factory=current_scripts)
+    empties_caches: bool = True  # earlier layers removed those folders, and `verify` must make them again
 
     def swaps(self) -> list[FileSwap]:
         swaps = [swap for patched in self.patched.values() for swap in _swaps_of(patched)]
@@ -93,6 +94,7 @@ def own_files(contents: Contents, survey: Survey) -> list[LayerEntry]:
         "files": files,
         "patches": contents.patch_list(),
         "survey": replace(survey, question="", moe=None).to_json(),
+        **({"empties_caches": True} if contents.empties_caches else {}),
     }
     documents = {
         "contents.json": readable_json(record),
@@ -108,6 +110,12 @@ def own_files(contents: Contents, survey: Survey) -> list[LayerEntry]:
 
 def _folders_above(entries: Sequence[LayerEntry]) -> set[str]:
     return {"/".join(e.path.split("/")[:depth]) for e in entries for depth in range(2, e.path.count("/") + 1)}
+
+
+def _emptied(folder: str, survey: Survey) -> list[LayerEntry]:
+    """Under fuse-overlayfs, a folder that was removed shows its old files again once a program makes it anew."""
+    like_its_parent = survey.folders.get(posixpath.dirname(folder), [NEW_FOLDER_MODE, 0, 0])
+    return [LayerEntry(folder, "folder", b"", *like_its_parent), LayerEntry(f"{folder}/{OPAQUE_WHITEOUT}")]
 
 
 def layer_entries(contents: Contents, survey: Survey) -> list[LayerEntry]:
@@ -126,9 +134,11 @@ def layer_entries(contents: Contents, survey: Survey) -> list[LayerEntry]:
     folders = {
         posixpath.dirname(survey.files[swap.name].path) for swap in swaps if swap.name.endswith(".py") and swap.before
     }
-    entries += [whiteout(f"{folder}/__pycache__") for folder in folders]
+    stale = [f"{folder}/__pycache__" for folder in folders]
     if any(swap.name.startswith("sglang/") and swap.name.endswith(_JIT_SUFFIXES) for swap in swaps):
-        entries += map(whiteout, survey.jit_builds)  # any kernel may include the file that changed
+        stale += survey.jit_builds  # any kernel may include the file that changed
+    for folder in stale:
+        entries += _emptied(folder, survey) if contents.empties_caches else [whiteout(folder)]
     # An engine gives a folder that the top layer leaves implicit default permissions, so the base's are repeated.
     known = _folders_above(entries).intersection(survey.folders)
     entries += [LayerEntry(folder, "folder", b"", *survey.folders[folder]) for folder in known]

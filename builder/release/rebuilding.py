@@ -94,7 +94,9 @@ def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes
             patched[name] = tree.with_patch(replace(patch, had_crlf=True))  # the record has plain line endings
         origins = recorded.document("moe-origins.json") or None
         profiles, table = recorded.document("profiles.json")["profiles"], _table(recorded, inputs, notes)
-        contents = Contents(patched, profiles, table, origins, scripts_of(recorded.scripts_version, recorded.files))
+        scripts = scripts_of(recorded.scripts_version, recorded.files)
+        empties_caches = "empties_caches" in recorded.document("contents.json")
+        contents = Contents(patched, profiles, table, origins, scripts, empties_caches)
         return write_tar(layer_entries(contents, survey))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise CheckFailed(f"the layer's record does not fit its content: {error!r}") from error

@@ -9,7 +9,7 @@ from builder.oci.stores import open_image
 from builder.support.files import write_atomic
 from tests.helpers.images import SGLANG_AT, Built, make_layout
 from tests.helpers.repos import write_files
-from tests.helpers.scripted_image import scripted_base
+from tests.helpers.scripted_image import runnable_layout, scripted_base
 from tests.helpers.tools import PROJECT, skopeo
 from tests.helpers.toy import PATCHED_MODEL, SGLANG, base_layer
 
@@ -105,3 +105,11 @@ def test_the_layer_dockerfile_builds_and_refuses_a_base_with_other_files(toy, do
     assert "where Python imports them" in docker.run(image, "/dayzero/overlay", "check")
     with pytest.raises(AssertionError, match="does not hold the files that the patches were made against"):
         build_on("wrong", {**SGLANG, "srt/model.py": "another version"})
+
+
+def test_stale_bytecode_stays_hidden_when_python_makes_its_folder_again(toy, docker, python_in_docker):
+    stale = f"{SGLANG_AT}/srt/__pycache__/model.cpython-310.pyc"
+    top = {**base_layer(), stale: "stale"}
+    toy.set(base={"image": runnable_layout(toy.folder / "compiled", python_in_docker, [top], docker.labels)})
+    code = f"import os; os.makedirs(os.path.dirname('/{stale}'), exist_ok=True); print(os.path.exists('/{stale}'))"
+    assert docker.run(toy.build("--load").report["loaded"], "python3", "-c", code) == "False\n"

@@ -61,7 +61,7 @@ def test_folders_keep_their_owners_and_modes(toy):
     assert {name: (members[name].mode, members[name].uid) for name in folders} == {
         name: (folder.mode, folder.uid) for name, folder in folders.items()
     }
-    assert f"{SGLANG_AT}/srt/.wh.__pycache__" in members
+    assert f"{SGLANG_AT}/srt/__pycache__/.wh..wh..opq" in members
 
 
 def test_an_absolute_symlink_is_followed_inside_the_image(toy):
@@ -165,7 +165,7 @@ def test_new_deleted_and_jit_files(toy):
     assert {
         f"{SGLANG_AT}/.wh.launch_server.py",
         f"{SGLANG_AT}/srt/new",
-        "root/.cache/tvm-ffi/.wh.sgl_kernel_jit_copy_1",
+        "root/.cache/tvm-ffi/sgl_kernel_jit_copy_1/.wh..wh..opq",
     } <= set(built.members)
     assert built.members["root"].mode == 0o700
     assert built.report["patches"][1]["left_out"] == ["docs/note.md"]
