@@ -19,6 +19,7 @@ from builder.support.files import readable_json, sha256
 HOME = "/dayzero"
 CONTENTS_FORMAT = 1
 BAKED_FILE = f"aiter/{BAKED_PATH}"
+_PYTHONS = ("310", "311", "312", "313", "314")
 _JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
 
 
@@ -112,6 +113,11 @@ def _folders_above(entries: Sequence[LayerEntry]) -> set[str]:
     return {"/".join(e.path.split("/")[:depth]) for e in entries for depth in range(2, e.path.count("/") + 1)}
 
 
+def _bytecode_of(module: str) -> list[str]:
+    folder, name = posixpath.split(module.removesuffix(".py"))
+    return [f"{folder}/__pycache__/{name}.cpython-{version}.pyc" for version in _PYTHONS]
+
+
 def _emptied(folder: str, survey: Survey) -> list[LayerEntry]:
     """Under fuse-overlayfs, a folder that was removed shows its old files again once a program makes it anew."""
     like_its_parent = survey.folders.get(posixpath.dirname(folder), [NEW_FOLDER_MODE, 0, 0])
@@ -130,11 +136,11 @@ def layer_entries(contents: Contents, survey: Survey) -> list[LayerEntry]:
             entries.append(
                 LayerEntry(there.path, "symlink" if is_link else "file", swap.after.data, mode, there.uid, there.gid)
             )
-    # The whole folder goes: a stale .pyc may lie in a layer that we never read, under any interpreter's name.
-    folders = {
-        posixpath.dirname(survey.files[swap.name].path) for swap in swaps if swap.name.endswith(".py") and swap.before
-    }
-    stale = [f"{folder}/__pycache__" for folder in folders]
+    # The whole folder is cleared: a stale .pyc may lie in a layer that we never read, under any interpreter's name.
+    modules = [survey.files[swap.name].path for swap in swaps if swap.name.endswith(".py") and swap.before]
+    stale = sorted({f"{posixpath.dirname(path)}/__pycache__" for path in modules})
+    if contents.empties_caches:  # fuse-overlayfs 1.10 can lose sight of an opaque folder, but not of these
+        entries += [whiteout(pyc) for path in modules for pyc in _bytecode_of(path)]
     if any(swap.name.startswith("sglang/") and swap.name.endswith(_JIT_SUFFIXES) for swap in swaps):
         stale += survey.jit_builds  # any kernel may include the file that changed
     for folder in stale:

@@ -111,5 +111,12 @@ def test_stale_bytecode_stays_hidden_when_python_makes_its_folder_again(toy, doc
     stale = f"{SGLANG_AT}/srt/__pycache__/model.cpython-310.pyc"
     top = {**base_layer(), stale: "stale"}
     toy.set(base={"image": runnable_layout(toy.folder / "compiled", python_in_docker, [top], docker.labels)})
-    code = f"import os; os.makedirs(os.path.dirname('/{stale}'), exist_ok=True); print(os.path.exists('/{stale}'))"
+    code = f"""
+import os
+os.chdir("/{SGLANG_AT}/srt")
+open("../new", "w").close()
+os.makedirs("__pycache__", exist_ok=True)
+os.listdir("."), os.listdir("__pycache__")
+print(os.path.exists("/{stale}"))
+"""
     assert docker.run(toy.build("--load").report["loaded"], "python3", "-c", code) == "False\n"
