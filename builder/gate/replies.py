@@ -10,8 +10,12 @@ _CHARACTERS_A_TOKEN = 0.5  # an ordinary token has one or more
 _STUTTER = re.compile(r"(.{1,16}?)\1{15,}", re.DOTALL)
 _RULER = re.compile(r"[-=#*_ ]{1,120}")
 _LONGEST_LOOP, _LOOP_TURNS = 200, 4
-# A healthy model that decodes greedily does fall into a loop now and then.
+# A healthy model that decodes greedily does fall into a loop now and then: SmolLM2-135M in one reply of the eight.
 _LOOPING_SHARE = 0.25
+
+
+def _stutters(text: str) -> list[re.Match[str]]:
+    return [found for found in _STUTTER.finditer(text) if not _RULER.fullmatch(found[0])]
 
 
 def flaw_of(reply: Reply) -> str | None:
@@ -19,8 +23,8 @@ def flaw_of(reply: Reply) -> str | None:
     text = reply.text
     if len(text.strip()) < _CHARACTERS_A_TOKEN * reply.tokens:
         return f"empty: {reply.tokens} tokens gave {len(text.strip())} characters"
-    for found in _STUTTER.finditer(text):
-        if not _RULER.fullmatch(found[0]):
+    for found in _stutters(text):
+        if " " not in found[1].strip():  # a phrase that repeats is a loop
             return (
                 f"repetition: {found[1]!r} stands {len(found[0]) // len(found[1])} times from character {found.start()}"
             )
@@ -30,7 +34,9 @@ def flaw_of(reply: Reply) -> str | None:
 
 
 def loop_in(text: str) -> str | None:
-    """The passage that the text's second half does nothing but repeat."""
+    """A phrase that stands many times in a row, or the passage that the text's second half does nothing but repeat."""
+    if stutters := _stutters(text):
+        return stutters[0][1]
     tail = text[len(text) // 2 :]
     for length in range(1, min(_LONGEST_LOOP, len(tail) // _LOOP_TURNS) + 1):
         if tail[length:] == tail[:-length]:

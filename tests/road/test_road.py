@@ -65,7 +65,7 @@ def test_smoke_runs_all_that_needs_no_gpu_and_is_no_pass(road):
     report = road.smoke()
     assert (report["verdict"], report["image_digest"]) == ("not-run", road.digest)
     found = results(report)
-    assert {"patched-files", "quant-lookup", "no-speculation/known-answers", "no-speculation/responds"} <= {
+    assert {"patched-files", "quant-lookup", "no-speculation/known-answers", "no-speculation/soak"} <= {
         name for name, result in found.items() if result == "pass"
     }
     assert found["no-speculation/on-gpu"] == "not-run"
@@ -74,8 +74,9 @@ def test_smoke_runs_all_that_needs_no_gpu_and_is_no_pass(road):
 
 
 def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
-    (failed,) = [check for check in road.try_speculation()["checks"] if check["result"] == "fail"]
-    assert failed["name"] == "depth-4/starts" and "RuntimeError: 0 active drivers" in failed["detail"]
+    failed = {check["name"]: check["detail"] for check in road.try_speculation()["checks"] if check["result"] == "fail"}
+    assert list(failed) == ["depth-4/starts", "depth-4/log"]
+    assert all("RuntimeError: 0 active drivers" in detail for detail in failed.values())
 
 
 def test_bench_measures_a_snapshot_named_by_a_relative_path(road):
@@ -94,7 +95,7 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
     assert re.search(r"mount +4 blobs", said)
     assert f"Digest: {road.digest}" in road.run("docker", "pull", candidate)
     assert "verdict: pass" in road.dayzero("verify", candidate)
-    assert "there is none" in road.dayzero("promote", candidate, codes=(1,))
+    assert "some checks are missing" in road.dayzero("promote", candidate, codes=(1,))
 
 
 def test_the_base_as_the_engine_holds_it_gives_the_same_layer(road):
