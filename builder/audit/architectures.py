@@ -5,7 +5,7 @@ import re
 
 from packaging.version import Version
 
-from builder.patching.applying import PatchedTree
+from builder.patching.patched_tree import PatchedTree
 from builder.sources.index import list_releases
 from builder.sources.tree import SourceTree
 from builder.sources.wheels import find_wheel, wheel_tree

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from builder.audit.hub import read_from_hub
 from builder.errors import BadInput, NotFound, Unavailable
 from builder.support.context import Context
-from builder.support.files import MB, content_key, decode_text, parse_json_object, read_limited, write_atomic
-from builder.support.settings import model_cache
+from builder.support.files import MB, decode_text, parse_json_object, read_limited
 
 MAX_CONFIG_SIZE = 32 * MB
 MAX_INDEX_SIZE = 256 * MB
@@ -88,23 +88,6 @@ def _indexed(data: bytes, name: object) -> dict[str, str]:
     return dict.fromkeys(parse_json_object(data, name, "download it again").get("weight_map") or (), "")
 
 
-def _from_hub(model: str, filename: str, limit: int, context: Context) -> bytes:
-    from builder.support.http import download
-
-    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    repository, _, revision = model.partition("@")
-    url = f"{endpoint}/{repository}/resolve/{revision or 'main'}/{filename}"
-    kept = context.cache.root / "memos" / f"hub-{content_key(url)}"
-    if context.offline and kept.is_file():
-        return kept.read_bytes()
-    context.require_network(f"{filename} of {model}")
-    token_file = model_cache() / "token"
-    token = os.environ.get("HF_TOKEN") or (token_file.read_text().strip() if token_file.is_file() else None)
-    data = download(url, limit, {"Authorization": f"Bearer {token}"} if token else None)
-    write_atomic(kept, data)
-    return data
-
-
 def load_checkpoint(model: str, context: Context) -> Checkpoint:
     path = Path(model).expanduser()
     if os.path.exists(path):
@@ -114,13 +97,13 @@ def load_checkpoint(model: str, context: Context) -> Checkpoint:
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", model) and not model.endswith(".json"):
         name, label = model.partition("@")[0], f"{model}/config.json"
         try:
-            data = _from_hub(model, "config.json", MAX_CONFIG_SIZE, context)
+            data = read_from_hub(model, "config.json", MAX_CONFIG_SIZE, context)
         except Unavailable as error:
             raise Unavailable(
                 f"cannot get {label}", details=[error.message], hint="check the id; a gated model needs HF_TOKEN"
             ) from error
         try:
-            tensors = _indexed(_from_hub(model, _INDEX, MAX_INDEX_SIZE, context), f"{model}/{_INDEX}")
+            tensors = _indexed(read_from_hub(model, _INDEX, MAX_INDEX_SIZE, context), f"{model}/{_INDEX}")
         except Unavailable as error:
             if not isinstance(error, NotFound):
                 context.progress.say(f"warning: the tensor index was not read: {error.message}")

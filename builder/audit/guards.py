@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from builder.audit.findings import Finding
 from builder.audit.kernels import jit_folder
-from builder.patching.applying import PatchedTree
-from builder.patching.parsing import split_lines
+from builder.patching.parser import split_lines
+from builder.patching.patched_tree import PatchedTree
 from builder.proofs.hip import compile_kernel
 from builder.proofs.toolchain import Toolchain
 from builder.sources.tree import FileState

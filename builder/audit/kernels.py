@@ -10,7 +10,7 @@ from builder.audit.findings import Finding
 from builder.audit.includes import KERNEL_SUFFIXES, IncludeScanner
 from builder.audit.reachability import Reach, Settings, Symbol
 from builder.errors import BadInput
-from builder.patching.applying import PatchedTree
+from builder.patching.patched_tree import PatchedTree
 from builder.proofs.hip import cuda_headers_reached, jit_root
 from builder.proofs.toolchain import Toolchain
 from builder.support.context import Context

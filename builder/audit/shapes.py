@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from builder.audit.checkpoint import Checkpoint
 from builder.audit.findings import Finding
-from builder.moe.columns import KEY_COLUMNS, key_json
-from builder.moe.lookup import Coverage
 from builder.proofs.model_probe import Model
 from builder.recipe.manifest import MoeShape, Profile
+from builder.tables.columns import KEY_COLUMNS, key_json
+from builder.tables.lookup import Coverage
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 

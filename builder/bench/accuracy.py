@@ -1,4 +1,4 @@
-"""Accuracy through lm-evaluation-harness."""
+"""`dayzero eval`: accuracy through lm-evaluation-harness."""
 
 import json
 import os
@@ -8,8 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from builder.bench.measured_server import Measurement, new_report, ready_server, save_report
 from builder.errors import BadInput, Unavailable
+from builder.recipe.manifest import default_profile, profiles_named
+from builder.records.reports import report_folder
+from builder.runners.workers import HERE, Where
+from builder.serving.choice import ServerChoice
 from builder.serving.client import Server
+from builder.sources.opened_recipe import Recipe
 from builder.support import process
 from builder.support.files import MB, decode_verbatim, read_limited, readable_json, require_utf8, sha256
 from builder.support.progress import Progress
@@ -30,7 +36,7 @@ def find_harness() -> str:
 def read_questions(path: Path) -> bytes:
     """A JSON Lines file in GSM8K's form, checked and written plainly."""
     rows = []
-    for number, line in enumerate(decode_verbatim(read_limited(path, _MAX_DATA_SIZE)).split("\n"), 1):
+    for number, line in enumerate(decode_verbatim(read_limited(path, _MAX_DATA_SIZE), path).split("\n"), 1):
         require_utf8(line, f"{path}:{number}")
         try:
             rows += [{key: str(json.loads(line)[key]) for key in ("question", "answer")}] if line.strip() else []
@@ -130,3 +136,33 @@ def evaluate(
         for name, score in metrics.items()
         if "," in name and (error := metrics.get(name.replace(",", "_stderr,", 1))) is not None
     ]
+
+
+def measure_accuracy(
+    recipe: Recipe,
+    *,
+    tasks: Sequence[str] = (),
+    data: str | Path | None = None,
+    limit: int = 200,
+    shots: int = 5,
+    profile: str | None = None,
+    image: str | None = None,
+    url: str | None = None,
+    model_path: str | None = None,
+    timeout: float = 3600,
+    request_timeout: float = 300,
+    where: Where = HERE,
+    out: str | Path | None = None,
+) -> Measurement:
+    """Score tasks of the harness (by default GSM8K), or the questions of a JSON Lines file."""
+    choice, context = ServerChoice(image, url, model_path, timeout, request_timeout, where), recipe.context
+    questions = read_questions(Path(data)) if data else None
+    find_harness()  # before minutes go into loading the model
+    if questions is None:
+        context.require_network("the task's data set")
+    served = profiles_named(recipe.manifest, [profile])[0] if profile else default_profile(recipe.manifest)
+    folder, report = report_folder(Path(out) if out else None, "eval"), new_report("eval", recipe)
+    report["settings"] = {"limit": limit, "shots": shots}
+    with ready_server(recipe, choice, served, folder, report) as server, context.cache.scratch() as scratch:
+        report["results"] = evaluate(server, tasks or ["gsm8k"], questions, limit, shots, scratch, context.progress)
+    return Measurement(report, save_report(report, folder, recipe))

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder.bisect.candidates import Candidate
-from builder.bisect.lines import Step
-from builder.bisect.narrowing import Culprit
-from builder.bisect.noise import Ends, Metric, Noise, tally
+from builder.bisect.candidates.candidate import Candidate
+from builder.bisect.candidates.steps_between import Step
+from builder.bisect.line_search import Culprit
 from builder.bisect.plot import plot
-from builder.bisect.trials import Trials, result_word
+from builder.bisect.search.noise import Ends, Metric, Noise, tally
+from builder.bisect.trials.scheduler import Trials, result_word
 from builder.support.files import readable_json, write_atomic
 
 BISECT_FORMAT = 1
@@ -20,7 +20,7 @@ _MOST_OF_THE_CHANGE = 0.6
 
 
 @dataclass
-class Finding:
+class Bisection:
     good_text: str
     bad_text: str
     good: Candidate
@@ -85,7 +85,7 @@ def _step_json(step: Step) -> dict[str, Any]:
     return {"kind": step.kind, "id": step.id, "title": step.title, "link": step.link}
 
 
-def _culprit_json(finding: Finding, culprit: Culprit) -> dict[str, Any]:
+def _culprit_json(finding: Bisection, culprit: Culprit) -> dict[str, Any]:
     named = _step_json(culprit.steps[0]) if culprit.is_single else dict.fromkeys(("kind", "id", "title", "link"))
     return {
         **named,
@@ -100,7 +100,7 @@ def _culprit_json(finding: Finding, culprit: Culprit) -> dict[str, Any]:
     }
 
 
-def save_report(finding: Finding, metric: str | None, reproduce: str | None) -> dict[str, Any]:
+def save_report(finding: Bisection, metric: str | None, reproduce: str | None) -> dict[str, Any]:
     culprits = [culprit for culprit in finding.culprits if culprit.steps]
     first = culprits[0] if finding.verdict == "found" else None
     chart = (
@@ -132,7 +132,7 @@ def save_report(finding: Finding, metric: str | None, reproduce: str | None) -> 
     return document
 
 
-def _sides(finding: Finding, good: Candidate, bad: Candidate) -> list[str]:
+def _sides(finding: Bisection, good: Candidate, bad: Candidate) -> list[str]:
     lines = [f"  good: {finding.level(good)}", f"  bad:  {finding.level(bad)}"]
     if change := finding.change(good, bad):
         interval = f"{change['low']:+.1%} to {change['high']:+.1%} at {finding.asked_confidence:.0%}"
@@ -140,7 +140,7 @@ def _sides(finding: Finding, good: Candidate, bad: Candidate) -> list[str]:
     return lines
 
 
-def _culprit_lines(finding: Finding, culprit: Culprit) -> list[str]:
+def _culprit_lines(finding: Bisection, culprit: Culprit) -> list[str]:
     steps, sure = culprit.steps, "" if finding.noise.is_exact else f" (confidence {min(culprit.confidence, 0.999):.1%})"
     if culprit.is_single:
         kind = steps[0].kind if steps[0].kind in ("commit", "release", "image") else None
@@ -155,7 +155,7 @@ def _culprit_lines(finding: Finding, culprit: Culprit) -> list[str]:
     return [*lines, *(f"  in {step.title}" for step in culprit.inside), *_sides(finding, culprit.good, culprit.bad)]
 
 
-def in_words(finding: Finding) -> list[str]:
+def in_words(finding: Bisection) -> list[str]:
     verdict, culprits = finding.verdict, [culprit for culprit in finding.culprits if culprit.steps]
     headings = {
         "no-difference": "no real difference between the ends",

@@ -2,15 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
+from builder.cli.options import context_of, given
 from builder.cli.output import Outcome
-from builder.errors import BadInput
-from builder.oci.reference import RegistryReference
-from builder.pipeline.publishing import DEFAULT_TEMPLATE, PublishOptions, publish
-from builder.release.cosign import Cosign
-from builder.release.recorded import Recorded
-from builder.release.standing import Standing
-from builder.support.context import Context
+from builder.gate.standing import Standing
+from builder.release.publish import DEFAULT_TEMPLATE, Published
 from builder.support.files import human_size
 
 
@@ -45,39 +42,19 @@ def _standing_lines(standing: Standing | None) -> list[str]:
     return [f"gate     {len(standing.failures)} failures stand, and {len(standing.missing)} checks are missing"]
 
 
-def run_publish(
-    recorded: Recorded, target: RegistryReference, args: argparse.Namespace, context: Context, candidate: bool
-) -> Outcome:
-    if args.no_transparency_log and not args.key:
-        raise BadInput("--no-transparency-log goes with --key", hint="a keyless signature needs the log")
-    signer = Cosign(args.key, transparency_log=not args.no_transparency_log) if args.sign or args.key else None
-    done = publish(
-        recorded,
-        target,
-        PublishOptions(args.tag_template, candidate, args.force, args.dry_run, args.report, signer),
-        context,
-    )
-    sizes = {
-        action: [t.descriptor.size for t in done.transfers if t.action == action]
-        for action in ("present", "mount", "upload")
-    }
-    verb = "would tag" if args.dry_run else "already tagged" if done.previous == done.digest else "tagged"
-    lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in sizes.items()]
+def release_of(args: argparse.Namespace) -> dict[str, Any]:
+    own = {"reports": args.report, "transparency_log": not args.no_transparency_log, "context": context_of(args)}
+    return given(args, "tag_template", "force", "dry_run", "sign", "key") | own
+
+
+def published_outcome(done: Published) -> Outcome:
+    verb = "would tag" if done.dry_run else "already tagged" if done.previous == done.digest else "tagged"
+    lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in done.sizes.items()]
     lines += [
-        f"evidence {', '.join(done.attached)} ({human_size(done.attached_bytes)}); {'signed' if signer else 'not signed'}",
+        f"evidence {', '.join(done.attached)} ({human_size(done.attached_bytes)}); {'signed' if done.is_signed else 'not signed'}",
         *done.accept.lines(),
         *_standing_lines(done.standing),
         f"{verb} {done.target}",
         f"digest: {done.digest}",
     ]
-    document = {
-        "digest": done.digest,
-        "ref": str(done.target),
-        "previous": done.previous,
-        "dry_run": args.dry_run,
-        "attached": done.attached,
-        "attached_bytes": done.attached_bytes,
-        "accepted": done.accept.to_json(),
-        "release": done.standing and done.standing.to_json(),
-    }
-    return Outcome({**document, "bytes": {action: sum(each) for action, each in sizes.items()}}, lines)
+    return Outcome(done.to_json(), lines)

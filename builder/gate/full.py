@@ -10,6 +10,7 @@ from builder.gate.servings import GATED_DEPTH
 from builder.gate.speed import SPEED_CONFIDENCE, SPEED_TOLERANCE
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply, RequestFailed, Server, request_body
+from builder.support.parallel import in_parallel
 
 __all__ = [
     "GATED_DEPTH",
@@ -34,6 +35,7 @@ class Observed:
     name: str
     checks: list[Check]
     decoded: list[Reply]  # rounds of one for each decoding prompt, or none if a request failed
+    is_timed: bool = True
 
 
 def depth_of(server: Server) -> int:
@@ -69,19 +71,24 @@ def observe(name: str, server: Server, depths: Sequence[int], limits: Limits, is
         checks += [speed.check_step_time(f"{name}/step-time", decoded, limits)] if is_gated else []
     elif is_gated and max(depths):
         checks.append(Check(f"{name}/step-time", "not-run", "its limit is for a GPU"))
-    return Observed(name, checks, decoded)
+    return Observed(name, checks, decoded, not server.is_on_cpu())
 
 
 def decode_round(server: Server) -> list[Reply]:
-    return [server.generate(request_body(prompt, DECODE_TOKENS, to_the_end=True)) for prompt in prompts.DECODING]
+    bodies = [request_body(prompt, DECODE_TOKENS, to_the_end=True) for prompt in prompts.DECODING]
+    if server.is_on_cpu():  # there nothing is timed, and one batch is several times quicker
+        return in_parallel(server.generate, bodies, len(bodies))
+    return list(map(server.generate, bodies))
 
 
 def _decode(server: Server, limits: Limits) -> list[Reply]:
+    if server.is_on_cpu():
+        return decode_round(server)
     server.generate(request_body(prompts.DECODING[0], DECODE_TOKENS, to_the_end=True))  # first use compiles kernels
     decoded = decode_round(server)
     # Further rounds only sharpen the timing. With the kernel broken, one round takes eight minutes.
     is_hopeless = min(speed.step_times(decoded), default=0) > limits.max_step_seconds
-    for _ in range(0 if server.is_on_cpu() or is_hopeless else ROUNDS - 1):
+    for _ in range(0 if is_hopeless else ROUNDS - 1):
         decoded += decode_round(server)
     return decoded
 
@@ -132,4 +139,6 @@ def compare_output(deep: Observed, plain: Observed | None) -> Check:
 
 def compare_speed(deep: Observed, other: Observed | None, other_name: str) -> Check:
     name = f"{deep.name}/not-slower-than-{other_name}"
+    if not deep.is_timed or (other and not other.is_timed):
+        return Check(name, "not-run", "a server on the CPU is not timed")
     return speed.check_not_slower(name, deep.decoded, other.decoded if other else [], other_name)

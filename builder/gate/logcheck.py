@@ -9,13 +9,13 @@ from typing import Any
 
 from builder.gate.report import Check, judged
 from builder.gate.signatures import Signature, load_signatures
-from builder.moe.columns import key_json
-from builder.moe.logs import lookups_in
-from builder.moe.table import Key
 from builder.recipe.accept import Accept, Shape, shape_text
-from builder.serving.launching import EXCEPTION
+from builder.serving.launch import EXCEPTION
 from builder.support.files import text_lines
 from builder.support.secrets import redact
+from builder.tables.columns import key_json
+from builder.tables.logs import lookups_in
+from builder.tables.table import Key
 
 __all__ = ["Excuses", "Sighting", "Signature", "check_log", "examine_log", "load_signatures"]
 

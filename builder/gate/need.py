@@ -5,13 +5,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
 from builder.errors import BadInput
 from builder.gate.servings import server_id, servings_of
-from builder.gate.signatures import Signature, load_signatures, read_signatures, signature_from
+from builder.gate.signatures import Signature, SignatureEntry, load_signatures, read_signatures, signature_from
 from builder.gate.strength import Strength
+from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.accept import Accept, accept_from, shape_text
-from builder.recipe.manifest import Limits, Manifest, Profile, Speculation
+from builder.recipe.manifest import Limits, Manifest, Profile
+from builder.recipe.shipped import check_files
 from builder.support.files import canonical_json, content_key
+from builder.support.formats import as_stored
 from builder.support.suggest import did_you_mean
 
 NEED_FORMAT = 1
@@ -19,14 +25,23 @@ NEED_LABEL = "dayzero.needs"
 # Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
 GATE_EDITION = 2
 AUDIT_KINDS = ("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture")
-_QUICK = ("gpu", "patched-files", "kernel", "quant-lookup")
 
 
-def quick_checks(skip: Sequence[str], has_keys: bool) -> list[str]:
-    return [name for name in _QUICK if name not in skip] + (["tuned-rows"] if has_keys else [])
+class OwnCheck(Struct, frozen=True):
+    """A check of the workspace's own, which the image holds."""
+
+    sha256: str
+    needs_gpu: bool
 
 
-def checks_for(profiles: Iterable[Profile], skip: Sequence[str], has_keys: bool) -> tuple[str, ...]:
+def quick_checks(skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()) -> list[str]:
+    by_file = sorted({*check_files(None), *own} - set(skip))
+    return ["gpu", "patched-files", *by_file, *(["tuned-rows"] if has_keys else [])]
+
+
+def checks_for(
+    profiles: Iterable[Profile], skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()
+) -> tuple[str, ...]:
     served = [
         f"{server_id(profile.name, serving.depth)}/{kind}"
         for profile in profiles
@@ -34,7 +49,7 @@ def checks_for(profiles: Iterable[Profile], skip: Sequence[str], has_keys: bool)
         for serving in servings_of(profile)
         for kind in serving.checks
     ]
-    return (*quick_checks(skip, has_keys), *served)
+    return (*quick_checks(skip, has_keys, own), *served)
 
 
 def _short_hash(value: object) -> str:
@@ -45,16 +60,21 @@ def _signature_hash(signature: Signature) -> str:
     return _short_hash([signature.pattern.pattern, signature.ended_by and signature.ended_by.pattern])
 
 
-def _limits_from_json(entry: Mapping[str, Any]) -> Limits:
-    if any(type(value) not in (int, float) for value in entry.values()):
-        raise TypeError("a limit is not a number")
-    return Limits(**entry)
-
-
-def _profile_from_json(entry: Mapping[str, Any]) -> Profile:
-    speculation = Speculation(**entry["speculation"]) if entry["speculation"] else None
-    tp, dp, ep = (int(entry[name]) for name in ("tp", "dp", "ep"))
-    return Profile(str(entry["name"]), tp, dp, ep, speculation, tuple(entry["args"]), dict(entry["env"]))
+class _Label(Struct):
+    name: str
+    model: str
+    gpu: str
+    compute_units: int
+    profiles: list[Profile]
+    checks: tuple[str, ...]
+    smoke_skip: tuple[str, ...]
+    keys: tuple[tuple[str, ...], ...]
+    lookup_rules: str | None
+    limits: Limits
+    signatures: list[SignatureEntry]
+    accept: dict[str, Any]
+    edition: int
+    own_checks: dict[str, OwnCheck] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +93,7 @@ class Need:
     accept: Accept = field(default_factory=Accept)
     edition: int = GATE_EDITION
     is_derived: bool = False  # the image is too old to state it
+    own_checks: Mapping[str, OwnCheck] = field(default_factory=dict)
 
     @property
     def gated_profiles(self) -> list[Profile]:
@@ -87,6 +108,8 @@ class Need:
             setup["count of compute units"] = str(self.compute_units)
         for name, profile in self.profiles.items():
             setup[f"profile {name}"] = _short_hash([profile.server_args(""), dict(profile.env)])
+        for name in {*check_files(None), *self.own_checks} - set(self.smoke_skip):
+            setup[f"check {name}"] = self.own_checks[name].sha256[:16] if name in self.own_checks else "the shipped one"
         return Strength(
             setup,
             {"edition": self.edition, **vars(self.limits)},
@@ -104,7 +127,8 @@ class Need:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": NEED_FORMAT,
-            **{name: value for name, value in vars(self).items() if name != "is_derived"},
+            **{name: value for name, value in vars(self).items() if name not in ("is_derived", "own_checks")},
+            **({"own_checks": msgspec.to_builtins(self.own_checks)} if self.own_checks else {}),
             "profiles": [asdict(profile) for profile in self.profiles.values()],
             "limits": vars(self.limits),
             "signatures": [signature.to_json() for signature in self.signatures],
@@ -113,39 +137,32 @@ class Need:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Need":
-        profiles = list(map(_profile_from_json, data["profiles"]))
-        return cls(
-            name=str(data["name"]),
-            model=str(data["model"]),
-            gpu=str(data["gpu"]),
-            compute_units=int(data["compute_units"]),
-            profiles={profile.name: profile for profile in profiles},
-            checks=tuple(map(str, data["checks"])),
-            smoke_skip=tuple(data["smoke_skip"]),
-            keys=tuple(map(tuple, data["keys"])),
-            lookup_rules=data["lookup_rules"],
-            limits=_limits_from_json(data["limits"]),
-            signatures=tuple(signature_from(entry, NEED_LABEL) for entry in data["signatures"]),
-            accept=accept_from(data["accept"], Path(NEED_LABEL)),
-            edition=int(data["edition"]),
-        )
+        stored = as_stored(data, _Label, NEED_LABEL, "build the image again")
+        read: dict[str, Any] = {
+            "profiles": {profile.name: profile for profile in stored.profiles},
+            "signatures": tuple(signature_from(entry, NEED_LABEL) for entry in stored.signatures),
+            "accept": accept_from(stored.accept, Path(NEED_LABEL)),
+        }
+        return cls(**msgspec.structs.asdict(stored) | read)
 
 
 def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_rules: str | None) -> Need:
     check_accepted_kinds(manifest)
+    own = {name: OwnCheck(check.sha256, check.needs_gpu) for name, check in own_checks_of(manifest).items()}
     return Need(
         manifest.name,
         manifest.model,
         manifest.gpu,
         manifest.compute_units,
         manifest.profiles,
-        checks_for(manifest.profiles.values(), manifest.smoke_skip, bool(keys)),
+        checks_for(manifest.profiles.values(), manifest.smoke_skip, bool(keys), own),
         manifest.smoke_skip,
         tuple(keys),
         lookup_rules if keys else None,
         manifest.limits,
         tuple(read_signatures(manifest.log_signatures)),
         manifest.accept,
+        own_checks=own,
     )
 
 

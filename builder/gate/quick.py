@@ -1,40 +1,53 @@
 """The quick level: one GPU, no weights."""
 
 import json
-import shutil
 from pathlib import Path
 
-from builder.gate.need import Need, quick_checks
+from builder.gate.need import Need, OwnCheck, quick_checks
 from builder.gate.report import Check
-from builder.moe.columns import key_json
-from builder.moe.lookup import required_keys
-from builder.moe.table import Key
+from builder.image.layer_files import HOME
+from builder.proofs.gpu_checks import MAIN_FILE, GpuCheck, checks_of, shipped_checks
 from builder.recipe.manifest import Manifest
 from builder.runners.interface import Job, Runner
-from builder.support.files import readable_json
+from builder.support.files import readable_json, write_atomic
 from builder.support.progress import Progress
-
-__all__ = ["OVERLAY", "required_keys", "run_quick", "write_job"]
+from builder.tables.columns import key_json
+from builder.tables.table import Key
 
 OVERLAY = "/dayzero/overlay"
-_NEED_A_GPU = ("gpu", "kernel", "tuned-rows")
 _PACKAGE = Path(__file__).parent.parent
-_SENT = ("gate/in_image.py", "proofs/standins.py", "proofs/model_probe.py", "proofs/glm_config.py")
+_IMPORTABLE = ("proofs/standins.py", "proofs/model_probe.py", "proofs/quark.py")  # by a check, as by a proof
+
+
+def _checks_by_file(recipe: Manifest | Need) -> tuple[dict[str, GpuCheck], dict[str, OwnCheck]]:
+    """Those that are sent along, and those that the image holds."""
+    if isinstance(recipe, Manifest):
+        return checks_of(recipe), {}
+    return {name: check for name, check in shipped_checks().items() if name not in recipe.own_checks}, dict(
+        recipe.own_checks
+    )
 
 
 def write_job(folder: Path, manifest: Manifest | Need, keys: list[Key], *, has_gpu: bool = True) -> list[str]:
     """Put the checks and their request into a folder; returns the names of all, whether or not they can run."""
-    names = quick_checks(manifest.smoke_skip, bool(keys))
-    (folder / "checks").mkdir()
-    for name in _SENT:
-        shutil.copy(_PACKAGE / name, folder / "checks")
+    sent, held = _checks_by_file(manifest)
+    names = quick_checks(manifest.smoke_skip, bool(keys), [*sent, *held])
+    files = {"checks/in_image.py": (_PACKAGE / "gate/in_image.py").read_bytes(), "builder/__init__.py": b""}
+    files |= {f"builder/{name}": (_PACKAGE / name).read_bytes() for name in _IMPORTABLE}
+    for check in sent.values():
+        files |= {f"checks/{check.name}/{name}": data for name, data in check.files.items()}
+    for name, data in files.items():
+        write_atomic(folder / name, data)
+    on_gpu = {"gpu", "tuned-rows", *(name for name in sent if sent[name].needs_gpu)}
+    on_gpu |= {name for name in held if held[name].needs_gpu}
     request = {
         "gpu": manifest.gpu,
         "compute_units": manifest.compute_units,
         "overlay": OVERLAY,
+        "files": {name: f"{HOME if name in held else '.'}/checks/{name}/{MAIN_FILE}" for name in [*sent, *held]},
         "keys": list(map(key_json, keys)),
     }
-    asked = [name for name in names if has_gpu or name not in _NEED_A_GPU]
+    asked = [name for name in names if has_gpu or name not in on_gpu]
     (folder / "request.json").write_bytes(readable_json({**request, "checks": asked}))
     return names
 
@@ -67,6 +80,4 @@ def run_quick(
         cause = f"did not end within {seconds:g} s" if code is None else f"ended with status {code}"
         return [Check("quick", "fail", f"the checks {cause}; see {log}")]
     results = json.loads((folder / "results.json").read_text())
-    if no_gpu:
-        results |= dict.fromkeys(_NEED_A_GPU, ("not-run", no_gpu))
-    return [Check(name, *results[name]) for name in names]
+    return [Check(name, *results[name]) if name in results else Check(name, "not-run", str(no_gpu)) for name in names]

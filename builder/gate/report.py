@@ -1,7 +1,6 @@
 """A smoke report, as JSON and as JUnit."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,7 +11,7 @@ from builder.errors import Unavailable
 from builder.gate.strength import Strength
 from builder.proofs.model import Verdict, overall
 from builder.recipe.accept import Accept
-from builder.support.files import content_key, readable_json, write_atomic
+from builder.support.files import readable_json, write_atomic
 
 SMOKE_FORMAT = 1
 
@@ -30,11 +29,6 @@ def judged(name: str, is_good: object, detail: str) -> Check:
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
-
-
-def report_id(report: Mapping[str, Any]) -> str:
-    """The same for a report's file, for what `--json` printed, and for its attached copy."""
-    return content_key({name: value for name, value in report.items() if name not in ("report", "release")})[:16]
 
 
 @dataclass

@@ -1,17 +1,30 @@
 """The lines of a server's log that mean a fault or a slow path: ours, and a team's own."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from builder.errors import BadInput
-from builder.recipe.schema import Flag, ListOf, Table, Text, Whole, read_toml, validate
+from builder.recipe.toml_files import read_toml
+from builder.support.formats import Line, Section, as_written
 
-_FIELDS = ("name", "pattern", "cause", "remedy")
-_ENTRY = Table({**dict.fromkeys(_FIELDS, Text()), "ended_by": Text(), "note": Flag()})
-_SCHEMA = Table({"format": Whole(1, 1), "signature": ListOf(_ENTRY)})
+
+class SignatureEntry(Section):
+    name: Line
+    pattern: Line
+    cause: Line
+    remedy: Line
+    ended_by: Line | None = None
+    note: bool = False
+
+
+class _SignatureFile(Section):
+    format: Annotated[int, Meta(ge=1, le=1)] = 1
+    signature: tuple[SignatureEntry, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,26 +41,21 @@ class Signature:
         return {name: value for name, value in entry.items() if value}
 
 
-def signature_from(entry: Mapping[str, Any], where: str) -> Signature:
+def signature_from(entry: SignatureEntry, where: str) -> Signature:
     def compiled(key: str) -> re.Pattern[str]:
         try:
-            return re.compile(entry[key])
+            return re.compile(getattr(entry, key))
         except (re.error, OverflowError, RecursionError) as error:
             raise BadInput(f"{where}.{key}: {error}", hint="write a Python regular expression") from error
 
-    if missing := [name for name in _FIELDS if name not in entry]:
-        raise BadInput(f"{where}.{missing[0]} is missing", hint=f"give each {', '.join(_FIELDS)}")
-    ended_by = compiled("ended_by") if "ended_by" in entry else None
-    return Signature(
-        entry["name"], compiled("pattern"), entry["cause"], entry["remedy"], ended_by, entry.get("note", False)
-    )
+    ended_by = compiled("ended_by") if entry.ended_by else None
+    return Signature(entry.name, compiled("pattern"), entry.cause, entry.remedy, ended_by, entry.note)
 
 
 def read_signatures(files: Iterable[Path]) -> list[Signature]:
     signatures = []
     for path in files:
-        validate(data := read_toml(path), _SCHEMA, path)
-        for index, entry in enumerate(data.get("signature", ())):
+        for index, entry in enumerate(as_written(read_toml(path), _SignatureFile, path).signature):
             signatures.append(signature_from(entry, f"{path}: signature[{index}]"))
     return signatures
 

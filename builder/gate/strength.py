@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 ALLOW_UNTUNED = "--allow-untuned"
 _LOWER_IS_STRICTER = ("max_step_seconds",)
 _LOAD = ("long_context_words", "soak_seconds", "soak_clients")
@@ -70,8 +72,4 @@ class Strength:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Strength":
-        return cls(
-            {name: str(value) for name, value in data["setup"].items()},
-            {name: float(value) for name, value in data["limits"].items()},
-            *(frozenset(map(str, data[name])) for name in ("keys", "signatures", "excuses")),
-        )
+        return msgspec.convert(data, cls)

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from builder.image.scripts import SCRIPTS_LABEL, current_version
 from builder.recipe.manifest import Manifest
+from builder.records.builds import KIND_LABEL
 from builder.sources.remotes import local_folder
 from builder.support.files import canonical_json
 
 Kind = Literal["complete", "partial", "layer-only"]
 LABELS_FORMAT = "1"
-KIND_LABEL = "dayzero.kind"
 BASE_DIGEST_LABEL = "org.opencontainers.image.base.digest"
 _WARNINGS = {
     "partial": "INCOMPLETE: parts of the recipe are missing; see the label dayzero.missing",

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from packaging.version import InvalidVersion, Version
 
 from builder.errors import BadInput, CheckFailed
-from builder.image.contents import FileSwap
-from builder.image.labels import KIND_LABEL
+from builder.image.layer_files import FileSwap
 from builder.image.survey import Survey
 from builder.oci.model import Image
-from builder.patching.applying import PatchedTree
+from builder.patching.patched_tree import PatchedTree
 from builder.patching.reach import reach_of
 from builder.recipe.manifest import Pin
+from builder.records.builds import KIND_LABEL
 from builder.sources.installed import Installed
 
 

@@ -1,13 +1,13 @@
 """The build context of the source method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from builder.errors import BadInput
-from builder.image.contents import HOME, Contents, own_files
+from builder.image.layer_files import HOME, Item, own_files, swaps_in
 from builder.image.survey import Survey
-from builder.moe.baking import BAKED_PATH
 from builder.recipe.constraints import Constraints
+from builder.recipe.upstreams import UPSTREAMS
 from builder.sources.tree import FileState, write_state
 from builder.support.files import MB, decode_verbatim, encode_verbatim, read_limited
 
@@ -22,7 +22,7 @@ def _quoted(text: str) -> str:
 def write_context(
     folder: Path,
     dockerfile: Path,
-    contents: Contents,
+    contents: Iterable[Item],
     survey: Survey,
     *,
     packages: Sequence[str],
@@ -30,10 +30,11 @@ def write_context(
     labels: Mapping[str, str],
     constraints: Constraints | None = None,
 ) -> None:
-    for name, patched in contents.patched.items():
+    for name, patched in (pair for item in contents for pair in item.trees.items()):
         patched.tree.copy_to(folder / name, patched.changes)
-    if contents.table is not None:
-        write_state(folder / "aiter" / "aiter" / BAKED_PATH, FileState(contents.table))
+    for swap in swaps_in(item for item in contents if not item.trees):
+        name, _, inside = swap.name.partition("/")
+        write_state(folder / name / UPSTREAMS[name].package / inside, swap.after)
     for entry in own_files(contents, survey):
         if entry.kind == "file":
             write_state(folder / entry.path.lstrip("/"), FileState(entry.data, entry.mode))
@@ -46,7 +47,7 @@ def write_context(
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
     (folder / "packages.txt").write_text("".join(f"{package}\n" for package in packages))
-    lines = decode_verbatim(read_limited(dockerfile, MB)).splitlines()
+    lines = decode_verbatim(read_limited(dockerfile, MB), dockerfile).splitlines()
     for instruction, values in (("ENV", env), ("LABEL", dict(sorted(labels.items())))):
         if values:  # one instruction each: the engine commits an image for every one
             lines.append(

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from builder.errors import BadInput, CheckFailed
-from builder.moe.facts import MODEL_TABLES, TABLE_LIST_VARIABLE, merged_tables, read_facts
-from builder.oci.filesystem import ImageFilesystem
+from builder.errors import CheckFailed
 from builder.oci.model import Image
-from builder.oci.scan import JIT_CACHE_PREFIX
 from builder.recipe.upstreams import UPSTREAMS
+from builder.sources.image_files import JIT_CACHE_PREFIX, ImageFilesystem
 from builder.sources.installed import Installed, locate_packages, state_of
 from builder.support.context import Context
 from builder.support.files import content_key, sha256
+from builder.support.formats import as_stored
+from builder.tables.facts import MODEL_TABLES, TABLE_LIST_VARIABLE, merged_tables, read_facts
 
 _SURVEY_VERSION = 1
 NEW_FOLDER_MODE = 0o755
@@ -57,17 +57,7 @@ class Survey:
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Survey":
-        try:
-            return cls(
-                value["question"],
-                {name: Installed(**entry) for name, entry in value["packages"].items()},
-                {name: FoundFile(**entry) for name, entry in value["files"].items()},
-                dict(value["folders"]),
-                list(value["jit_builds"]),
-                value["moe"],
-            )
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise BadInput(f"the stored survey of the base is damaged: {error!r}", hint="run: dayzero lock") from error
+        return as_stored(value, cls, "the stored survey of the base", "run: dayzero lock")
 
 
 def assumed_survey(question: Question) -> Survey:

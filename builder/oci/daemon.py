@@ -21,14 +21,15 @@ from builder.errors import NotFound, Unavailable
 from builder.oci.archive import ArchiveStore, layer_type, link_target, read_saved
 from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, hex_of, load_image, manifest_for
 from builder.oci.reference import EngineReference
-from builder.oci.scan import scan_in_passing
+from builder.oci.scan import Interest, scan_in_passing
 from builder.support.context import Context
 from builder.support.files import CHUNK_SIZE, chunks_of, content_key, file_chunks, sha256, write_atomic
 from builder.support.streams import as_file, counted
 
 
 class DaemonStore:
-    def __init__(self, reference: EngineReference, context: Context) -> None:
+    def __init__(self, reference: EngineReference, context: Context, interest: Interest | None = None) -> None:
+        self._interest = interest
         self._reference, self._context, self._engine = reference, context, Connection()
         found = self._engine.inspect(reference.name)
         if found is None:
@@ -42,7 +43,7 @@ class DaemonStore:
 
     def manifest(self) -> bytes:
         """One of our making, since Docker's classic store keeps none."""
-        cache, key = self._context.cache, content_key(self._id)
+        cache, key = self._context.cache, content_key(self._id, self._interest and self._interest.key)
         if known := cache.recall("engine-image", key):
             return str(known).encode()
         self._context.progress.say(f"reading {self._reference.name} from the engine, once for this image")
@@ -79,7 +80,9 @@ class DaemonStore:
         if len(start) == size:
             self._context.cache.add_blob(sha256(start), [start], str(self._reference))
             return Descriptor.of(layer_type(start), start)
-        return Descriptor(layer_type(start), scan_in_passing(chain([start], chunks_of(content)), self._context), size)
+        return Descriptor(
+            layer_type(start), scan_in_passing(chain([start], chunks_of(content)), self._context, self._interest), size
+        )
 
     def _exported(self) -> Image:
         with self._exporting:
@@ -109,6 +112,6 @@ class DaemonStore:
         return image.read_blob(descriptor)
 
 
-def read_daemon(reference: EngineReference, context: Context) -> Image:
-    store = DaemonStore(reference, context)
+def read_daemon(reference: EngineReference, context: Context, interest: Interest | None = None) -> Image:
+    store = DaemonStore(reference, context, interest)
     return load_image(store, store.manifest(), str(reference))

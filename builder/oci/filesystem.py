@@ -8,7 +8,7 @@ from builder.errors import BadInput
 from builder.oci.layer import OPAQUE_WHITEOUT, WHITEOUT
 from builder.oci.model import Image
 from builder.oci.reference import DIGEST
-from builder.oci.scan import Entry, ScannedLayer, is_scanned, scan_layer
+from builder.oci.scan import Entry, Interest, ScannedLayer, has_scan, scanned_layer
 from builder.support.context import Context
 from builder.support.files import human_size
 
@@ -17,10 +17,10 @@ MAX_PATH_DEPTH = 200
 
 
 @dataclass(slots=True)
-class Node:
+class FileNode:
     entry: Entry | None = None  # None for a folder that no layer read so far has described
     layer: ScannedLayer | None = None
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "FileNode"] = field(default_factory=dict)
 
     @property
     def is_folder(self) -> bool:
@@ -31,12 +31,12 @@ class Node:
         return self.layer.read(self.entry) if self.layer and self.entry and self.entry.sha256 else None
 
 
-class ImageFilesystem:
-    def __init__(self, image: Image, context: Context) -> None:
+class LayerStack:
+    def __init__(self, image: Image, context: Context, interest: Interest) -> None:
         self.image = image
-        self._context = context
+        self._context, self._interest = context, interest
         self._scanned: list[ScannedLayer] = []  # oldest first
-        self._root = Node()
+        self._root = FileNode()
         self._warned = False
 
     @property
@@ -50,16 +50,16 @@ class ImageFilesystem:
             return False
         layer, diff_id = unread[-1], str(self.image.diff_ids[len(unread) - 1])
         unpacked = layer._replace(digest=diff_id)
-        if DIGEST.fullmatch(diff_id) and is_scanned(unpacked, self._context):  # as an engine or an archive held it
+        if DIGEST.fullmatch(diff_id) and has_scan(unpacked, self._context, self._interest):  # as an engine held it
             layer = unpacked
-        if not self._warned and not is_scanned(layer, self._context):
+        if not self._warned and not has_scan(layer, self._context, self._interest):
             self._warned = True
             self._context.progress.say(
-                "reading the base's layers, newest first, until sglang and aiter are found: "
+                f"reading the base's layers, newest first, until {self._interest.sought} are found: "
                 f"at most {human_size(sum(each.size for each in unread))}, once for this base"
             )
-        self._scanned.insert(0, scan_layer(self.image, layer, self._context))
-        self._root = Node()
+        self._scanned.insert(0, scanned_layer(self.image, layer, self._context, self._interest))
+        self._root = FileNode()
         for scanned in self._scanned:
             self._apply(scanned)
         return True
@@ -67,7 +67,7 @@ class ImageFilesystem:
     def resolve(self, path: str) -> str:
         """The path with every symlink followed, inside the image's root."""
         pending, hops = path.split("/")[::-1], 0
-        trail: list[tuple[str, Node | None]] = []
+        trail: list[tuple[str, FileNode | None]] = []
         while pending:
             part = pending.pop()
             if part == "..":
@@ -86,9 +86,9 @@ class ImageFilesystem:
                     trail.append((part, node))
         return "/" + "/".join(name for name, _ in trail)
 
-    def find(self, path: str, *, follow: bool = True) -> Node | None:
+    def find(self, path: str, *, follow: bool = True) -> FileNode | None:
         folder, name = posixpath.split(path)
-        node: Node | None = self._root
+        node: FileNode | None = self._root
         for part in filter(None, (self.resolve(path) if follow else f"{self.resolve(folder)}/{name}").split("/")):
             node = node.children.get(part) if node else None
         return node
@@ -97,7 +97,7 @@ class ImageFilesystem:
         node = self.find(path)
         return node.read() if node else None
 
-    def walk(self, folder: str = "/") -> Iterator[tuple[str, Node]]:
+    def walk(self, folder: str = "/") -> Iterator[tuple[str, FileNode]]:
         start = self.find(folder)
         pending = [(folder.rstrip("/"), start)] if start else []
         while pending:
@@ -136,8 +136,8 @@ class ImageFilesystem:
         parent = self._root
         for part in filter(None, self.resolve(folder).split("/")):
             if part not in parent.children or not parent.children[part].is_folder:
-                parent.children[part] = Node()
+                parent.children[part] = FileNode()
             parent = parent.children[part]
         old = parent.children.get(name)
         keeps_children = old is not None and old.is_folder and entry.kind == "folder"
-        parent.children[name] = Node(entry, layer, old.children if old and keeps_children else {})
+        parent.children[name] = FileNode(entry, layer, old.children if old and keeps_children else {})

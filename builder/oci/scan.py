@@ -6,7 +6,7 @@ import json
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, cast
 
@@ -18,12 +18,7 @@ from builder.support.files import MB, chunks_of
 from builder.support.seals import find_sealed, sealed_folder
 from builder.support.streams import as_file, counted
 
-PACKAGES = frozenset({"sglang", "aiter"})
-JIT_CACHE_PREFIX = "sgl_kernel_jit_"
 MAX_KEPT_FILE = 32 * MB
-_BULK_FOLDERS = frozenset({"__pycache__", "3rdparty", "node_modules", "target", "objects", "build"})
-_BULK_SUFFIXES = (".so", ".o", ".a", ".co", ".hsaco", ".pyc", ".whl", ".pack")
-_SCAN_VERSION = 1
 _UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 
 
@@ -39,13 +34,13 @@ class Entry(NamedTuple):
     size: int = 0
 
 
-def is_of_interest(path: str) -> bool:
-    """Whether a path may belong to an upstream package, to a table it loads, or to a JIT cache."""
-    parts = path.split("/")
-    if f"/{JIT_CACHE_PREFIX}" in path or (parts[-1].endswith(".csv") and "fmoe" in parts[-1]):
-        return True
-    inside = [index for index, part in enumerate(parts) if part in PACKAGES]
-    return bool(inside) and _BULK_FOLDERS.isdisjoint(parts[inside[0] :]) and not path.endswith(_BULK_SUFFIXES)
+class Interest(NamedTuple):
+    """Which files a scan is for."""
+
+    key: str  # names the scans in the cache, so it changes when the functions do
+    sought: str  # in words
+    lists: Callable[[str], bool]
+    keeps_content: Callable[[str], bool]  # of those that it lists
 
 
 class ScannedLayer:
@@ -64,20 +59,20 @@ class ScannedLayer:
             return content.read(entry.size)
 
 
-def _cache_key(digest: str) -> str:
-    return f"{hex_of(digest)}-{_SCAN_VERSION}"
+def _cache_key(digest: str, interest: Interest) -> str:
+    return f"{hex_of(digest)}-{interest.key}"
 
 
-def is_scanned(layer: Descriptor, context: Context) -> bool:
-    return find_sealed(context, "layers", _cache_key(layer.digest)) is not None
+def has_scan(layer: Descriptor, context: Context, interest: Interest) -> bool:
+    return find_sealed(context, "layers", _cache_key(layer.digest, interest)) is not None
 
 
-def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLayer:
+def scanned_layer(image: Image, layer: Descriptor, context: Context, interest: Interest) -> ScannedLayer:
     def fill(folder: Path) -> None:
         with context.progress.task(f"reading base layer {layer.digest[7:19]}", layer.size) as advance:
             chunks = counted(image.read_blob(layer), advance)
             try:
-                _record(_members(chunks), folder)
+                _record(_members(chunks), folder, interest)
             except _UNREADABLE as error:
                 _drain(chunks)  # a wrong digest is the better explanation, when there is one
                 raise BadInput(
@@ -85,10 +80,10 @@ def scan_layer(image: Image, layer: Descriptor, context: Context) -> ScannedLaye
                 ) from error
             _drain(chunks)
 
-    return ScannedLayer(sealed_folder(context, "layers", _cache_key(layer.digest), fill))
+    return ScannedLayer(sealed_folder(context, "layers", _cache_key(layer.digest, interest), fill))
 
 
-def scan_in_passing(chunks: Iterable[bytes], context: Context) -> str:
+def scan_in_passing(chunks: Iterable[bytes], context: Context, interest: Interest | None) -> str:
     """Scan a blob that cannot be asked for again cheaply, and whose digest is not known yet. Returns the digest."""
     hasher = hashlib.sha256()
 
@@ -100,14 +95,17 @@ def scan_in_passing(chunks: Iterable[bytes], context: Context) -> str:
     passing = hashed()
     with context.cache.scratch() as scratch:
         try:
-            _record(_members(passing), scratch)
+            if interest:
+                _record(_members(passing), scratch, interest)
             scanned = list(scratch.iterdir())
-        except _UNREADABLE:  # if it is a layer that a survey needs, `scan_layer` says what is wrong with it
+        except _UNREADABLE:  # if it is a layer that a survey needs, `scanned_layer` says what is wrong with it
             scanned = []
         _drain(passing)
         digest = f"sha256:{hasher.hexdigest()}"
-        if scanned:
-            sealed_folder(context, "layers", _cache_key(digest), lambda to: [f.rename(to / f.name) for f in scanned])
+        if interest and scanned:
+            sealed_folder(
+                context, "layers", _cache_key(digest, interest), lambda to: [f.rename(to / f.name) for f in scanned]
+            )
     return digest
 
 
@@ -145,7 +143,7 @@ def _absolute(name: str) -> str:
     return posixpath.normpath("/" + name.lstrip("/"))
 
 
-def _record(members: Iterable[tuple[tarfile.TarFile, tarfile.TarInfo]], folder: Path) -> None:
+def _record(members: Iterable[tuple[tarfile.TarFile, tarfile.TarInfo]], folder: Path, interest: Interest) -> None:
     kept: dict[str, Entry] = {}
     with (
         (folder / "content").open("wb") as content,
@@ -154,7 +152,7 @@ def _record(members: Iterable[tuple[tarfile.TarFile, tarfile.TarInfo]], folder: 
     ):
         for archive, member in members:
             path = _absolute(member.name)
-            interesting = is_of_interest(path)
+            interesting = interest.lists(path)
             entry = Entry(path, "other", member.mode & 0o7777, member.uid, member.gid)
             if member.isdir():
                 entry = entry._replace(kind="folder")
@@ -164,7 +162,7 @@ def _record(members: Iterable[tuple[tarfile.TarFile, tarfile.TarInfo]], folder: 
                 entry = kept.get(_absolute(member.linkname), entry._replace(kind="file"))._replace(path=path)
             elif member.isfile():
                 entry = entry._replace(kind="file")
-                if interesting and member.size <= MAX_KEPT_FILE and JIT_CACHE_PREFIX not in path:
+                if interesting and member.size <= MAX_KEPT_FILE and interest.keeps_content(path):
                     digest, offset = hashlib.sha256(), content.tell()
                     for chunk in chunks_of(cast(IO[bytes], archive.extractfile(member))):
                         digest.update(chunk)

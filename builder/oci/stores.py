@@ -1,6 +1,7 @@
 """Opening an image by reference, wherever it lives."""
 
 from functools import cache
+from typing import TYPE_CHECKING
 
 from builder.oci.archive import read_archive
 from builder.oci.layout import read_layout
@@ -9,14 +10,18 @@ from builder.oci.reference import EngineReference, Reference, RegistryReference,
 from builder.oci.registry import RegistryStore, read_registry
 from builder.support.context import Context
 
+if TYPE_CHECKING:
+    from builder.oci.scan import Interest
 
-def open_image(reference: Reference, context: Context) -> Image:
+
+def open_image(reference: Reference, context: Context, interest: "Interest | None" = None) -> Image:
+    """With `interest`, an image that can be read only whole is scanned as it passes."""
     if isinstance(reference, RegistryReference):
         return read_registry(reference, context)
     if isinstance(reference, EngineReference):
         from builder.oci.daemon import read_daemon
 
-        return read_daemon(reference, context)
+        return read_daemon(reference, context, interest)
     if reference.transport == "docker-archive":
         return read_archive(reference.path, reference.tag)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from builder.patching.model import Hunk
-from builder.patching.parsing import split_lines
+from builder.patching.parser import split_lines
 
 _SHOWN_LINES = 14
 

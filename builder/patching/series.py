@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from builder.errors import BadInput
 from builder.patching.model import Patch
-from builder.patching.parsing import read_patch
+from builder.patching.parser import read_patch
 from builder.recipe.manifest import SeriesChoice
 from builder.support.files import MB, decode_text, read_limited, stays_inside, write_atomic
 from builder.support.suggest import did_you_mean

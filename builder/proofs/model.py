@@ -37,7 +37,7 @@ def overall(results: Collection[str]) -> Verdict:
 
 
 def read_proof(path: Path) -> Proof:
-    text = decode_verbatim(read_limited(path, MB)).replace("\r\n", "\n")
+    text = decode_verbatim(read_limited(path, MB), path).replace("\r\n", "\n")
     found = re.findall(r"^#\s*(format|needs|timeout|reads):[ \t]*(.*?)\s*$", text, re.MULTILINE | re.IGNORECASE)
     settings = {name.lower(): value for name, value in found}
     allowed = {"format": str(PROOF_FORMAT), "needs": "hip", "timeout": r"[1-9]\d{0,4}|\d*\.\d*[1-9]"}

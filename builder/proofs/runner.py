@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from builder.errors import Unavailable
-from builder.patching.applying import PatchedTree
 from builder.patching.model import Patch
+from builder.patching.patched_tree import PatchedTree
 from builder.proofs.kit import FAULT_PRESENT
 from builder.proofs.launcher import STARTED_VARIABLE
 from builder.proofs.model import Proof, Result, find_proof

@@ -15,7 +15,7 @@ from typing import Any
 
 import tomli
 
-from builder.patching.parsing import split_lines
+from builder.patching.parser import split_lines
 from builder.rebase.textmerge import Clash, merge_texts
 
 _KINDS: dict[type, str] = {

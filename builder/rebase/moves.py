@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from builder.patching.parsing import split_lines
+from builder.patching.parser import split_lines
 from builder.rebase.additions import merge_additions, parse_python
 
 # How much of a function's text must survive for another to count as the same one.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from builder.errors import CheckFailed, DayzeroError
-from builder.patching.anchoring import Anchor
-from builder.patching.applying import AppliedCommit, PatchedTree
 from builder.patching.headers import END_OF_WORDS
 from builder.patching.model import FileChange, Patch
-from builder.patching.parsing import parse_patch
+from builder.patching.parser import parse_patch
+from builder.patching.patched_tree import AppliedCommit, PatchedTree
+from builder.patching.path_anchor import Anchor
 from builder.rebase.workrepo import WorkRepo
 
 _DIFFSTAT = re.compile(

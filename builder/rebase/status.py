@@ -3,25 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
-from builder.patching.applying import PatchedTree
+from builder.patching.patched_tree import PatchedTree
 from builder.patching.series import load_series
 from builder.proofs.model import Result
 from builder.proofs.runner import Proven, Prover
-from builder.rebase.carrying import Job, carry
+from builder.rebase.series_merge import CarryJob, carry, series_on
 from builder.sources.inputs import Inputs
 from builder.support.context import Context
 from builder.support.files import code_hash, content_key, sha256
 
 
-def job_for(old: Inputs, new: Inputs, name: str, prover: Prover | None) -> Job | None:
+def job_for(old: Inputs, new: Inputs, name: str, prover: Prover | None) -> CarryJob | None:
     """None where the upstream has no patches, so that its source need not be fetched."""
     series = load_series(old.manifest.series[name])
     return (
-        Job(series, old.manifest.gpu, old.tree(name), PatchedTree(new.tree(name)), prover) if series.patches else None
+        CarryJob(series, old.manifest.gpu, old.tree(name), PatchedTree(new.tree(name)), prover)
+        if series.patches
+        else None
     )
 
 
-def _key(job: Job) -> str | None:
+def _key(job: CarryJob) -> str | None:
     if not (job.old.identity and job.new.identity):
         return None
     name, prover = job.old.upstream.name, job.prover
@@ -46,7 +48,7 @@ def _key(job: Job) -> str | None:
     )
 
 
-def status_of(job: Job, context: Context) -> list[dict[str, Any]]:
+def status_of(job: CarryJob, context: Context) -> list[dict[str, Any]]:
     key = _key(job)
     if key and (known := context.cache.recall("status", key)) is not None:
         return list(known)
@@ -57,11 +59,9 @@ def status_of(job: Job, context: Context) -> list[dict[str, Any]]:
     return report
 
 
-def prove_on(job: Job, prover: Prover, context: Context) -> list[Proven]:
+def prove_on(job: CarryJob, prover: Prover, context: Context) -> list[Proven]:
     """Each proof without and with its patch, on a source that the series may first have to be carried to."""
     name = job.old.upstream.name
-    if job.new.tree == job.old:
-        return prover.prove(job.new.with_patches(job.series.chosen(job.gpu, job.old.version)))
     return [
         Proven(
             outcome.patch.name,
@@ -69,6 +69,6 @@ def prove_on(job: Job, prover: Prover, context: Context) -> list[Proven]:
             outcome.before,
             outcome.after or Result("not-run", f"the patch is not carried: {outcome.evidence}"),
         )
-        for outcome in carry(replace(job, prover=prover), context).outcomes
+        for outcome in series_on(replace(job, prover=prover), context, always_prove=True).outcomes
         if outcome.before
     ]

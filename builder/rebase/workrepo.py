@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from builder.errors import Unavailable
-from builder.patching.applying import Changes
+from builder.patching.patched_tree import Changes
 from builder.sources.repos import git_failure, git_in
 from builder.sources.tree import FileState, SourceTree
 from builder.support.context import Context

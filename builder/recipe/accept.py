@@ -5,26 +5,55 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from builder.errors import BadInput
-from builder.recipe.schema import ListOf, OneOrMore, Rule, Table, Text, Whole, validate
 from builder.recipe.upstreams import MOE_KEY_COLUMNS
+from builder.support.formats import CountOrZero, Line, Section, as_written, text
 
 Shape = Mapping[str, int | str]  # the fields of one lookup that found no tuned row
 
 _FIELDS_OF = {"a MoE shape": MOE_KEY_COLUMNS, "a GEMM": ("table", "B", "M", "N", "K"), "a Triton config": ("config",)}
-_NAMED_FIELDS = ("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "table", "config")
-_REASON = Text("a reason, on one line", r"[^\x00-\x1f]*[^\x00-\x20][^\x00-\x1f]*")
-_SHAPE_RULES: dict[str, Rule] = {
-    name: OneOrMore(Text() if name in _NAMED_FIELDS else Whole(0)) for names in _FIELDS_OF.values() for name in names
-}
-ACCEPT_SCHEMA = Table(
-    {
-        "untuned": ListOf(Table({**_SHAPE_RULES, "reason": _REASON})),
-        "findings": ListOf(Table({"kind": Text(), "match": Text(), "reason": _REASON})),
-    }
-)
+_Reason = Annotated[str, text("a reason, on one line", r"[^\x00-\x1f]*[^\x00-\x20][^\x00-\x1f]*")]
+_Numbers = CountOrZero | Annotated[list[CountOrZero], Meta(min_length=1)] | None
+_Names = Line | Annotated[list[Line], Meta(min_length=1)] | None
+
+
+class _Untuned(Section):
+    reason: _Reason
+    cu_num: _Numbers = None
+    token: _Numbers = None
+    model_dim: _Numbers = None
+    inter_dim: _Numbers = None
+    expert: _Numbers = None
+    topk: _Numbers = None
+    act_type: _Names = None
+    dtype: _Names = None
+    q_dtype_a: _Names = None
+    q_dtype_w: _Names = None
+    q_type: _Names = None
+    use_g1u1: _Numbers = None
+    doweight_stage1: _Numbers = None
+    table: _Names = None
+    B: _Numbers = None
+    M: _Numbers = None
+    N: _Numbers = None
+    K: _Numbers = None
+    config: _Names = None
+
+
+class _Finding(Section):
+    kind: Line
+    reason: _Reason
+    match: Line | None = None
+
+
+class AcceptSection(Section):
+    untuned: tuple[_Untuned, ...] = ()
+    findings: tuple[_Finding, ...] = ()
 
 
 def _plain(name: str, value: int | str) -> str:
@@ -101,22 +130,17 @@ class Accept:
 
 
 def accept_from(data: Mapping[str, Any], path: Path) -> Accept:
-    validate(data, ACCEPT_SCHEMA, path, "accept")
-    for section, required in (("untuned", ["reason"]), ("findings", ["kind", "reason"])):
-        for index, entry in enumerate(data.get(section, ())):
-            for key in (key for key in required if key not in entry):
-                raise BadInput(
-                    f"{path}: accept.{section}[{index}].{key} is missing",
-                    hint="say what the team lives with, and why: every report shows it",
-                )
+    section = as_written(data, AcceptSection, path, "accept")
     return Accept(
-        tuple(_shapes(entry, f"{path}: accept.untuned[{i}]") for i, entry in enumerate(data.get("untuned", ()))),
-        tuple(AcceptedFinding(e["kind"], e.get("match", ""), e["reason"]) for e in data.get("findings", ())),
+        tuple(_shapes(entry, f"{path}: accept.untuned[{index}]") for index, entry in enumerate(section.untuned)),
+        tuple(AcceptedFinding(entry.kind, entry.match or "", entry.reason) for entry in section.findings),
     )
 
 
-def _shapes(entry: Mapping[str, Any], where: str) -> AcceptedShapes:
-    given = {name: entry[name] for name in _SHAPE_RULES if name in entry}
+def _shapes(entry: _Untuned, where: str) -> AcceptedShapes:
+    given = {
+        name: value for name, value in msgspec.structs.asdict(entry).items() if name != "reason" and value is not None
+    }
     kinds = [kind for kind, names in _FIELDS_OF.items() if not given.keys().isdisjoint(names)]
     if len(kinds) != 1:
         raise BadInput(
@@ -125,4 +149,4 @@ def _shapes(entry: Mapping[str, Any], where: str) -> AcceptedShapes:
             hint="give each entry fields of one kind",
         )
     fields = {name: tuple(value) if isinstance(value, list) else (value,) for name, value in given.items()}
-    return AcceptedShapes(fields, entry["reason"])
+    return AcceptedShapes(fields, entry.reason)

@@ -1,18 +1,19 @@
 """The lock beside a manifest: what its refs, releases and tags stood for. Unknown values are null."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from builder.errors import BadInput
+from msgspec import Struct
+
 from builder.oci.reference import DIGEST, LocalReference, parse_reference
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.workspace import Workspace
 from builder.support.cache import Cache
-from builder.support.files import content_key, read_versioned_json, readable_json, write_atomic
+from builder.support.files import content_key, readable_json, write_atomic
+from builder.support.formats import read_stored, text
 
 LOCK_FORMAT = 1
 _RELOCK = "restore it from git, or delete it and run: dayzero lock"
@@ -20,21 +21,21 @@ _RELOCK = "restore it from git, or delete it and run: dayzero lock"
 
 @dataclass(frozen=True)
 class Wheel:
-    filename: str
-    sha256: str
+    filename: Annotated[str, text("a wheel's name", r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl")]
+    sha256: Annotated[str, text("a SHA-256", r"[0-9a-f]{64}")]
 
 
 @dataclass(frozen=True)
 class LockedSource:
     asked: Mapping[str, str]  # the manifest's words, to tell when the entry is out of date
-    commit: str | None = None
+    commit: Annotated[str, text("a commit", r"[0-9a-f]{40}")] | None = None
     wheel: Wheel | None = None
 
 
 @dataclass(frozen=True)
 class LockedImage:
     image: str
-    digest: str | None = None
+    digest: Annotated[str, text("a digest", DIGEST.pattern)] | None = None
     survey: Mapping[str, Any] | None = None
 
 
@@ -89,26 +90,14 @@ def _portable(image: str, manifest: Manifest) -> str:
     return image
 
 
+class _LockFile(Struct):
+    sources: dict[str, LockedSource]
+    images: dict[str, LockedImage]
+
+
 def read_lock(path: Path) -> Lock:
-    document = read_versioned_json(path, newest=LOCK_FORMAT, hint=_RELOCK)
-    try:
-        lock = Lock(
-            {
-                name: LockedSource(dict(e["asked"]), e.get("commit"), Wheel(**e["wheel"]) if e.get("wheel") else None)
-                for name, e in document["sources"].items()
-            },
-            {name: LockedImage(e["image"], e.get("digest"), e.get("survey")) for name, e in document["images"].items()},
-        )
-        forms = {"commit": r"[0-9a-f]{40}", "wheel": r"[0-9a-f]{64}", "digest": DIGEST.pattern}
-        for name, value in lock.values().items():
-            if value is not None and not re.fullmatch(forms[name.rpartition(".")[2]], value):
-                raise ValueError(f"{name} is {value!r}")
-        for source in lock.sources.values():
-            if source.wheel and not re.fullmatch(r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl", source.wheel.filename):
-                raise ValueError(f"{source.wheel.filename!r} is not a wheel's name")
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise BadInput(f"{path} is damaged: {type(error).__name__}: {error}", hint=_RELOCK) from error
-    return lock
+    stored = read_stored(path, _LockFile, newest=LOCK_FORMAT, hint=_RELOCK)
+    return Lock(stored.sources, stored.images)
 
 
 def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:

@@ -1,12 +1,15 @@
 """A recipe, as the stages see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, Protocol
 
+from builder.errors import BadInput
 from builder.recipe.accept import Accept
 from builder.recipe.upstreams import Upstream
+from builder.support.suggest import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,22 @@ class Profile:
         return [*args, *self.args]
 
 
+_NUMBERS = {"--tp-size": "tp", "--dp-size": "dp", "--ep-size": "ep"}
+_SPECULATION = ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
+
+
+def profile_from(name: str, entry: Mapping[str, Any]) -> Profile:
+    """The reverse of Profile.server_args."""
+    words, numbers, speculation = list(entry["args"][2:]), {}, None
+    for flag, size in _NUMBERS.items():
+        if words[:1] == [flag]:
+            numbers[size], words = int(words[1]), words[2:]
+    if words[:8:2] == [f"--speculative-{word}" for word in _SPECULATION]:
+        speculation, words = Speculation(int(words[3]), int(words[5]), int(words[7]), words[1]), words[8:]
+    tp, dp, ep = (numbers.get(size, 1) for size in _NUMBERS.values())
+    return Profile(name, tp, dp, ep, speculation, tuple(words), entry["env"])
+
+
 @dataclass(frozen=True)
 class MoeShape:
     """The model's MoE layer before it is split over GPUs."""
@@ -159,3 +178,35 @@ class Manifest:
     log_signatures: tuple[Path, ...] = ()
     limits: Limits = field(default_factory=Limits)
     accept: Accept = field(default_factory=Accept)
+    gpu_checks: Path | None = None  # the workspace's folder of them
+    sections: Mapping[str, Any] = field(default_factory=dict)  # the settings of content kinds, by the kind's name
+
+
+class Served(Protocol):
+    """What a manifest, and the record in an image, both say of how a model is served."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def gpu(self) -> str: ...
+
+    @property
+    def profiles(self) -> Mapping[str, Profile]: ...
+
+
+def _file_of(manifest: Served) -> object:
+    return manifest.path if isinstance(manifest, Manifest) else "the image"
+
+
+def default_profile(manifest: Served) -> Profile:
+    if not manifest.profiles:
+        raise BadInput(f"{_file_of(manifest)} has no serve profile", hint="add one under [profiles]")
+    return min(manifest.profiles.values(), key=lambda profile: profile.speculation is None)
+
+
+def profiles_named(manifest: Served, names: Sequence[str]) -> list[Profile]:
+    for name in names:
+        if name not in manifest.profiles:
+            raise BadInput(f"{_file_of(manifest)} has no profile {name!r}", hint=did_you_mean(name, manifest.profiles))
+    return [manifest.profiles[name] for name in names]

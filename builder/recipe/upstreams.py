@@ -1,6 +1,6 @@
 """Fixed facts about the two upstreams and the GPUs."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Upstream(NamedTuple):
@@ -33,3 +33,4 @@ MOE_KEY_COLUMNS = (
 
 # MI300X and MI355X. Other parts of a family (an MI308X has 80) set `compute_units`.
 COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256}
+Gpu = Literal["gfx942", "gfx950"]

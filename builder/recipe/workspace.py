@@ -5,20 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from builder.errors import BadInput
-from builder.recipe.loading import load_manifest
 from builder.recipe.manifest import Manifest
+from builder.recipe.manifest_reader import load_manifest
+from builder.recipe.shipped import shipped_root
 from builder.support.files import write_atomic
 from builder.support.suggest import did_you_mean
 
 DEFAULT_MANIFEST = "glm-5.2-mi355x"
-_PACKAGE = Path(__file__).resolve().parent.parent
 _FOLDERS = ("manifests", "patches", "dockerfiles")
-
-
-def shipped_root() -> Path:
-    """Where our own recipes are: inside the installed package, or at the top of a checkout."""
-    installed = _PACKAGE / "_workspace"
-    return installed if installed.is_dir() else _PACKAGE.parent
 
 
 class Workspace(NamedTuple):
@@ -94,3 +88,8 @@ def init_workspace(root: Path) -> list[Path]:
     for name in written:
         write_atomic(root / name, (source / name).read_bytes())
     return written
+
+
+def init(folder: str | Path = ".") -> list[Path]:
+    """Make a workspace with the shipped recipes. Returns the files that were written."""
+    return init_workspace(Path(folder).absolute())

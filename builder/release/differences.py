@@ -1,40 +1,36 @@
 """What differs between two images, from their configs and dayzero's layer alone."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from builder.contents.image_recipe import recipe_in, sound_record
+from builder.gate.image_need import need_of
 from builder.gate.need import NEED_LABEL
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.moe.table import parse_table
+from builder.image.recorded import Recorded
+from builder.oci.reference import parse_reference
+from builder.oci.stores import open_image
 from builder.recipe.accept import shape_text
 from builder.recipe.upstreams import UPSTREAMS
-from builder.release.needs import need_of
-from builder.release.recorded import Recorded, table_hash
+from builder.support.context import Context
 from builder.support.secrets import is_secret, secret_flag_in
 
 
-def _sections(recorded: Recorded) -> dict[str, Mapping[str, Any]]:
-    image, pins = (
-        recorded.image,
-        (f"{name}.{part}" for name in UPSTREAMS for part in ("release", "commit", "git", "from")),
-    )
-    rows = parse_table(recorded.table, recorded.name).rows if recorded.table else ()
-    return {
+def _sections(recorded: Recorded, with_layer: bool) -> dict[str, Mapping[str, Any]]:
+    image = recorded.image
+    pins = (f"{name}.{part}" for name in UPSTREAMS for part in ("release", "commit", "git", "from"))
+    sections: dict[str, Mapping[str, Any]] = {
         "base": {"digest": image.labels.get(BASE_DIGEST_LABEL) if recorded.label("kind") else image.digest},
         "recipe": {name: recorded.label(name) for name in ("kind", "method", "model", "gpu")},
         "pins": {name: recorded.label(name) for name in pins},
-        "patches": {f"{patch['upstream']}/{patch['name']}": patch["sha256"] for patch in recorded.listed("patches")},
-        "tables": {table["name"]: table_hash(table) for table in recorded.listed("tables")},
-        "rows": {
-            ",".join(filter(None, row.identity)): " ".join(
-                [*row.kernels, *(f"{c}={row.cells.get(c)}" for c in ("block_m", "ksplit", "us"))]
-            )
-            for row in rows
-        },
-        "environment": image.environment,
-        "profiles": recorded.document("profiles.json").get("profiles", {}),
-        "gate": _gate(recorded),
     }
+    with sound_record(recorded):
+        for kind, record in recipe_in(recorded):
+            sections |= {
+                name: own for name, own in kind.identity(record).items() if with_layer or name in kind.in_labels
+            }
+    return sections | {"environment": image.environment, "gate": _gate(recorded)}
 
 
 def _gate(recorded: Recorded) -> dict[str, Any]:
@@ -57,14 +53,32 @@ def _hidden(name: str, value: Any) -> Any:
 
 def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]:
     """For each section that differs: each name with its value in A and in B, None where it is absent."""
-    before, after = _sections(old), _sections(new)
+    before, after = (_sections(each, old.has_layer and new.has_layer) for each in (old, new))
     found: dict[str, list[dict[str, Any]]] = {}
-    for section in (
-        before if old.has_layer and new.has_layer else [name for name in before if name not in ("rows", "profiles")]
-    ):
-        for name in dict.fromkeys([*before[section], *after[section]]):
-            a, b = before[section].get(name), after[section].get(name)
+    for section in dict.fromkeys([*before, *after]):
+        in_a, in_b = before.get(section, {}), after.get(section, {})
+        for name in dict.fromkeys([*in_a, *in_b]):
+            a, b = in_a.get(name), in_b.get(name)
             if a != b:
                 shown = (_hidden(name, value) if section in ("environment", "profiles") else value for value in (a, b))
                 found.setdefault(section, []).append({"name": name, "a": next(shown), "b": next(shown)})
     return found
+
+
+@dataclass(frozen=True)
+class ImageDiff:
+    a: str  # the digests
+    b: str
+    differences: dict[str, list[dict[str, Any]]]
+    not_compared: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"digest": self.b, **vars(self)}
+
+
+def diff(a: str, b: str, *, context: Context | None = None) -> ImageDiff:
+    """What differs between two images. No base layer is read."""
+    context = context or Context.from_environment()
+    old, new = (Recorded(open_image(parse_reference(name), context), name) for name in (a, b))
+    unread = [] if old.has_layer and new.has_layer else ["rows", "profiles"]
+    return ImageDiff(old.image.digest, new.image.digest, differences(old, new), unread)

@@ -4,15 +4,13 @@ import base64
 from typing import Any
 
 from builder.image.labels import BASE_DIGEST_LABEL
+from builder.image.recorded import Recorded, table_hash
 from builder.oci.model import hex_of
 from builder.oci.referrers import Attachment
 from builder.recipe.upstreams import UPSTREAMS
-from builder.release.recorded import Recorded, table_hash
+from builder.records.attached import PROVENANCE_TYPE, SBOM_TYPE
 from builder.support.files import readable_json
 
-PROVENANCE_TYPE = "application/vnd.in-toto+json"
-SBOM_TYPE = "application/vnd.cyclonedx+json"
-REPORT_TYPE = "application/vnd.dayzero.report.v1+json"
 _LICENCES = {"sglang": "Apache-2.0", "aiter": "MIT"}
 
 
@@ -106,11 +104,3 @@ def subject_of(artifact_type: str, document: dict[str, Any]) -> str:
     if artifact_type == SBOM_TYPE:
         return f"sha256:{document['metadata']['component']['hashes'][0]['content']}"
     return str(document["image_digest"])
-
-
-def passes_the_gate(report: dict[str, Any], digest: str) -> bool:
-    """Whether it is a full run on this image with nothing but passes. `standing_of` says if that makes a release."""
-    checks = report["checks"] if isinstance(report.get("checks"), list) else []
-    all_pass = bool(checks) and all(isinstance(check, dict) and check.get("result") == "pass" for check in checks)
-    described = (report.get("kind"), report.get("level"), report.get("verdict"), report.get("image_digest"))
-    return described == ("smoke", "full", "pass", digest) and all_pass

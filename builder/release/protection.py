@@ -28,12 +28,11 @@ def refuse_to_move_a_release(pusher: Pusher, target: RegistryReference, digest: 
 
 def _has_passed(target: RegistryReference, digest: str, context: Context) -> bool:
     """A later failure does not free the tag: people may be running what it names."""
+    from builder.gate.image_need import need_of
+    from builder.gate.runs import passes_the_gate, run_of
+    from builder.image.recorded import Recorded
     from builder.oci.stores import open_image
-    from builder.release.attached import attached_evidence, reports_among
-    from builder.release.evidence import passes_the_gate
-    from builder.release.needs import need_of
-    from builder.release.recorded import Recorded
-    from builder.release.runs import run_of
+    from builder.records.attached import attached_evidence, reports_among
 
     reports = reports_among(attached_evidence(RegistryStore(target, context), digest))
     smoke = [report for report in reports if report.get("kind") == "smoke"]

@@ -15,7 +15,8 @@ from typing import Any
 import docker.errors
 from docker.types import Mount
 
-from builder.engine.client import SDK_ERRORS, Engine
+from builder.engine.client import Engine
+from builder.engine.connection import SDK_ERRORS
 from builder.engine.nodes import Node, shell_of
 from builder.errors import BadInput, Unavailable
 from builder.runners.gpu_memory import VISIBLE_DEVICES

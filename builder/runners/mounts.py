@@ -13,7 +13,7 @@ _LINKS_IN = r"""find -H "$1" -mindepth 1 -type l -exec sh -c '
 for link; do [ ! -e "$link" ] || printf "%s\t%s\n" "${link%/*}" "$(readlink "$link")"; done' - {} +"""
 
 
-class Located(NamedTuple):
+class MountedPath(NamedTuple):
     path: str  # with its own symlinks resolved, so that relative links in it lead where they do on the node
     mounts: list[str]
 
@@ -24,7 +24,7 @@ def _whole_store(target: str) -> str:
     return str(stores[0]) if stores else target
 
 
-def locate(path: str, shell: Shell) -> Located | None:
+def locate(path: str, shell: Shell) -> MountedPath | None:
     """The folder, and all that its symlinks lead to, on the shell's machine. None if it is not there."""
     real = shell(f"[ ! -e {shlex.quote(path)} ] || readlink -f {shlex.quote(path)}").rstrip("\n")
     if not real:
@@ -38,4 +38,4 @@ def locate(path: str, shell: Shell) -> Located | None:
                 mounts.append(target)
         if len(mounts) > MAX_MOUNTS:
             raise BadInput(f"{path} links to over {MAX_MOUNTS} other places", hint="name the model's own folder")
-    return Located(real, mounts)
+    return MountedPath(real, mounts)

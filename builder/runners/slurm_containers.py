@@ -10,7 +10,7 @@ from builder.errors import BadInput, Unavailable
 from builder.oci.reference import DOCKER_HUB, Reference, RegistryReference
 from builder.runners.interface import Job
 from builder.runners.kernel_caches import with_kernels_in
-from builder.runners.mounts import Located, locate
+from builder.runners.mounts import MountedPath, locate
 from builder.support import process
 from builder.support.settings import hub_cache, model_cache
 
@@ -69,10 +69,10 @@ def enroot_name(image: RegistryReference) -> str:
     return f"{registry}#{image.repository}:{image.selector}"
 
 
-def _located(path: Path) -> Located:
+def _located(path: Path) -> MountedPath:
     """Weights on the nodes' own disks cannot be seen from here, so there the hub's layout is read from the path."""
     blobs = [str(path.parent.with_name("blobs"))] if path.parent.name == "snapshots" else []
-    return locate(str(path), run_here) or Located(str(path), [str(path), *blobs])
+    return locate(str(path), run_here) or MountedPath(str(path), [str(path), *blobs])
 
 
 def _mount(path: Path) -> str:

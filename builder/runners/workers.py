@@ -5,8 +5,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
+from builder.registry import runner_class
 from builder.runners.interface import JobLost
 from builder.support.lifelines import stop_jobs_of
 from builder.support.progress import Progress
@@ -16,13 +17,28 @@ MAX_WORKERS = 256
 LOSSES_IN_A_ROW = 3
 
 
+SlurmContainer = Literal["auto", "pyxis", "apptainer", "none"]
+
+
+class Where(NamedTuple):
+    """Where jobs run, in the words of the command line."""
+
+    runners: Sequence[str] = ()
+    workers: int | None = None  # jobs at a time; by default one for each runner
+    slurm_options: Sequence[str] = ()
+    slurm_container: SlurmContainer = "auto"
+
+
+HERE = Where()
+
+
 @dataclass(frozen=True)
 class Worker:
     """It takes one job at a time."""
 
-    kind: Literal["engine", "local", "slurm"] = "engine"
-    host: str | None = None  # of an engine: ssh://...
-    container: Literal["auto", "pyxis", "apptainer", "none"] = "auto"  # under Slurm
+    kind: str = "engine"  # a name in builder.registry.RUNNERS
+    host: str | None = None  # its address, such as ssh://...
+    container: SlurmContainer = "auto"
     slurm_options: tuple[str, ...] = ()
 
     @property
@@ -31,7 +47,7 @@ class Worker:
 
     @property
     def uses_image(self) -> bool:
-        return self.kind == "engine" or (self.kind == "slurm" and self.container != "none")
+        return bool(runner_class(self.kind)(self).uses_image)
 
 
 class Pool:

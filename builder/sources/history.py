@@ -12,7 +12,7 @@ from builder.support.secrets import redact
 
 
 @dataclass(frozen=True)
-class Commit:
+class LoggedCommit:
     id: str
     parents: tuple[str, ...]
     subject: str
@@ -50,13 +50,13 @@ class History:
     def fork_point(self, one: str, other: str) -> str:
         return self._ask("merge-base", one, other)
 
-    def between(self, older: str, newer: str) -> list[Commit]:
+    def between(self, older: str, newer: str) -> list[LoggedCommit]:
         """What `newer` has and `older` lacks, parents first."""
         text = self._ask("rev-list", "--topo-order", "--reverse", "--format=%P%x00%s", f"{older}..{newer}")
         lines = text.split("\n") if text else []
         described = (line.partition("\0") for line in lines[1::2])
         return [
-            Commit(head.split()[1], tuple(parents.split()), subject)
+            LoggedCommit(head.split()[1], tuple(parents.split()), subject)
             for head, (parents, _, subject) in zip(lines[::2], described, strict=True)
         ]
 

@@ -8,7 +8,8 @@ from builder.oci.reference import Reference, RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.lock import Lock, fit_lock, wanted_images
 from builder.recipe.manifest import Manifest, Pin
-from builder.sources.fetching import Way, fetch_remote
+from builder.sources.fetch import Way, fetch_remote
+from builder.sources.image_files import UPSTREAM_FILES
 from builder.sources.installed import image_tree
 from builder.sources.tree import SourceTree, folder_tree
 from builder.support.context import Context
@@ -17,7 +18,7 @@ from builder.support.context import Context
 class Inputs:
     def __init__(self, manifest: Manifest, lock: Lock, context: Context, way: Way = "auto") -> None:
         self.manifest, self.lock, self.context = manifest, lock, context
-        self._way = way
+        self.way = way
         self._images: dict[str, Image] = {}
 
     def varied(self, *pins: Pin, base: str | None = None) -> "Inputs":
@@ -26,7 +27,7 @@ class Inputs:
         return self.with_manifest(replace(self.manifest, pins=changed, base=base or self.manifest.base))
 
     def with_manifest(self, manifest: Manifest) -> "Inputs":
-        return Inputs(manifest, fit_lock(manifest, [self.lock]), self.context, self._way)
+        return Inputs(manifest, fit_lock(manifest, [self.lock]), self.context, self.way)
 
     def reference(self, name: str = "base") -> Reference:
         """Where an image of the manifest is, by digest once that is known."""
@@ -37,7 +38,7 @@ class Inputs:
     def image(self, name: str = "base") -> Image:
         if name not in self._images:
             locked = self.lock.images[name]
-            image = open_image(self.reference(name), self.context)
+            image = open_image(self.reference(name), self.context, UPSTREAM_FILES)
             if locked.digest and locked.digest != image.digest:
                 raise CheckFailed(
                     f"{locked.image} is not the image that the lock pins",
@@ -59,7 +60,7 @@ class Inputs:
             tree = image_tree(pin.upstream, self.image(f"{name}_image"), pin.image, {}, self.context)
         else:
             # Only sglang's wheels are published for each release, so --source is about sglang.
-            way: Way = "git" if whole else self._way if name == "sglang" else "auto"
+            way: Way = "git" if whole else self.way if name == "sglang" else "auto"
             tree, locked = fetch_remote(pin, self.lock.sources[name], self.context, way, submodules=whole)
             self.lock = self.lock.with_source(name, locked)
         return replace(tree, version=pin.version) if pin.version else tree

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder.errors import CheckFailed
-from builder.oci.filesystem import ImageFilesystem, Node
+from builder.oci.filesystem import FileNode
 from builder.oci.model import Image, hex_of
 from builder.recipe.upstreams import AITER, Upstream
+from builder.sources.image_files import ImageFilesystem
 from builder.sources.tree import (
     EXECUTABLE,
     REGULAR,
@@ -100,7 +101,7 @@ def _head_commit(filesystem: ImageFilesystem, checkout: str) -> str | None:
     return head if re.fullmatch(r"[0-9a-f]{40}", head) else None
 
 
-def state_of(node: Node) -> FileState | None:
+def state_of(node: FileNode) -> FileState | None:
     if node.entry and node.entry.kind == "symlink":
         return FileState(node.entry.link.encode(errors="surrogateescape"), SYMLINK)
     data = node.read()

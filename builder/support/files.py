@@ -1,6 +1,5 @@
 """Bounded reads, atomic writes and content hashes."""
 
-import codecs
 import errno
 import hashlib
 import io
@@ -13,6 +12,8 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
+
+import webencodings
 
 from builder.errors import BadInput
 
@@ -65,20 +66,16 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    """Decode what editors and spreadsheets save: UTF-8 or UTF-16 with a BOM, UTF-8, else Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """UTF-8, or what a byte order mark says."""
+    return str(webencodings.decode(data, webencodings.UTF8, "replace")[0])
 
 
-def decode_verbatim(data: bytes) -> str:
+def decode_verbatim(data: bytes, name: object = "a file") -> str:
     """For text that is run, baked or written back: no guess is made, and `encode_verbatim` gives a stray byte back."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    return data.decode("utf-8-sig", errors="surrogateescape")
+    try:
+        return str(webencodings.decode(data, webencodings.UTF8, "surrogateescape")[0])
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{name} is in UTF-16, and damaged: {error}", hint="save it again, as UTF-8") from error
 
 
 def encode_verbatim(text: str) -> bytes:
@@ -177,9 +174,14 @@ def text_lines(path: Path) -> Iterator[str]:
     """The lines of a log of any size, in UTF-8 or UTF-16. A line over a megabyte comes in pieces."""
     try:
         with path.open("rb") as raw:
-            encoding = "utf-16" if raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            text = io.TextIOWrapper(raw, encoding, errors="replace")
-            yield from iter(lambda: text.readline(MB), "")
+            rest = ""
+            for piece in webencodings.iter_decode(chunks_of(raw), webencodings.UTF8, "replace")[0]:
+                text = rest + piece
+                lines = io.StringIO(text.removesuffix("\r"), newline=None).readlines()
+                rest = lines.pop() if lines and not lines[-1].endswith("\n") and len(lines[-1]) < MB else ""
+                rest += "\r" * text.endswith("\r")  # its line feed may be in the next piece
+                yield from lines
+            yield from io.StringIO(rest, newline=None)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}", hint="check the path") from error
 

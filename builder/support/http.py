@@ -4,11 +4,12 @@ import ipaddress
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from urllib3.exceptions import InvalidHeader, MaxRetryError
+from urllib3.util import Retry
 
 from builder import __version__
 from builder.errors import BadInput, NotFound, Unavailable
@@ -20,6 +21,13 @@ from builder.support.settings import connect_timeout, stall_timeout
 ATTEMPTS = 6
 LONGEST_WAIT_SECONDS = 120
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_RETRY = Retry(
+    total=ATTEMPTS - 1,
+    status_forcelist=RETRIED_STATUSES,
+    allowed_methods=None,  # callers say which of their requests can be repeated
+    backoff_factor=0.1,
+    respect_retry_after_header=False,  # or a 413 would be repeated too; `_wait` respects it
+)
 
 
 class Interrupted(Unavailable):
@@ -85,14 +93,19 @@ def send_once(session: requests.Session, method: str, url: str, **options: Any) 
         raise Interrupted(f"cannot reach {host}: {_root_cause(error)}") from error
 
 
-def wait_before_retry(attempt: int, response: requests.Response | None = None) -> None:
-    seconds = 0.1 * 2**attempt
-    asked = response.headers.get("Retry-After", "") if response is not None else ""
-    with suppress(ValueError):  # without a usable Retry-After, our own back-off stands
-        seconds = float(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
+def _wait(usual: float, response: requests.Response | None) -> None:
+    seconds = usual
+    with suppress(InvalidHeader):  # without a usable Retry-After, the usual wait stands
+        if response is not None and (asked := response.headers.get("Retry-After")):
+            seconds = _RETRY.parse_retry_after(asked)
     if seconds > LONGEST_WAIT_SECONDS:
         raise Unavailable(f"the server asks for a wait of {seconds:.0f} s", hint="run the command again later")
-    time.sleep(max(seconds, 0))
+    time.sleep(seconds)
+
+
+def wait_before_retry(attempt: int, response: requests.Response | None = None) -> None:
+    """For a transfer that is resumed, which is no repeat of the same request."""
+    _wait(_RETRY.backoff_factor * 2**attempt, response)
 
 
 def send(
@@ -101,19 +114,27 @@ def send(
     """Send a repeatable request. A host that has never answered is given up at the first failure."""
     if not answered_before:
         options.setdefault("timeout", (connect_timeout(), connect_timeout()))
-    for attempt in range(ATTEMPTS - 1):
+    # An adapter with this policy would not repeat a request whose body breaks off, so it is driven from here.
+    retry = _RETRY
+    while True:
+        response, broke = None, None
         try:
             response = send_once(session, method, url, **options)
+            if not retry.is_retry(method, response.status_code):
+                return response
         except Interrupted as error:
             if not answered_before and not _was_reset(error):
                 raise
-            wait_before_retry(attempt)
-            continue
-        if response.status_code not in RETRIED_STATUSES:
+            broke = error
+        try:
+            retry = retry.increment(method, error=broke)
+        except MaxRetryError:
+            if response is None:
+                raise broke or Interrupted(f"cannot reach {host_of(url)}") from None
             return response
-        response.close()
-        wait_before_retry(attempt, response)
-    return send_once(session, method, url, **options)
+        if response is not None:
+            response.close()
+        _wait(retry.get_backoff_time(), response)
 
 
 def _was_reset(error: Interrupted) -> bool:

@@ -5,7 +5,6 @@ it out, so killing ours cannot stop it halfway. After a full disk or a power cut
 unless someone has changed one of the files since.
 """
 
-import base64
 import fcntl
 import os
 import subprocess
@@ -15,8 +14,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+from msgspec import Struct
+
 from builder.errors import BadInput, CheckFailed, DayzeroError, Unavailable
-from builder.support.files import canonical_json, naming, read_versioned_json, sha256, write_atomic
+from builder.support.files import canonical_json, naming, sha256, write_atomic
+from builder.support.formats import read_stored
 
 JOURNAL_FORMAT = 1
 SET_ASIDE = ".dayzero-new"
@@ -44,12 +47,14 @@ class _Change:
         return [path for path in self.unwritten() if _content(path) != self.before[path]]
 
 
-def _encoded(files: Files) -> dict[str, str | None]:
-    return {str(path): None if data is None else base64.b64encode(data).decode() for path, data in files.items()}
+class _JournalFile(Struct):
+    format: int
+    files: dict[str, bytes | None]
+    before: dict[str, bytes | None] | None = None
 
 
-def _decoded(entries: Mapping[str, str | None]) -> Files:
-    return {Path(name): None if data is None else base64.b64decode(data) for name, data in entries.items()}
+def _by_path(entries: Mapping[str, bytes | None]) -> Files:
+    return {Path(name): data for name, data in entries.items()}
 
 
 @contextmanager
@@ -65,14 +70,11 @@ def _pending(journal: Path) -> Iterator[_Change | None]:
         if not journal.exists():
             yield None
             return
-        record = read_versioned_json(journal, newest=JOURNAL_FORMAT, hint=_DAMAGED, limit=1 << 30)
-        try:
-            before = (
-                _decoded({name: record["before"][name] for name in record["files"]}) if "before" in record else None
-            )
-            change = _Change(_decoded(record["files"]), before, journal.stat().st_mtime_ns)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise BadInput(f"{journal} is damaged: {error!r}", hint=_DAMAGED) from error
+        stored = read_stored(journal, _JournalFile, newest=JOURNAL_FORMAT, hint=_DAMAGED, limit=1 << 30)
+        if stored.before is not None and stored.before.keys() != stored.files.keys():
+            raise BadInput(f"{journal} is damaged: its two lists of files differ", hint=_DAMAGED)
+        before = None if stored.before is None else _by_path(stored.before)
+        change = _Change(_by_path(stored.files), before, journal.stat().st_mtime_ns)
         yield change
         for path in change.after:  # a killed writer may have left these
             _staged(path).unlink(missing_ok=True)
@@ -105,10 +107,8 @@ def _write(files: Files) -> None:
 
 def commit_files(journal: Path, files: Mapping[Path, bytes | None]) -> None:
     """Write each file, or remove it where its content is None."""
-    before = {path: _content(path) for path in files}
-    write_atomic(
-        journal, canonical_json({"format": JOURNAL_FORMAT, "files": _encoded(files), "before": _encoded(before)})
-    )
+    after, before = {str(path): data for path, data in files.items()}, {str(path): _content(path) for path in files}
+    write_atomic(journal, canonical_json(msgspec.to_builtins(_JournalFile(JOURNAL_FORMAT, after, before))))
     writer = subprocess.Popen([sys.executable, "-m", __name__, journal], start_new_session=True, stderr=subprocess.PIPE)
     complaint = writer.communicate()[1].decode(errors="replace").strip().splitlines()[-1:]
     if writer.returncode != 0:

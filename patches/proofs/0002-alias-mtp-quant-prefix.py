@@ -1,8 +1,9 @@
 """Quark's lookup leaves the MTP layer's shared expert unquantised when the checkpoint excludes it."""
 
 # reads: srt/
+from _glm import glm_config
+
 from builder.proofs import kit
-from builder.proofs.glm_config import glm_config
 from builder.proofs.model_probe import Prober
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")

@@ -6,12 +6,11 @@ import shlex
 import pytest
 
 from builder.audit.includes import IncludeScanner
-from builder.proofs.glm_config import quark_config
+from builder.proofs.quark import quark_config
 from tests.helpers import models, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT, Built
 from tests.helpers.models import write_model
-from tests.helpers.servers import serving
 from tests.helpers.tools import PROJECT, amd_data
 from tests.helpers.verdicts import kernel_verdicts
 
@@ -125,21 +124,6 @@ def test_a_missing_architecture_names_the_first_release_that_has_it(audit, monke
     releases.sglang_wheel("0.5.16")
     (finding,) = audit({**models.LLAMA, "architectures": ["GlmMoeDsaForCausalLMNextN"]})["findings"]
     assert (finding["kind"], finding["first_release"]) == ("unknown-architecture", "0.5.16")
-
-
-def test_a_hub_id_fetches_the_config_and_the_index_alone(real_releases, monkeypatch):
-    asked = []
-
-    def answer(request):
-        asked.append((request.path.rpartition("/")[2], request.headers.get("Authorization")))
-        request.reply(*((200, models.LLAMA) if request.path == "/org/llama/resolve/main/config.json" else (404,)))
-
-    with serving(answer) as host:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://{host}")
-        monkeypatch.setenv("HF_TOKEN", "hunter2")
-        assert "hunter2" not in dayzero("audit", "org/llama", "--json").out
-        dayzero("audit", "org/missing", code=3)
-    assert asked[:2] == [("config.json", "Bearer hunter2"), ("model.safetensors.index.json", "Bearer hunter2")]
 
 
 @pytest.mark.parametrize(

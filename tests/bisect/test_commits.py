@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from builder.bisect.judges import metric_in
+from builder.bisect.trials.judges import metric_in
 from tests.helpers.bisecting import NO_FAULT, NOTE, SOURCE, bisect, grow, script, tried
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.histories import git_bisect, make_history

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.bisect.built_images import profile_from
-from builder.recipe.manifest import Profile, Speculation
+from builder.recipe.manifest import Profile, Speculation, profile_from
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, SOURCE, add_patch, bisect, grow, pin, snapshot
 from tests.helpers.cli import dayzero

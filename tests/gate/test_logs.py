@@ -5,11 +5,11 @@ import pytest
 
 from builder.gate.logcheck import Excuses, examine_log
 from builder.gate.signatures import load_signatures
-from builder.moe.columns import key_json
-from builder.moe.lookup import lookup_key, required_keys
-from builder.moe.rules import JUNE_2026_RULES
 from builder.recipe.accept import accept_from
 from builder.recipe.workspace import Workspace
+from builder.tables.columns import key_json
+from builder.tables.lookup import lookup_key, required_keys
+from builder.tables.rules import JUNE_2026_RULES
 from tests.helpers.releases import sglang_tree
 from tests.helpers.scripted_server import MOE_MISS
 from tests.helpers.tools import PROJECT

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 from builder.gate.quick import write_job
-from builder.moe.lookup import required_keys
-from builder.moe.rules import JUNE_2026_RULES
 from builder.recipe.workspace import Workspace
+from builder.tables.lookup import required_keys
+from builder.tables.rules import JUNE_2026_RULES
 from tests.helpers.cli import dayzero
 from tests.helpers.releases import sglang_tree
 from tests.helpers.reports import need_in

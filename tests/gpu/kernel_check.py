@@ -36,7 +36,8 @@ for name, (right, wrong) in VARIANTS.items():
         (root / KERNEL).write_text(source.replace(right, wrong))
         (root / "python/checks").mkdir()
         shutil.copy(PROJECT / "builder/gate/in_image.py", root / "python/checks")
-        (root / "python/request.json").write_text(json.dumps({"checks": ["kernel"]}))
+        request = {"checks": ["kernel"], "files": {"kernel": str(PROJECT / "patches/checks/kernel.py")}}
+        (root / "python/request.json").write_text(json.dumps(request))
         subprocess.run([sys.executable, "-m", "checks.in_image"], cwd=root / "python", check=True)
         results[name], detail = json.loads((root / "python/results.json").read_text())["kernel"]
         print(f"{name}: {results[name]}: {detail}", flush=True)

@@ -9,7 +9,8 @@ from builder.errors import Unavailable
 from builder.gate.need import quick_checks
 from builder.gate.report import Check
 from builder.gate.servings import own_depth, server_id
-from builder.pipeline.targets import Target, image_to_use
+from builder.records.builds import image_to_use
+from builder.runners.site import Target
 from builder.serving.client import Reply
 from tests.helpers.scripted_server import ANSWERS
 
@@ -50,8 +51,8 @@ class InstantGpu:
     def __init__(self, monkeypatch):
         self.failing = self.lost_at = None
         for name in ("open_target", "run_quick", "launched"):
-            monkeypatch.setattr(f"builder.pipeline.smoking.{name}", getattr(self, name))
-        monkeypatch.setattr("builder.pipeline.smoking.is_loaded_here", lambda *_: False)
+            monkeypatch.setattr(f"builder.gate.smoke.{name}", getattr(self, name))
+        monkeypatch.setattr("builder.gate.smoke.is_loaded_here", lambda *_: False)
         monkeypatch.setattr("builder.gate.full.DECODE_TOKENS", 32)
         monkeypatch.setattr("builder.gate.full.ROUNDS", 1)
 

@@ -2,7 +2,8 @@
 
 import json
 
-from builder.proofs.glm_config import glm_config, quark_config
+from builder.compat.model_facts import glm_config
+from builder.proofs.quark import quark_config
 from tests.helpers.repos import write_files
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
+from builder.gate.image_need import need_of
 from builder.gate.report import Check, Report, now
+from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.pipeline.records import record_of
-from builder.release.needs import need_of
-from builder.release.recorded import Recorded
+from builder.records.builds import record_of
 from builder.support.context import Context
 
 

@@ -3,10 +3,10 @@
 import random
 import statistics
 
-from builder.bisect.graph import Graph
-from builder.bisect.noise import Exact, Metric, Tally, tally
-from builder.bisect.rounds import compare_ends, locate
-from builder.bisect.search import Search
+from builder.bisect.search.bayesian import Search
+from builder.bisect.search.graph import Graph
+from builder.bisect.search.noise import Exact, Metric, Tally, tally
+from builder.bisect.search.rounds import compare_ends, locate
 from builder.sources.history import History
 
 COMMITS, ERROR = 256, 0.05

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from builder.errors import BadInput, DayzeroError
-from builder.patching.applying import DoesNotApply, apply_series
-from builder.patching.parsing import parse_patch, read_patch
+from builder.patching.parser import parse_patch, read_patch
+from builder.patching.patched_tree import DoesNotApply, apply_series
 from builder.patching.series import load_series
 from builder.recipe.manifest import SeriesChoice
 from builder.recipe.upstreams import SGLANG

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.patching.applying import apply_series
+from builder.patching.patched_tree import apply_series
 from builder.patching.series import load_series
 from builder.recipe.manifest import SeriesChoice
 from builder.recipe.upstreams import SGLANG as UPSTREAM

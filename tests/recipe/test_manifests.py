@@ -8,10 +8,10 @@ import tomlkit
 from builder.errors import BadInput
 from builder.gate.need import NEED_LABEL, Need, label_of, need_of_recipe
 from builder.gate.strength import Strength
-from builder.moe.lookup import required_keys
-from builder.moe.rules import JUNE_2026_RULES
-from builder.recipe.editing import manifest_text
+from builder.recipe.manifest_writer import manifest_text
 from builder.recipe.workspace import Workspace, find_workspace
+from builder.tables.lookup import required_keys
+from builder.tables.rules import JUNE_2026_RULES
 from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT

@@ -16,6 +16,7 @@ from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenan
 from in_toto_attestation.v1 import statement, statement_pb2
 
 from builder.errors import Unavailable
+from builder.image.recorded import Recorded
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.model import append_layer, digest_of
 from builder.oci.push import Pusher
@@ -23,9 +24,7 @@ from builder.oci.reference import parse_reference
 from builder.oci.referrers import Attachment, attach, list_referrers
 from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
 from builder.oci.stores import open_image
-from builder.release.attached import attached_evidence
-from builder.release.evidence import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE
-from builder.release.recorded import Recorded
+from builder.records.attached import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE, attached_evidence
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.images import SGLANG_AT, make_layout

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from builder.gate.image_need import need_of
 from builder.gate.need import NEED_LABEL
-from builder.gate.report import report_id
+from builder.gate.standing import standing_of
 from builder.image import scripts
+from builder.image.recorded import Recorded
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.layout import write_layout
 from builder.oci.model import append_layer, digest_of
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.release.needs import need_of
-from builder.release.recorded import Recorded
-from builder.release.standing import standing_of
+from builder.records.reports import report_id
 from tests.helpers.cli import dayzero
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.reports import as_option, built_image, need_in, report_on

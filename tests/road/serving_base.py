@@ -71,6 +71,10 @@ def _sglang(root, work):
     # Python trusts this kind of .pyc without a look at its source, so a layer that left one behind would show.
     compile_all = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", "-s", root, "-p", "/"]
     sh(root / _PYTHON / "bin/python", "-I", *compile_all, root / _CHECKOUT / "sglang/srt")
+    # Or each container would compile torch and transformers again.
+    serving = "import sglang.srt.entrypoints.http_server, sglang.srt.managers.scheduler, sglang.srt.models.llama"
+    env = {"PYTHONPATH": str(root / _CHECKOUT), "HOME": str(work), "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+    sh(root / _PYTHON / "bin/python", "-c", serving, env={**env, "PATH": "/usr/bin:/bin"})
 
 
 def _paths_in(root):

@@ -11,7 +11,7 @@ from builder.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.recipe.lock import LockedSource
 from builder.recipe.manifest import Pin, TablePin
 from builder.recipe.upstreams import SGLANG
-from builder.sources.fetching import fetch_remote, fetch_table
+from builder.sources.fetch import fetch_remote, fetch_table
 from builder.sources.index import list_releases
 from builder.sources.remotes import fetch_commit, list_refs
 from builder.support.context import Context

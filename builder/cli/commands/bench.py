@@ -1,27 +1,13 @@
 import argparse
-import statistics
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from builder import api
 from builder.bench import load
-from builder.bench.load import SINGLE_STREAM, SWEEP
-from builder.bench.power import sampling_watts
-from builder.cli.options import add_common, open_recipe, profiles_named
-from builder.cli.output import Outcome, columns
-from builder.cli.runner_options import workers_of
-from builder.cli.server_options import add_server_options, count, new_report, positive, save_report, server_for
-from builder.errors import BadInput, CheckFailed, Unavailable
-from builder.pipeline.records import report_folder
-from builder.pipeline.smoking import default_profile
-from builder.support.files import readable_json, write_atomic
-from builder.support.http import host_of, is_loopback
-
-_MAX_REQUESTS_A_RATE = 20_000
-_REFERENCE = (
-    "for reference, Wafer published 213 tok/s single stream and 2626 tok/s/node at 2.4 rps for GLM-5.2 on eight MI355X"
-)
+from builder.bench.load import SWEEP
+from builder.bench.speed import points_of
+from builder.cli.options import add_common, given, open_recipe
+from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.server_options import add_server_options, count, positive, server_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,78 +29,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(parser, run)
 
 
-def _measured(args: argparse.Namespace, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    # amd-smi sees this machine's GPUs, which say nothing of a server elsewhere.
-    worker = workers_of(args)[0]
-    is_here = is_loopback(host_of(args.url)) if args.url else worker.kind != "slurm" and not worker.host
-    with sampling_watts(is_here) as watts:
-        point = measure()
-    rate = point["tokens_per_second"]
-    point["tokens_per_dollar"] = rate * 3600 / args.price if args.price else None
-    point["tokens_per_joule"] = rate / statistics.fmean(watts) if any(watts) else None
-    return point
-
-
 def run(args: argparse.Namespace) -> Outcome:
-    if not 0 <= args.cache_hit_rate < 1 or not args.requests or max(args.rates) * args.seconds > _MAX_REQUESTS_A_RATE:
-        raise BadInput(
-            "the workload is out of range",
-            hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
-        )
     recipe = open_recipe(args)
-    manifest, progress = recipe.manifest, recipe.context.progress
-    chosen = profiles_named(manifest, [args.profile] if args.profile else [])
-    latency = chosen[0] if chosen else default_profile(manifest)
-    throughput = chosen[0] if chosen else manifest.profiles.get("throughput", latency)
-    single = SINGLE_STREAM.sized(args.input_tokens, args.output_tokens)
-    sweep = replace(SWEEP.sized(args.input_tokens, args.output_tokens), cache_hit_rate=args.cache_hit_rate)
-    folder, report = report_folder(args.out, "bench"), new_report("bench", recipe)
-    report |= {
-        "settings": {"single_stream": vars(single), "sweep": vars(sweep), "seconds": args.seconds},
-        "single_stream": None,
-        "sweep": [],
-        "knee": None,
-        "stopped": None,
-    }
-
-    def save_so_far() -> None:
-        write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
-
-    obstacle = None
-    try:
-        if args.workload != "sweep":
-            with server_for(recipe, args, latency, folder, report) as server, progress.task("single stream"):
-                report["single_stream"] = _measured(args, partial(load.single_stream, server, single, args.requests))
-                save_so_far()
-        if args.workload != "single-stream":
-            with server_for(recipe, args, throughput, folder, report) as server:
-                for rate in sorted(set(args.rates)):
-                    with progress.task(f"{rate:g} requests a second"):
-                        point = _measured(args, partial(load.open_loop, server, sweep, rate, args.seconds))
-                    report["sweep"].append(point)
-                    report["knee"] = load.knee_of(report["sweep"])
-                    save_so_far()
-    except (CheckFailed, Unavailable) as error:
-        if not (report["single_stream"] or report["sweep"]):
-            raise
-        obstacle, report["stopped"] = error, error.message
-    path = save_report(report, folder, recipe)
-
-    points = {"single": report["single_stream"]} if report["single_stream"] else {}
-    points |= {f"{point['rate']:g} rps": point for point in report["sweep"]}
-    problems = [f"{name}: {problem}" for name, point in points.items() for problem in point["problems"]]
-    exit_code = CheckFailed.exit_code if problems else obstacle.exit_code if obstacle else 0
-    problems += [f"stopped before the end: {obstacle.message}"] if obstacle else []
-    lines = [*_table(points), *problems]
-    if report["sweep"]:
-        knee = report["knee"]
-        lines.append(
-            f"knee (p95 TTFT within 5 s): {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps"
-            if knee
-            else "no rate is under the knee"
-        )
-    lines += [_REFERENCE] * ("GLM-5.2" in manifest.model and (single, sweep) == (SINGLE_STREAM, SWEEP))
-    return Outcome({**report, "report": str(path)}, [*lines, *manifest.accept.lines(), f"report: {path}"], exit_code)
+    sizes = given(args, "rates", "seconds", "requests", "input_tokens", "output_tokens", "cache_hit_rate")
+    result = api.bench(recipe, **given(args, "workload", "price", "profile"), **sizes, **server_of(args))
+    lines = [*_table(points_of(result.report)), *result.problems]
+    if knee := result.report["knee"]:
+        lines.append(f"knee (p95 TTFT within 5 s): {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps")
+    elif result.report["sweep"]:
+        lines.append("no rate is under the knee")
+    lines += [f"for reference, {figures}" for figures in result.references]
+    lines += [*recipe.manifest.accept.lines(), f"report: {result.path}"]
+    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])
 
 
 def _table(points: dict[str, dict[str, Any]]) -> list[str]:

@@ -1,17 +1,10 @@
 import argparse
-import os
 import shlex
-from dataclasses import replace
-from pathlib import Path
 
-from builder.cli.options import REF_HELP, Recipe, add_common, open_recipe
-from builder.cli.output import Outcome, columns
-from builder.errors import CheckFailed
-from builder.oci.reference import LocalReference, parse_reference, parse_registry_reference
-from builder.pipeline.build import build_image
-from builder.pipeline.results import Build, BuildOptions
-from builder.recipe.lock import Lock
-from builder.sources.inputs import Inputs
+from builder import api
+from builder.build.results import Build
+from builder.cli.options import REF_HELP, add_common, given, open_recipe
+from builder.cli.output import EXIT_CODES, Outcome, columns
 
 DOCKER_RUN = (
     "docker run --rm --device /dev/kfd --device /dev/dri --group-add video --ipc host --security-opt seccomp=unconfined"
@@ -52,69 +45,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(parser, run)
 
 
-def _inputs(recipe: Recipe, args: argparse.Namespace) -> Inputs:
-    inputs = recipe.at(sglang=args.sglang, aiter=args.aiter)
-    if args.base:
-        reference = parse_reference(args.base)
-        base = str(reference) if isinstance(reference, LocalReference) else args.base
-        if args.method == "source":
-            return inputs.with_manifest(replace(inputs.manifest, source_base=base))
-        return inputs.varied(base=base)
-    return inputs
-
-
 def run(args: argparse.Namespace) -> Outcome:
-    recipe = open_recipe(args, args.source)
-    inputs = _inputs(recipe, args)
-    options = BuildOptions(
-        method=args.method,
-        layer_only=args.layer_only,
-        partial=args.partial,
-        out=Path(os.path.abspath(args.out)) if args.out else None,
-        push=parse_registry_reference(args.push) if args.push else None,
-        load=args.load,
-        proofs=not args.no_proofs,
-        engine=args.engine,
+    as_named = (
+        "method",
+        "base",
+        "sglang",
+        "aiter",
+        "layer_only",
+        "partial",
+        "out",
+        "push",
+        "load",
+        "engine",
+        "smoke",
+        "locked",
     )
-    is_the_recipe = inputs.manifest == recipe.manifest
-    if args.locked:
-        _require_locked(inputs.lock, recipe.lock_file.stored(), options)
-    build = build_image(inputs, recipe.workspace, options)
-    # A build with another base or source teaches the lock nothing about the manifest's own.
-    if is_the_recipe and not args.locked and inputs.lock != recipe.inputs.lock and recipe.lock_file.save(inputs.lock):
-        build.add("lock", "ok", f"updated {recipe.lock_file.path}")
-    has_failed = args.smoke and _smoke(build, inputs) == "fail"
-    return Outcome(
-        build.to_json(), [*_table(build), "", *_ending(build, args)], CheckFailed.exit_code if has_failed else 0
-    )
-
-
-def _smoke(build: Build, inputs: Inputs) -> str:
-    if build.kind == "layer-only" or not (build.layout or build.pushed):
-        build.add("smoke", "not-run", "the quick GPU gate needs a runnable image with a digest")
-        return "not-run"
-    from builder.pipeline.smoking import SmokeOptions, run_smoke
-
-    report = run_smoke(inputs, SmokeOptions(quick=True))
-    build.facts["smoke"] = report.to_json()
-    details = [f"{check.name}: {check.detail}" for check in report.checks if check.result != "pass"]
-    build.add("smoke", "ok" if report.verdict == "pass" else report.verdict, "the quick GPU gate", *details)
-    return report.verdict
-
-
-def _require_locked(lock: Lock, stored: Lock | None, options: BuildOptions) -> None:
-    unused = {
-        "source_base.digest" if options.method == "layer" else "base.digest",
-        *(["base.digest"] if options.layer_only else []),
-    }
-    open_values = [name for name in lock.unresolved if name not in unused]
-    if stored != lock or open_values:
-        details = [f"{name} is unresolved" for name in open_values]
-        raise CheckFailed(
-            "the lock does not cover this build, and --locked is set",
-            details=details,
-            hint="run: dayzero lock",
-        )
+    build = api.build(open_recipe(args, args.source), proofs=not args.no_proofs, **given(args, *as_named))
+    return Outcome(build.to_json(), [*_table(build), "", *_ending(build, args)], EXIT_CODES[build.verdict])
 
 
 def _table(build: Build) -> list[str]:

@@ -1,8 +1,8 @@
 import argparse
 
+from builder import api
 from builder.cli.options import add_common, context_of
 from builder.cli.output import Outcome
-from builder.pipeline.cleaning import clean_cache
 from builder.support.files import human_size
 
 
@@ -13,7 +13,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    cache = context_of(args).cache
-    count, freed = clean_cache(cache, 0 if args.all else args.days)
-    document = {"cache": str(cache.root), "removed": count, "bytes": freed}
-    return Outcome(document, [f"removed {count} entries ({human_size(freed)}) from {cache.root}"])
+    cache, count, freed = api.clean(0 if args.all else args.days, context=context_of(args))
+    document = {"cache": str(cache), "removed": count, "bytes": freed}
+    return Outcome(document, [f"removed {count} entries ({human_size(freed)}) from {cache}"])

@@ -1,8 +1,8 @@
 import argparse
 
+from builder import api
 from builder.cli.options import add_common, open_recipe
 from builder.cli.output import Outcome, columns
-from builder.pipeline.doctor import examine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    abilities = examine(open_recipe(args).inputs)
+    abilities = api.doctor(open_recipe(args))
     rows = []
     for ability in abilities:
         rows.append((ability.name, "yes" if ability.ok else "no", ability.detail))

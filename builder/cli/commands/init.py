@@ -1,9 +1,9 @@
 import argparse
 from pathlib import Path
 
+from builder import api
 from builder.cli.options import add_common
 from builder.cli.output import Outcome
-from builder.recipe.workspace import init_workspace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +13,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Outcome:
     root = Path(args.folder or args.workspace or ".").absolute()
-    written = [str(path) for path in init_workspace(root)]
+    written = [str(path) for path in api.init(root)]
     lines = [f"wrote {len(written)} files to {root}", "next: dayzero build --partial"]
     return Outcome({"workspace": str(root), "files": written}, lines)

@@ -1,14 +1,9 @@
 import argparse
-from dataclasses import replace
 
-from builder.cli.options import add_common, context_of
+from builder import api
+from builder.cli.options import add_common
 from builder.cli.output import Outcome
-from builder.cli.release_options import add_release_options, run_publish
-from builder.errors import CheckFailed
-from builder.oci.reference import parse_registry_reference
-from builder.oci.stores import open_image
-from builder.release.protection import CANDIDATE
-from builder.release.recorded import Recorded
+from builder.cli.release_options import add_release_options, published_outcome, release_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +14,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    context, source = context_of(args), parse_registry_reference(args.candidate)
-    recorded = Recorded(open_image(source, context), args.candidate).require_ours()
-    if recorded.label("kind") != "complete":
-        raise CheckFailed(
-            f"{source} is a {recorded.label('kind')} image, which cannot be released", hint="publish a complete build"
-        )
-    tag = args.tag or (source.tag and source.tag.removesuffix(f"-{CANDIDATE}"))
-    return run_publish(recorded, replace(source, tag=tag, digest=None), args, context, candidate=False)
+    return published_outcome(api.promote(args.candidate, tag=args.tag, **release_of(args)))

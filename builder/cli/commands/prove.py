@@ -1,11 +1,8 @@
 import argparse
 
-from builder.cli.options import REF_HELP, add_common, open_recipe
-from builder.cli.output import Outcome, columns
-from builder.cli.series_options import at_ref, prover_for, series_inputs
-from builder.errors import CheckFailed, Unavailable
-from builder.proofs.runner import Proven
-from builder.rebase.status import job_for, prove_on
+from builder import api
+from builder.cli.options import REF_HELP, add_common, given, open_recipe
+from builder.cli.output import EXIT_CODES, Outcome, columns
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,25 +15,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    recipe = open_recipe(args)
-    old = series_inputs(recipe, "sglang", args.patches, None)
-    prover = prover_for(old)
-    proofs: list[Proven] = []
-    unproved: list[str] = []
-    for name in old.manifest.pins:
-        if job := job_for(old, at_ref(old, name, getattr(args, name)), name, prover):
-            proofs += prove_on(job, prover, recipe.context)
-            unproved += [patch.name for patch in job.series.patches if not prover.proof_of(patch, name)]
-
+    result = api.prove(open_recipe(args), **given(args, "sglang", "aiter", "patches"))
     rows = []
-    for proof in proofs:
+    for proof in result.proofs:
         rows.append((proof.patch, "without", proof.before.verdict, proof.before.evidence))
         rows.append(("", "with", proof.after.verdict, proof.after.evidence))
-    lines = columns([*rows, *((name, "", "no proof", "") for name in unproved)]) or ["there are no patches"]
-    lines += [
-        f"{proof.patch}: the fault is not there without the patch" for proof in proofs if proof.before.verdict == "pass"
-    ]
-    verdicts = {result.verdict for proof in proofs for result in (proof.before, proof.after)}
-    has_failed = any(proof.after.verdict == "fail" for proof in proofs)
-    code = CheckFailed.exit_code if has_failed else Unavailable.exit_code if "not-run" in verdicts else 0
-    return Outcome({"proofs": [proof.to_json() for proof in proofs], "without_proof": unproved}, lines, code)
+    lines = columns([*rows, *((name, "", "no proof", "") for name in result.without_proof)]) or ["there are no patches"]
+    needless = [proof.patch for proof in result.proofs if proof.before.verdict == "pass"]
+    lines += [f"{name}: the fault is not there without the patch" for name in needless]
+    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])

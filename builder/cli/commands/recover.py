@@ -1,9 +1,9 @@
 import argparse
 
-from builder.cli.options import add_common, context_of, journal_of
+from builder import api
+from builder.cli.options import add_common, context_of
 from builder.cli.output import Outcome
-from builder.recipe.workspace import find_workspace
-from builder.support.journal import Recovered, recover
+from builder.support.journal import Recovered
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    journal = journal_of(find_workspace(args.workspace, args.manifest_option), context_of(args))
-    done = recover(journal, undo=args.undo)
+    done = api.recover(
+        undo=args.undo, workspace=args.workspace, manifest=args.manifest_option, context=context_of(args)
+    )
     document = {name: list(map(str, paths)) for name, paths in vars(done or Recovered([], [], [])).items()}
     if done is None:
         return Outcome(document, ["no change to this workspace was cut short"])

@@ -2,22 +2,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from builder.cli.options import add_common, context_of, open_recipe, profiles_named
+from builder import api
+from builder.cli.options import add_common, context_of, given, manifest_of, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
-from builder.cli.runner_options import workers_of
-from builder.cli.server_options import add_server_options, count, positive, refuse_url_with_image
-from builder.errors import BadInput, Unavailable
-from builder.gate.need import Need
+from builder.cli.server_options import add_server_options, count, positive, server_of
 from builder.gate.report import Report
-from builder.gate.servings import GATED_DEPTH
-from builder.oci.reference import parse_reference
-from builder.oci.stores import open_image
-from builder.pipeline.smoking import SmokeOptions, not_run, run_smoke, smoke_image
 from builder.recipe.accept import shape_text
-from builder.recipe.loading import MAX_SOAK_CLIENTS, MAX_SOAK_SECONDS, with_limits
-from builder.recipe.manifest import Manifest
-from builder.release.needs import need_of
-from builder.release.recorded import Recorded
+from builder.recipe.manifest_format import MAX_SOAK_CLIENTS, MAX_SOAK_SECONDS
+from builder.recipe.manifest_reader import LIMIT_KEYS
 
 _SHOWN_SHAPES = 30
 
@@ -57,19 +49,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    refuse_url_with_image(args)
-    if any(depth < GATED_DEPTH for depth in args.depth):
-        raise BadInput(f"the gate is for depth {GATED_DEPTH} and more", hint="it runs depth 3 itself, to compare with")
-    if args.url and len(args.profile) > 1:
-        raise BadInput("--url is one server, which has one profile", hint="give --profile once")
-    if args.url and args.quick:
-        raise BadInput("--quick runs inside an image, not against --url", hint="leave one out")
-    if (args.baseline_url or args.log) and not args.url:
-        raise BadInput(
-            "--baseline-url and --log go with --url",
-            hint="without it, the gate starts the servers and keeps their logs",
-        )
-    report = _report(args)
+    report = api.smoke(
+        open_recipe(args) if manifest_of(args) else None,
+        profiles=args.profile,
+        depths=args.depth,
+        baseline_urls=args.baseline_url,
+        limits=given(args, *(key for key in LIMIT_KEYS if key in args)),
+        context=context_of(args),
+        **given(args, "quick", "log", "signatures", "allow_untuned", "workspace"),
+        **server_of(args),
+    )
     lines = columns((check.name, check.result.replace("-", " "), check.detail) for check in report.checks)
     lines += [
         "",
@@ -81,41 +70,6 @@ def run(args: argparse.Namespace) -> Outcome:
         f"verdict: {report.verdict.replace('-', ' ')}",
     ]
     return Outcome({**report.to_json(), "report": str(report.folder / "smoke.json")}, lines, EXIT_CODES[report.verdict])
-
-
-def _report(args: argparse.Namespace) -> Report:
-    if args.image and not (args.manifest or args.manifest_option) and workers_of(args)[0].uses_image:
-        context = context_of(args)
-        try:
-            recorded = Recorded(open_image(parse_reference(args.image), context), args.image)
-            need = need_of(recorded) if recorded.label("kind") else None
-        except Unavailable as error:
-            return not_run(args.image, error, quick=args.quick, out=args.out)
-        if need:
-            return smoke_image(need, _options(args, need), context)
-        context.progress.say(f"{args.image} records no recipe, so the workspace's is used")
-    recipe = open_recipe(args)
-    return run_smoke(recipe.inputs, _options(args, recipe.manifest))
-
-
-def _options(args: argparse.Namespace, recipe: Manifest | Need) -> SmokeOptions:
-    return SmokeOptions(
-        quick=args.quick,
-        image=args.image,
-        workers=workers_of(args),
-        url=args.url,
-        baseline_urls=args.baseline_url,
-        log=args.log,
-        profiles=profiles_named(recipe, list(dict.fromkeys(args.profile))),
-        model=args.model_path,
-        depths=args.depth,
-        signatures=args.signatures,
-        allow_untuned=args.allow_untuned,
-        ready_seconds=args.timeout,
-        patience=args.request_timeout,
-        limits=with_limits(recipe.limits, vars(args)),
-        out=args.out,
-    )
 
 
 def _slow_paths(report: Report) -> list[str]:

@@ -1,0 +1,178 @@
+"""`dayzero new`: a recipe for a model, from its audit."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from builder.audit import shapes
+from builder.audit.checkpoint import Checkpoint
+from builder.audit.guards import Draft, draft_guard
+from builder.audit.model import Audit, audit_model, recipes_series_on
+from builder.errors import BadInput, CheckFailed, Unavailable
+from builder.patching.model import Patch
+from builder.patching.parser import parse_patch
+from builder.patching.patched_tree import PatchedTree
+from builder.patching.series import QUILT_FILE, next_number, number_of, quilt_listing
+from builder.proofs.gpu_checks import checks_of
+from builder.proofs.runner import Prover
+from builder.rebase.recipe import base_for
+from builder.rebase.refresh import file_bytes
+from builder.rebase.series_repo import slug_of
+from builder.rebase.seriesfiles import FileChanges
+from builder.recipe.accept import Accept
+from builder.recipe.lock import fit_lock, lock_path
+from builder.recipe.manifest import Limits, Manifest, Profile, SeriesChoice, TablePin
+from builder.recipe.manifest_writer import manifest_text
+from builder.recipe.workspace import Workspace
+from builder.sources.inputs import Inputs
+from builder.tables.bake import load_table
+from builder.tables.columns import TOKEN
+from builder.tables.merge import untuned_csv
+
+_GPU_NAMES = {"gfx950": "mi355x", "gfx942": "mi300x"}
+_MODEL_SPECIFIC = re.compile(r"srt/models/|.*/csrc/")
+
+_PARSER_FLAGS = ("--tool-call-parser", "--reasoning-parser")
+
+
+@dataclass
+class Drafted:
+    name: str
+    audit: Audit
+    files: FileChanges = field(default_factory=dict)
+    patches: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def default_name(checkpoint: Checkpoint, gpu: str) -> str:
+    file = Path(checkpoint.file)
+    words = checkpoint.name.rpartition("/")[2] if file.name == "config.json" else file.stem
+    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{_GPU_NAMES[gpu]}"
+
+
+def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[str]) -> list[Patch]:
+    outcomes = recipes_series_on(recipe, inputs, prover).outcomes
+    notes += [
+        f"{o.patch.name} is left out ({o.state}): {o.evidence}"
+        for o in outcomes
+        if o.state not in ("applies", "rebased")
+    ]
+    return [o.new_patch or o.patch for o in outcomes if o.state in ("applies", "rebased")]
+
+
+def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:
+    """Leave out a patch only if it changes nothing but models and kernels that this model cannot reach."""
+    tree, reached = audit.source.tree, set(audit.kernels.reached_files if audit.kernels else ())
+    kept, left = list[Patch](), list[Patch]()
+    for index, applied in enumerate(audit.source.applied):
+        paths = [path.removeprefix(f"{tree.upstream.package}/") for path in applied.paths if tree.read(path)]
+        later = {path for other in audit.source.applied[index + 1 :] for path in other.paths}
+        is_foreign = (
+            paths
+            and all(_MODEL_SPECIFIC.match(path) and path not in reached for path in paths)
+            and later.isdisjoint(applied.paths)
+        )
+        (left if is_foreign else kept).append(applied.patch)
+    notes += [f"{patch.name} is left out: this model does not reach what it changes" for patch in left]
+    return kept
+
+
+def draft_recipe(
+    checkpoint: Checkpoint, recipe: Inputs, inputs: Inputs, workspace: Workspace, name: str, model: str
+) -> Drafted:
+    manifest, context = inputs.manifest, inputs.context
+    path, folder = workspace.root / "manifests" / f"{name}.toml", workspace.root / "patches" / f"sglang-{name}"
+    if taken := [str(place) for place in (path, folder) if place.exists()]:
+        raise BadInput(f"there is a recipe named {name} already", details=taken, hint="choose another with --name")
+    prover, notes = Prover(manifest.proofs, manifest.gpu, context, set_up=True), list[str]()
+    stock = PatchedTree(inputs.tree("sglang"))
+    audit = audit_model(checkpoint, inputs, stock.with_patches(_usable_patches(recipe, inputs, prover, notes)))
+    if audit.kernels is None:
+        raise CheckFailed(audit.findings[0].message, hint=audit.findings[0].remedy)
+    result, patches = Drafted(name, audit, notes=notes), _for_this_model(audit, notes)
+
+    tried: set[str] = set()
+    while finding := next(
+        (f for f in audit.findings if f.kind == "cuda-only-kernel" and f.facts["kernel"] not in tried), None
+    ):
+        tried.add(kernel := finding.facts["kernel"])
+        toolchain = prover.toolchain()
+        draft = (
+            toolchain
+            if isinstance(toolchain, str)
+            else draft_guard(finding, audit.source, manifest.gpu, toolchain, context)
+        )
+        if not isinstance(draft, Draft):
+            notes.append(f"no patch for {kernel}: {draft}")
+            continue
+        stem = f"{next_number(patches):04}-guard-{slug_of(kernel)}"
+        patches.append(parse_patch(draft.patch, folder / f"{stem}.patch"))
+        result.files[manifest.proofs / f"{stem}.py"] = draft.proof
+        # A shared header may mend others.
+        audit = result.audit = audit_model(checkpoint, inputs, stock.with_patches(patches))
+
+    result.patches = [patch.name for patch in patches]
+    # A folder of its own, so that this model's patches never change another model's image.
+    result.files |= {folder / patch.name: file_bytes(patch) for patch in patches}
+    is_quilt = any(patch.strip is not None or number_of(patch.name) is None for patch in patches)
+    if is_quilt or not patches:
+        result.files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
+    manifest = replace(
+        manifest, path=path, base=base_for(recipe.manifest, manifest.pins["sglang"], notes) or manifest.base
+    )
+    result.files[path] = _manifest_text(manifest, audit, model, _useful_tables(inputs, audit, notes), folder, workspace)
+    result.files[lock_path(path)] = fit_lock(manifest, [inputs.lock]).to_bytes()
+    if audit.keys_to_tune:
+        result.files[path.parent / "moe" / f"{name}-untuned.csv"] = untuned_csv(audit.keys_to_tune)
+    return result
+
+
+def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[TablePin]:
+    def shape(key: tuple[str, ...]) -> tuple[str, ...]:
+        return key[:TOKEN] + key[TOKEN + 1 :]
+
+    wanted, useful = {shape(layout.buckets[0].key) for _, layout in audit.coverage}, []
+    for pin in inputs.manifest.tables if wanted else ():
+        try:
+            useful += [pin] * any(shape(row.key) in wanted for row in load_table(pin, inputs.context).table.rows)
+        except Unavailable:
+            if inputs.manifest.moe_shape == audit.shape:
+                useful.append(pin)
+            else:
+                notes.append(f"the table {pin.name} is left out: it is out of reach, and was pinned for another shape")
+    return useful
+
+
+def _without_parsers(profile: Profile) -> Profile:
+    """Another model's parsers would misread this one's tool calls and reasoning, with no error."""
+    words, kept = iter(profile.args), []
+    for word in words:
+        if word in _PARSER_FLAGS:
+            next(words, None)
+        elif word.partition("=")[0] not in _PARSER_FLAGS:
+            kept.append(word)
+    return replace(profile, args=tuple(kept))
+
+
+def _manifest_text(
+    manifest: Manifest, audit: Audit, model: str, tables: list[TablePin], folder: Path, workspace: Workspace
+) -> bytes:
+    reached = audit.kernels.reached_files if audit.kernels else ()
+    checks = checks_of(replace(manifest, smoke_skip=())).values()
+    fitting = [profile for profile in audit.profiles if shapes.fits(audit.shape, profile)]
+    drafted = replace(
+        manifest,
+        model=model,
+        series={"sglang": SeriesChoice(folder), "aiter": SeriesChoice(manifest.series["aiter"].folder)},
+        smoke_skip=tuple(check.name for check in checks if not check.bears_on(audit.checkpoint.architecture, reached)),
+        log_signatures=(),
+        limits=Limits(),
+        accept=Accept(),
+        moe_shape=audit.shape,
+        tables=tuple(tables) if audit.shape else (),
+        required_tokens={},
+        profiles={p.name: p if model == manifest.model else _without_parsers(p) for p in fitting},
+    )
+    heading = b"# Drafted by `dayzero new`. The profiles are copied from another recipe: check their arguments,\n"
+    heading += b"# and add this model's --tool-call-parser and --reasoning-parser.\n"
+    return heading + manifest_text(drafted, workspace.root)

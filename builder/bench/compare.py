@@ -1,0 +1,54 @@
+"""`dayzero compare`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from builder.bench.comparison import CONFIDENCE, HEADINGS, ComparedRow, Report, compare, notes_on, read_report
+from builder.bench.page import comparison_page
+from builder.proofs.model import Verdict
+from builder.records.reports import report_folder
+from builder.support import markdown
+from builder.support.files import write_atomic
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    headline: str
+    labels: list[str]  # what A and B are
+    notes: list[str]
+    rows: list[ComparedRow]
+    markdown: Path
+    html: Path
+
+    def to_json(self) -> dict[str, Any]:
+        files = {"markdown": str(self.markdown), "html": str(self.html)}
+        return {"verdict": self.verdict, "notes": self.notes, "measures": list(map(asdict, self.rows)), **files}
+
+
+def _label(letter: str, path: Path, report: Report) -> str:
+    knee = report.get("knee")
+    at_knee = f"; knee: {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps" if knee else ""
+    return f"{letter}: {path} (image: {report.get('image_digest') or 'not known'}{at_knee})"
+
+
+def compare_reports(
+    old: str | Path, new: str | Path, *, tolerance: float = 3, out: str | Path | None = None
+) -> Comparison:
+    """Put two bench or eval reports side by side. `tolerance` is the change in speed, in percent, that does not matter."""
+    paths = [Path(old), Path(new)]
+    before, after = reports = list(map(read_report, paths))
+    rows, remarks = compare(before, after, tolerance / 100), notes_on(before, after)
+    verdicts = [row.verdict for row in rows]
+    verdict: Verdict = "fail" if "regression" in verdicts else "not-run" if "not-run" in verdicts else "pass"
+    headline = f"{verdicts.count('regression')} of {len(rows)} measures regressed, at {CONFIDENCE:.0%} confidence"
+    labels, notes = list(map(_label, "AB", paths, reports)), [f"note: {remark}" for remark in remarks]
+    listed = "".join(f"- {markdown.escape(line)}\n" for line in [*labels, *notes])
+    table, folder = (
+        markdown.table(HEADINGS, [row.cells() for row in rows]),
+        report_folder(Path(out) if out else None, "compare"),
+    )
+    write_atomic(folder / "compare.md", f"# {headline}\n\n{listed}\n{table}".encode())
+    write_atomic(folder / "compare.html", comparison_page(headline, labels, reports, rows, notes).encode())
+    return Comparison(verdict, headline, labels, remarks, rows, folder / "compare.md", folder / "compare.html")

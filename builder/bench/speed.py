@@ -1,0 +1,117 @@
+"""`dayzero bench`."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from builder.bench import load
+from builder.bench.load import SINGLE_STREAM, SWEEP
+from builder.bench.measured_server import Measurement, new_report, ready_server, save_report
+from builder.bench.power import sampling_watts
+from builder.bench.references import references_for
+from builder.errors import BadInput, CheckFailed, Unavailable
+from builder.proofs.model import Verdict
+from builder.recipe.manifest import default_profile, profiles_named
+from builder.records.reports import report_folder
+from builder.runners.targets import site_of, workers_for
+from builder.runners.workers import HERE, Where
+from builder.serving.choice import ServerChoice
+from builder.sources.opened_recipe import Recipe
+from builder.support.files import readable_json, write_atomic
+from builder.support.http import host_of, is_loopback
+
+_MAX_REQUESTS_A_RATE = 20_000
+
+
+def _measured(measure: Callable[[], dict[str, Any]], server: ServerChoice, price: float | None) -> dict[str, Any]:
+    # amd-smi sees this machine's GPUs, which say nothing of a server elsewhere.
+    is_here = is_loopback(host_of(server.url)) if server.url else site_of(workers_for(server.where)[0]).is_this_machine
+    with sampling_watts(is_here) as watts:
+        point = measure()
+    rate = point["tokens_per_second"]
+    point["tokens_per_dollar"] = rate * 3600 / price if price else None
+    point["tokens_per_joule"] = rate / statistics.fmean(watts) if any(watts) else None
+    return point
+
+
+def points_of(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    single = {"single": report["single_stream"]} if report["single_stream"] else {}
+    return single | {f"{point['rate']:g} rps": point for point in report["sweep"]}
+
+
+def bench(
+    recipe: Recipe,
+    *,
+    workload: Literal["all", "single-stream", "sweep"] = "all",
+    rates: Sequence[float] = load.SWEEP_RATES,
+    seconds: float = 180,
+    requests: int = load.SINGLE_STREAM_REQUESTS,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    cache_hit_rate: float = SWEEP.cache_hit_rate,
+    price: float | None = None,
+    profile: str | None = None,
+    image: str | None = None,
+    url: str | None = None,
+    model_path: str | None = None,
+    timeout: float = 3600,
+    request_timeout: float = 300,
+    where: Where = HERE,
+    out: str | Path | None = None,
+) -> Measurement:
+    """Measure a single stream and a sweep of request rates. Finished results are kept if the server dies."""
+    choice = ServerChoice(image, url, model_path, timeout, request_timeout, where)
+    if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= _MAX_REQUESTS_A_RATE):
+        raise BadInput(
+            "the workload is out of range",
+            hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
+        )
+    manifest, progress = recipe.manifest, recipe.context.progress
+    chosen = profiles_named(manifest, [profile] if profile else [])
+    latency = chosen[0] if chosen else default_profile(manifest)
+    throughput = chosen[0] if chosen else manifest.profiles.get("throughput", latency)
+    single = SINGLE_STREAM.sized(input_tokens, output_tokens)
+    sweep = replace(SWEEP.sized(input_tokens, output_tokens), cache_hit_rate=cache_hit_rate)
+    references = references_for(manifest.model, recipe.workspace) if (single, sweep) == (SINGLE_STREAM, SWEEP) else []
+    folder, report = report_folder(Path(out) if out else None, "bench"), new_report("bench", recipe)
+    report |= {
+        "settings": {"single_stream": vars(single), "sweep": vars(sweep), "seconds": seconds},
+        "single_stream": None,
+        "sweep": [],
+        "knee": None,
+        "stopped": None,
+    }
+
+    def save_so_far() -> None:
+        write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
+
+    obstacle = None
+    try:
+        if workload != "sweep":
+            with ready_server(recipe, choice, latency, folder, report) as server, progress.task("single stream"):
+                report["single_stream"] = _measured(
+                    partial(load.single_stream, server, single, requests), choice, price
+                )
+                save_so_far()
+        if workload != "single-stream":
+            with ready_server(recipe, choice, throughput, folder, report) as server:
+                for rate in sorted(set(rates)):
+                    with progress.task(f"{rate:g} requests a second"):
+                        point = _measured(partial(load.open_loop, server, sweep, rate, seconds), choice, price)
+                    report["sweep"].append(point)
+                    report["knee"] = load.knee_of(report["sweep"])
+                    save_so_far()
+    except (CheckFailed, Unavailable) as error:
+        if not (report["single_stream"] or report["sweep"]):
+            raise
+        obstacle, report["stopped"] = error, error.message
+    path = save_report(report, folder, recipe)
+
+    problems = [f"{name}: {problem}" for name, point in points_of(report).items() for problem in point["problems"]]
+    verdict: Verdict = "fail" if problems or isinstance(obstacle, CheckFailed) else "not-run" if obstacle else "pass"
+    if obstacle:
+        problems.append(f"stopped before the end: {obstacle.message}")
+    return Measurement(report, path, verdict, problems, references)

@@ -1,0 +1,1 @@
+"""The recipes between the good end and the bad one, and how each is built."""

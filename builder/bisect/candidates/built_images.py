@@ -1,0 +1,100 @@
+"""The recipe of an image that dayzero built, from what the image records."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from builder.contents.image_recipe import recipe_in, sound_record
+from builder.errors import BadInput, Unavailable
+from builder.gate.image_need import need_of
+from builder.image.labels import BASE_DIGEST_LABEL
+from builder.image.layer_files import BAKED_FILE
+from builder.image.recorded import Recorded
+from builder.oci.layout import write_layout
+from builder.oci.model import Image, hex_of, manifest_for
+from builder.oci.reference import RegistryReference, parse_reference
+from builder.oci.stores import open_image
+from builder.recipe.manifest import Pin
+from builder.records.builds import record_of
+from builder.sources.inputs import Inputs
+from builder.support.context import Context
+from builder.support.files import canonical_json
+from builder.tables.facts import TABLE_LIST_VARIABLE
+
+
+def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs:
+    """`other` is the other end, if that is an image too. `own` supplies what no image records."""
+    if not recorded.has_layer or recorded.label("kind") == "layer-only":
+        raise BadInput(
+            f"{recorded.name} is a source build or has no base, so it cannot be taken apart",
+            hint="name the manifest that it was built from",
+        )
+    folder = own.context.cache.root / "images" / f"recipe-{hex_of(recorded.image.digest)}"
+    manifest = replace(own.manifest, sections={})
+    with sound_record(recorded):
+        for kind, record in recipe_in(recorded):
+            manifest = kind.restore(record, manifest, folder)
+    base, base_env = _base(recorded, other, own.context)
+    need = need_of(recorded)
+    stated = own.manifest if need.is_derived else need
+    return own.with_manifest(
+        replace(
+            manifest,
+            smoke_skip=stated.smoke_skip,
+            limits=stated.limits,
+            accept=stated.accept,
+            name=recorded.label("manifest") or own.manifest.name,
+            model=str(recorded.label("model")),
+            gpu=str(recorded.label("gpu")),
+            pins={name: _pin(recorded, pin) for name, pin in own.manifest.pins.items()},
+            base=base,
+            env={name: value for name, value in _environment(recorded).items() if base_env.get(name) != value},
+        )
+    )
+
+
+def _pin(recorded: Recorded, own: Pin) -> Pin:
+    pin = recorded.pin(own)
+    return pin.in_base() if recorded.label(f"{own.upstream.name}.from") or not (pin.commit or pin.release) else pin
+
+
+def _environment(recorded: Recorded) -> dict[str, str]:
+    """Without the entry for our table, which a build adds by itself."""
+    env = recorded.image.environment
+    if listed := env.get(TABLE_LIST_VARIABLE):
+        env[TABLE_LIST_VARIABLE] = ":".join(path for path in listed.split(":") if not path.endswith(BAKED_FILE))
+    return env
+
+
+def _base(recorded: Recorded, other: Recorded | None, context: Context) -> tuple[str, dict[str, str]]:
+    """A reference to the base, and its environment. Only by its own name can the tags around it be found."""
+    digest = recorded.image.labels.get(BASE_DIGEST_LABEL)
+    record = record_of(recorded.image.digest, context.cache) or {}
+    if name := (record.get("base") or {}).get("image"):
+        reference = parse_reference(name)
+        reference = replace(reference, digest=digest) if isinstance(reference, RegistryReference) else reference
+        with suppress(Unavailable):
+            if (image := open_image(reference, context)).digest == digest:
+                return str(reference), image.environment
+    context.progress.say(f"the name of the base of {recorded.name} is not known here; using the layers under ours")
+    env, twin = _environment(recorded), recorded
+    if other and other.image.labels.get(BASE_DIGEST_LABEL) == digest:  # then what differs is the recipes' doing
+        env = {name: value for name, value in env.items() if _environment(other).get(name) == value}
+        twin = min(recorded, other, key=lambda each: each.image.digest)
+    return _without_our_layer(twin, env, context), env
+
+
+def _without_our_layer(recorded: Recorded, env: Mapping[str, str], context: Context) -> str:
+    image = recorded.image
+    config = json.loads(image.config_bytes)
+    config["rootfs"]["diff_ids"].pop()
+    config["history"] = (config.get("history") or [])[:-1]
+    config["config"]["Env"] = [f"{name}={value}" for name, value in env.items()]
+    ours = ("dayzero.", BASE_DIGEST_LABEL)
+    config["config"]["Labels"] = {name: value for name, value in image.labels.items() if not name.startswith(ours)}
+    data = canonical_json(config)
+    base = Image(manifest_for(image.family, data, image.manifest["layers"][:-1]), data, image.store)
+    layout = context.cache.root / "images" / hex_of(base.digest)
+    write_layout(base, layout, "base", context.progress, base_at=recorded.name)
+    return f"oci:{layout}"

@@ -1,0 +1,228 @@
+"""From a candidate to an ordinary workspace, and through the ordinary build to an image."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from builder.bisect.candidates.base_images import Holdings
+from builder.bisect.candidates.candidate import METHOD, Candidate
+from builder.bisect.candidates.patch_series import CarriedSource, Carrier
+from builder.bisect.candidates.recipe_slots import TableRow
+from builder.bisect.candidates.upstream_diff import NeedsSourceBuild, upstream_patch
+from builder.build.image import build_image
+from builder.build.results import BuildOptions
+from builder.build.source_method import choose_builder
+from builder.errors import BadInput, CheckFailed, NotFound, Unavailable
+from builder.image.layer_files import BAKED_FILE
+from builder.oci.reference import RegistryReference, parse_reference
+from builder.oci.stores import open_image
+from builder.patching.patched_tree import PatchedTree
+from builder.patching.reach import reach_of
+from builder.patching.series import write_series
+from builder.rebase.refresh import file_bytes
+from builder.recipe.lock import Lock, fit_lock
+from builder.recipe.manifest import Manifest, SeriesChoice, TablePin
+from builder.recipe.workspace import Workspace
+from builder.sources.inputs import Inputs
+from builder.sources.tree import FileState
+from builder.support.context import Context
+from builder.support.files import write_atomic
+from builder.tables.plan import planned_tables
+from builder.tables.table import write_table
+
+
+class Unbuildable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Wanted:
+    image: bool
+    sources: frozenset[str] = frozenset()  # upstreams whose trees the test gets
+    optional: frozenset[str] = frozenset()  # those of them that it can do without
+    takes_stock_image: bool = False  # a base to which nothing is added need not be built on
+    push: RegistryReference | None = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Inputs
+    trees: Mapping[str, PatchedTree]
+    method: str
+    notes: tuple[str, ...]
+    image: str | None = None
+
+
+@dataclass
+class Preparer:
+    template: Manifest  # for all that is no part of a candidate
+    locks: Sequence[Lock]
+    carrier: Carrier
+    holdings: Holdings
+    wanted: Wanted
+    workspace: Workspace
+    folder: Path
+    context: Context
+    notes: list[str]
+    _prepared: dict[str, Prepared] = field(default_factory=dict)
+    _unreachable: set[str] = field(default_factory=set)
+
+    def prepare(self, candidate: Candidate, built: str | None = None) -> Prepared:
+        """`built` is its image from an earlier run. A network fault is raised as it is: it is not the candidate's."""
+        if candidate.key not in self._prepared:
+            try:
+                prepared = self.lay_out(candidate, self.folder / candidate.key)
+                image = self._image(prepared, candidate, built) if self.wanted.image else None
+            except (CheckFailed, BadInput, NotFound) as error:
+                raise Unbuildable("; ".join([error.message, *error.details[:2]])) from error
+            self._prepared[candidate.key] = replace(prepared, image=image)
+        return self._prepared[candidate.key]
+
+    def lay_out(self, candidate: Candidate, root: Path) -> Prepared:
+        """Write the candidate's patches and tables under `root`, and settle how it is built."""
+        shutil.rmtree(root, ignore_errors=True)
+        inputs = self._inputs(candidate, root)
+        sources = {name: source for name in inputs.manifest.pins if (source := self._source(candidate, inputs, name))}
+        notes = [note for source in sources.values() for note in source.notes]
+        method, leading = "none", dict[str, bytes]()
+        if self.wanted.image:
+            try:
+                method, leading = "layer", self._upstream_patches(candidate, inputs, sources)
+            except NeedsSourceBuild as reason:
+                method = "source"
+                notes.append(f"a source build, since {reason}")
+        pins = []
+        for name, pin in inputs.manifest.pins.items():
+            patches = [(p.name, file_bytes(p), p.strip) for p in (sources[name].patches if name in sources else ())]
+            first = [(f"0000-{name}-{pin.label}.patch", leading[name], None)] if leading.get(name) else []
+            write_series(root / "patches" / name, [*first, *patches])
+            if name in leading:
+                pin = pin.in_base()
+            elif method == "source" and pin.from_base and candidate.base:
+                pin = self.holdings.held(candidate.base, pin) or pin
+            has_ranges = name in sources and any(patch.versions for patch in sources[name].patches)
+            pins.append(replace(pin, version=sources[name].tree.tree.version) if has_ranges else pin)
+        manifest = inputs.manifest
+        if (
+            method == "layer"
+            and self.wanted.takes_stock_image
+            and not (manifest.tables or manifest.env or manifest.sections)
+        ):
+            is_stock = not any(leading.values()) and not any(source.patches for source in sources.values())
+            method = "base" if is_stock else method
+        inputs = inputs.varied(*pins)
+        trees = {name: source.tree for name, source in sources.items()}
+        return Prepared(inputs, self._with_table(trees, inputs), method, tuple(notes))
+
+    def _inputs(self, candidate: Candidate, root: Path) -> Inputs:
+        template, settings, base = self.template, candidate.of("settings"), candidate.base
+        named = defaultdict[str, dict[str, Any]](dict)
+        for name, value in settings.items():
+            named[name.partition(".")[0]][name.partition(".")[2]] = value
+        source_base, packages = settings.get("source_build", (template.source_base, template.source_packages))
+        profiles = named["profiles"] if settings else template.profiles
+        manifest = replace(
+            template,
+            path=root / "manifests" / template.path.name,
+            parents=(),
+            model=settings.get("model", template.model),
+            pins={name: candidate.pin(name) for name in template.pins},
+            series={name: SeriesChoice(root / "patches" / name) for name in template.pins},
+            base=base.ref if base else template.base,
+            package_paths=base.package_paths if base else template.package_paths,
+            source_base=source_base,
+            source_packages=packages,
+            env=named["env"],
+            sections=named["contents"],
+            profiles=profiles,
+            tables=_tables(candidate, root / "manifests" / "moe"),
+            required_tokens={},  # a missing row is something to try, not a reason to refuse the build
+        )
+        return Inputs(manifest, fit_lock(manifest, list(self.locks)), self.context)
+
+    def _source(self, candidate: Candidate, inputs: Inputs, name: str) -> CarriedSource | None:
+        has_patches = bool(self.carrier.patches_of(candidate, name))
+        if not has_patches and (name not in self.wanted.sources or name in self._unreachable):
+            return None
+        try:
+            tree = inputs.tree(name)
+        except (Unavailable, CheckFailed) as error:
+            if has_patches or name not in self.wanted.optional:
+                raise
+            self._unreachable.add(name)
+            self._note(f"DAYZERO_{name.upper()}_DIR is empty; {name} is the same at both ends, and: {error.message}")
+            return None
+        return self.carrier.carry(candidate, tree)
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self.context.progress.say(f"warning: {note}")
+
+    def _upstream_patches(
+        self, candidate: Candidate, inputs: Inputs, sources: Mapping[str, CarriedSource]
+    ) -> dict[str, bytes]:
+        assert candidate.base
+        if METHOD in candidate.parts:
+            raise NeedsSourceBuild("one was asked for")
+        for source in sources.values():
+            if compiled := [p for p in source.tree.changes if reach_of(source.tree.tree.upstream, p) == "compiled"]:
+                raise NeedsSourceBuild(f"a patch changes {compiled[0]}")
+        pins = inputs.manifest.pins
+        for name, pin in pins.items():
+            presumed = candidate.base.presumed.get(name)
+            if (pin.path or pin.image) and (presumed is None or presumed.label != pin.label):
+                raise NeedsSourceBuild(f"{name} is {pin.label}, which cannot be compared with the base's")
+        lacking = [pin for pin in pins.values() if pin.is_remote and not self.holdings.holds(candidate.base, pin)]
+        return {pin.upstream.name: upstream_patch(inputs, candidate.base, pin, self.holdings) for pin in lacking}
+
+    def _with_table(self, trees: dict[str, PatchedTree], inputs: Inputs) -> dict[str, PatchedTree]:
+        """The aiter that a test gets holds the table where an image would."""
+        if "aiter" not in trees or "aiter" not in self.wanted.sources or not inputs.manifest.tables:
+            return trees
+        planned = planned_tables(inputs)
+        for line in planned.out_of_reach:
+            self._note(f"DAYZERO_AITER_DIR lacks {line}")
+        baked = planned.baked
+        return {**trees, "aiter": trees["aiter"].changed({BAKED_FILE: FileState(baked.csv)} if baked.rows else {})}
+
+    def _image(self, prepared: Prepared, candidate: Candidate, built: str | None) -> str:
+        if prepared.method == "base":
+            return prepared.inputs.manifest.base
+        if built and prepared.method == "source":
+            with suppress(NotFound):
+                open_image(parse_reference(built), self.context)
+                return built
+        method: Literal["layer", "source"] = "source" if prepared.method == "source" else "layer"
+        push = self.wanted.push and self.wanted.push.tagged(f"bisect-{candidate.key}")
+        out = (
+            self.context.cache.root / "images" / f"bisect-{candidate.key}" if method == "source" and not push else None
+        )
+        options = BuildOptions(method, out=out, push=push, proofs=False)
+        if method == "source":
+            try:
+                choose_builder(options, self.context.progress)
+            except Unavailable as error:
+                raise CheckFailed(f"it is {prepared.notes[-1]}; {error.message}") from error
+        build = build_image(prepared.inputs, self.workspace, options)
+        return str(push.pinned(str(build.digest))) if push else f"oci:{build.layout}:{build.tag}"
+
+
+def _tables(candidate: Candidate, folder: Path) -> tuple[TablePin, ...]:
+    parts = candidate.of("tables")
+    if "" in parts:
+        return tuple(parts[""])
+    by_table: dict[int, list[TableRow]] = defaultdict(list)
+    for loaded, row in (pair for rows in parts.values() for pair in rows):
+        by_table[id(loaded)].append((loaded, row))
+    pins = []
+    for number, rows in enumerate(by_table.values(), 1):
+        loaded = rows[0][0]
+        file = folder / f"{number}-{loaded.pin.name}"
+        write_atomic(file, write_table((row.cells for _, row in rows), loaded.table.columns))
+        pins.append(TablePin(file.name, file, drop_rows=loaded.pin.drop_rows))
+    return tuple(pins)

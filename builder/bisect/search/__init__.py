@@ -1,0 +1,1 @@
+"""Which step to try next, and what the trials say. Pure functions, with no build and no test."""

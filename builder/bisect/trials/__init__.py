@@ -1,0 +1,1 @@
+"""Running the test on candidates, and keeping the results."""

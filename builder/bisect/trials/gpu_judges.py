@@ -1,0 +1,104 @@
+"""The tests that serve a candidate on GPUs: the smoke gate, and a figure of `bench`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from builder.bench import load
+from builder.bench.load import SINGLE_STREAM, SWEEP
+from builder.bisect.candidates.workspaces import Prepared
+from builder.bisect.search.noise import Noise
+from builder.bisect.trials.judges import FAIL, PASS, Reading, measured
+from builder.gate.smoke import SmokeOptions, run_smoke
+from builder.recipe.manifest import Manifest, default_profile
+from builder.runners.targets import open_target
+from builder.runners.workers import Worker
+from builder.serving.client import RequestFailed
+from builder.serving.launch import NeverReady, launched
+from builder.support.files import readable_json, write_atomic
+
+
+class BenchMetric(NamedTuple):
+    under_load: bool
+    lower_is_better: bool
+    path: tuple[str, ...]
+    unit: str
+
+
+BENCH_METRICS = {
+    "throughput": BenchMetric(True, False, ("tokens_per_second",), "tok/s/node"),
+    "decode": BenchMetric(False, False, ("decode_tokens_per_second",), "tok/s of one stream"),
+    "ttft": BenchMetric(True, True, ("ttft", "p95"), "s to the first token, p95"),
+    "inter-token": BenchMetric(True, True, ("inter_token", "p95"), "s between tokens, p95"),
+}
+
+
+def _lacks(manifest: Manifest, profile: str | None) -> Reading | None:
+    return (None, f"it has no profile {profile}") if profile and profile not in manifest.profiles else None
+
+
+@dataclass(frozen=True)
+class SmokeJudge:
+    options: SmokeOptions
+    profile: str | None
+    required_tokens: Mapping[str, tuple[int, ...]]
+    noise: Noise
+
+    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+        manifest = prepared.inputs.manifest
+        if skipped := _lacks(manifest, self.profile):
+            return skipped
+        required = {name: tokens for name, tokens in self.required_tokens.items() if name in manifest.profiles}
+        profiles = [manifest.profiles[self.profile]] if self.profile else []
+        if not profiles and manifest.profiles:  # one profile: a search runs the gate many times
+            profiles = [default_profile(manifest)]
+        options = replace(self.options, image=prepared.image, workers=[worker], profiles=profiles, out=folder)
+        report = run_smoke(prepared.inputs.with_manifest(replace(manifest, required_tokens=required)), options)
+        if report.obstacle:  # the machine's fault, not the candidate's
+            raise report.obstacle
+        if report.verdict == "pass":
+            return PASS, f"{len(report.checks)} checks pass"
+        first = next(check for check in report.checks if check.result == report.verdict)
+        return FAIL if report.verdict == "fail" else None, f"{first.name}: {first.detail}"
+
+
+@dataclass(frozen=True)
+class BenchJudge:
+    metric: BenchMetric
+    noise: Noise
+    serving: SmokeOptions
+    profile: str | None
+    rate: float
+    seconds: float
+    input_tokens: int | None
+    output_tokens: int | None
+
+    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+        manifest, context = prepared.inputs.manifest, prepared.inputs.context
+        if skipped := _lacks(manifest, self.profile):
+            return skipped
+        name = self.profile or ("throughput" if self.metric.under_load else "")
+        profile = manifest.profiles.get(name) or default_profile(manifest)
+        usual = SWEEP if self.metric.under_load else SINGLE_STREAM
+        workload, serving = usual.sized(self.input_tokens, self.output_tokens), self.serving
+        runner = open_target(manifest, prepared.image, worker, context, needs_gpu=not profile.on_cpu).runner
+        model, log = serving.model or manifest.model, folder / "server.log"
+        try:
+            with launched(
+                runner, profile, model, log, serving.ready_seconds, serving.patience, context.progress
+            ) as server:
+                point = (
+                    load.open_loop(server, workload, self.rate, self.seconds)
+                    if self.metric.under_load
+                    else load.single_stream(server, workload, load.SINGLE_STREAM_REQUESTS)
+                )
+        except (NeverReady, RequestFailed) as error:
+            return None, error.message
+        write_atomic(folder / "measured.json", readable_json(point))
+        if point["success_rate"] < 1:
+            return None, point["problems"][0]
+        value: Any = point
+        for key in self.metric.path:
+            value = value[key]
+        return measured(value or 0.0, "; ".join([self.metric.unit, *point["problems"]]))

@@ -1,0 +1,102 @@
+"""`dayzero build`, for either method."""
+
+from pathlib import Path
+
+from builder.build.layer_method import build_layer, patch_for_layer
+from builder.build.results import Build, BuildOptions, save_record
+from builder.build.stages import run_proofs
+from builder.errors import BadInput, Unavailable
+from builder.gate.need import check_accepted_kinds
+from builder.image.labels import tag_for
+from builder.oci.layout import check_output_folder, write_layout
+from builder.oci.model import Image, hex_of
+from builder.oci.reference import RegistryReference
+from builder.proofs.gpu_checks import own_checks_of
+from builder.recipe.workspace import Workspace
+from builder.sources.inputs import Inputs
+from builder.support.context import Context
+from builder.support.files import human_size
+
+
+def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> Build:
+    """Build, deliver and record an image. What was resolved on the way is left in `inputs.lock`."""
+    _check_options(options)
+    check_accepted_kinds(inputs.manifest)
+    own_checks_of(inputs.manifest)  # a broken one is told before anything is fetched
+    build = Build(inputs.manifest, options.method)
+    if options.method == "source":
+        from builder.build import source_method
+
+        builder = source_method.choose_builder(options, inputs.context.progress)
+        if options.push:
+            _check_tag_before_compiling(build.push_target(options.push), build, inputs.context)
+        patched = source_method.patch_for_source(inputs, build)
+        run_proofs(inputs, patched, build, options.proofs)
+        source_method.build_from_source(
+            inputs, options, build, patched, builder, workspace.dockerfile("source.Dockerfile")
+        )
+    else:
+        patched = patch_for_layer(inputs, build, options.partial)
+        run_proofs(inputs, patched, build, options.proofs)
+        _deliver(build_layer(inputs, options, build, patched), inputs, options, build)
+    save_record(build, inputs.context.cache)
+    return build
+
+
+def _check_options(options: BuildOptions) -> None:
+    if options.method == "source" and options.layer_only:
+        raise BadInput("--layer-only belongs to the layer method", hint="leave out --method source")
+    if options.load and options.engine == "buildah":
+        raise BadInput("--load needs Docker or Podman", hint="leave out --engine buildah")
+    if options.push and options.push.digest:
+        raise BadInput("--push names a digest", hint="name a repository and a tag")
+    if options.out:
+        check_output_folder(options.out)
+
+
+def _check_tag_before_compiling(target: RegistryReference, build: Build, context: Context) -> None:
+    from builder.oci.push import Pusher
+    from builder.release.protection import refuse_to_move_a_release
+
+    try:
+        refuse_to_move_a_release(Pusher(target, context), target, None, context)
+    except Unavailable as error:  # the engine does the push, and may reach what we cannot
+        context.progress.say(f"warning: cannot tell whether {target} is a release: {error.message}")
+        build.add("tag", "not-run", f"{target} may have named a release", error.message)
+
+
+def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) -> None:
+    context = inputs.context
+    build.image, build.digest = image, image.digest
+    has_base = build.kind != "layer-only"
+    base_at = str(inputs.reference()) if has_base and not options.out else None
+    layout: Path = options.out or context.cache.root / "images" / hex_of(image.digest)
+    # A finished build takes the place of the partial one that it completes, and the other way round.
+    stem = build.tag.removesuffix(f"-{build.kind}")
+    siblings = tuple(tag_for(stem, kind) for kind in ("complete", "partial", "layer-only"))
+    write_layout(image, layout, build.tag, context.progress, base_at=base_at, replaces=siblings)
+    build.layout = layout
+    notes = [
+        f"oci:{layout}",
+        *(["it refers to the base's layers; --out DIR writes a complete layout"] if base_at else []),
+    ]
+    build.add("image", "ok", f"{build.tag}, a layer of {human_size(image.layers[-1].size)}", *notes)
+
+    if options.push:
+        from builder.oci.push import Pusher, mount_source
+        from builder.release.protection import refuse_to_move_a_release
+
+        target = build.push_target(options.push)
+        pusher = Pusher(target, context, mount_source(image, target))
+        refuse_to_move_a_release(pusher, target, image.digest, context)
+        transfers = pusher.push(image, target.selector)
+        build.pushed = str(target)
+        sent = sum(transfer.descriptor.size for transfer in transfers if transfer.action == "upload")
+        build.add("push", "ok", f"{target}, {human_size(sent)} sent")
+    if options.load:
+        from builder.engine.client import Engine
+
+        base_ids = [inputs.image().config_descriptor.digest, inputs.image().digest] if has_base else []
+        reused, in_base = Engine().load(image, build.engine_name, context.progress, base_ids), len(image.layers) - 1
+        build.loaded = build.engine_name
+        build.add("load", "ok", f"{build.engine_name}, reusing {min(reused, in_base)} of the base's {in_base} layers")

@@ -1,0 +1,102 @@
+"""`dayzero smoke`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from builder.errors import BadInput, Unavailable
+from builder.gate.image_need import need_of
+from builder.gate.need import Need
+from builder.gate.report import Report
+from builder.gate.servings import GATED_DEPTH
+from builder.gate.smoke import SmokeOptions, not_run, run_smoke, smoke_image
+from builder.image.recorded import Recorded
+from builder.oci.reference import parse_reference
+from builder.oci.stores import open_image
+from builder.recipe.manifest import Manifest, profiles_named
+from builder.recipe.manifest_reader import LIMIT_KEYS, with_limits
+from builder.runners.targets import workers_for
+from builder.runners.workers import HERE, Where
+from builder.serving.choice import ServerChoice
+from builder.sources.opened_recipe import Recipe, open_recipe
+from builder.support.context import Context
+from builder.support.suggest import did_you_mean
+
+
+def smoke(
+    recipe: Recipe | None = None,
+    *,
+    quick: bool = False,
+    profiles: Sequence[str] = (),
+    depths: Sequence[int] = (),
+    baseline_urls: Sequence[str] = (),
+    log: str | Path | None = None,
+    signatures: Sequence[str | Path] = (),
+    allow_untuned: bool = False,
+    limits: Mapping[str, float] | None = None,
+    image: str | None = None,
+    url: str | None = None,
+    model_path: str | None = None,
+    timeout: float = 3600,
+    request_timeout: float = 300,
+    where: Where = HERE,
+    out: str | Path | None = None,
+    workspace: str | Path | None = None,
+    context: Context | None = None,
+) -> Report:
+    """Run the gate. With no recipe it is the one that `image` records, or else the workspace's default.
+
+    `limits` has keys of a manifest's [smoke]. A missing GPU, engine or server gives "not-run", and is not raised.
+    """
+    server = ServerChoice(image, url, model_path, timeout, request_timeout, where)
+    _check_options(server, quick, profiles, depths, bool(baseline_urls or log))
+    if unknown := (limits or {}).keys() - LIMIT_KEYS.keys():
+        raise BadInput(f"there is no limit {min(unknown)!r}", hint=did_you_mean(min(unknown), LIMIT_KEYS))
+    workers, folder = workers_for(where), Path(out) if out else None
+    context = recipe.context if recipe else context or Context.from_environment()
+
+    def options_for(served: Manifest | Need) -> SmokeOptions:
+        return SmokeOptions(
+            quick=quick,
+            image=image,
+            workers=workers,
+            url=url,
+            baseline_urls=baseline_urls,
+            log=Path(log) if log else None,
+            profiles=profiles_named(served, list(dict.fromkeys(profiles))),
+            model=model_path,
+            depths=depths,
+            signatures=list(map(Path, signatures)),
+            allow_untuned=allow_untuned,
+            ready_seconds=timeout,
+            patience=request_timeout,
+            limits=with_limits(served.limits, limits or {}),
+            out=folder,
+        )
+
+    if recipe is None and image and workers[0].uses_image:
+        try:
+            recorded = Recorded(open_image(parse_reference(image), context), image)
+            need = need_of(recorded) if recorded.label("kind") else None
+        except Unavailable as error:
+            return not_run(image, error, quick=quick, out=folder)
+        if need:
+            return smoke_image(need, options_for(need), context)
+        context.progress.say(f"{image} records no recipe, so the workspace's is used")
+    recipe = recipe or open_recipe(workspace=workspace, context=context)
+    return run_smoke(recipe.inputs, options_for(recipe.manifest))
+
+
+def _check_options(
+    server: ServerChoice, quick: bool, profiles: Sequence[str], depths: Sequence[int], attaches: bool
+) -> None:
+    if any(depth < GATED_DEPTH for depth in depths):
+        raise BadInput(f"the gate is for depth {GATED_DEPTH} and more", hint="it runs depth 3 itself, to compare with")
+    if server.url and len(profiles) > 1:
+        raise BadInput("--url is one server, which has one profile", hint="give --profile once")
+    if server.url and quick:
+        raise BadInput("--quick runs inside an image, not against --url", hint="leave one out")
+    if attaches and not server.url:
+        raise BadInput(
+            "--baseline-url and --log go with --url",
+            hint="without it, the gate starts the servers and keeps their logs",
+        )

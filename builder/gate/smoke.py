@@ -1,0 +1,286 @@
+"""`dayzero smoke`: which servers run, in which order, and the report on them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from builder.errors import BadInput, Unavailable
+from builder.gate import full
+from builder.gate.examiner import Examiner, comparisons, with_full_log
+from builder.gate.full import Observed
+from builder.gate.logcheck import Excuses
+from builder.gate.need import GATE_EDITION, Need, need_of_recipe
+from builder.gate.quick import run_quick
+from builder.gate.report import Check, Report, now
+from builder.gate.servings import SHALLOW, Serving, at_depth, depth_name, server_id, servings_of
+from builder.gate.signatures import load_signatures, read_signatures
+from builder.gate.strength import ALLOW_UNTUNED, Strength
+from builder.gate.toward_release import Aim, aim_at, toward_release
+from builder.recipe.manifest import Limits, Manifest, Profile, default_profile
+from builder.records.reports import keep_report, report_folder
+from builder.runners.targets import is_loaded_here, open_target
+from builder.runners.workers import Pool, Worker
+from builder.serving.client import RequestFailed, Server
+from builder.serving.launch import NeverReady, launched, wait_until_ready
+from builder.sources.inputs import Inputs
+from builder.support.context import Context
+from builder.support.files import file_chunks, write_atomic
+from builder.tables.lookup import required_keys
+from builder.tables.plan import lookup_rules_of
+from builder.tables.rules import JUNE_2026_RULES
+
+RECIPES_LIMITS = Limits()  # this very object stands for the recipe's own, whatever they are
+
+
+@dataclass(frozen=True)
+class SmokeOptions:
+    quick: bool = False
+    image: str | None = None
+    workers: Sequence[Worker] = (Worker(),)
+    url: str | None = None
+    baseline_urls: Sequence[str] = ()
+    log: Path | None = None
+    profiles: Sequence[Profile] = ()  # default: each that is for a GPU
+    model: str | None = None
+    depths: Sequence[int] = ()
+    signatures: Sequence[Path] = ()
+    allow_untuned: bool = False
+    ready_seconds: float = 3600
+    patience: float = 300
+    limits: Limits = RECIPES_LIMITS
+    out: Path | None = None
+
+
+def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
+    """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
+    manifest, rules = inputs.manifest, None
+    if any(manifest.required_tokens.values()) and (rules := lookup_rules_of(inputs)) is None:
+        inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
+    need = need_of_recipe(manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed")
+    return _Smoke(manifest, need, options, inputs.context).run()
+
+
+def smoke_image(need: Need, options: SmokeOptions, context: Context) -> Report:
+    """As `run_smoke`, with the recipe that `options.image` records. It needs no workspace."""
+    return _Smoke(need, need, options, context).run()
+
+
+def not_run(image: str, obstacle: Unavailable, *, quick: bool, out: Path | None) -> Report:
+    """The report on an image that is out of reach."""
+    report = Report("quick" if quick else "full", image, report_folder(out, "smoke"), hardware={"gpus": []})
+    _note_obstacle(report, obstacle)
+    report.finished, report.release = now(), toward_release(report, None)
+    report.save()
+    return report
+
+
+def _note_obstacle(report: Report, error: Unavailable) -> None:
+    report.obstacle = error
+    detail = "; ".join(filter(None, [error.message, *error.details, error.hint]))
+    report.checks.append(Check("machine", "not-run", detail))
+
+
+def _plan(need: Need, recipe: Manifest | Need, options: SmokeOptions) -> Need:
+    """The need, as the options change it."""
+    profiles = options.profiles or need.gated_profiles
+    if not profiles and (need.profiles or not options.quick):
+        profiles = [default_profile(recipe)]
+    plan = replace(need, profiles={profile.name: profile for profile in profiles}, edition=GATE_EDITION)
+    if options.quick:
+        return plan
+    return replace(
+        plan,
+        model=options.model or need.model,
+        limits=need.limits if options.limits is RECIPES_LIMITS else options.limits,
+        signatures=(*need.signatures, *read_signatures(options.signatures)),
+    )
+
+
+class _Smoke:
+    def __init__(self, recipe: Manifest | Need, need: Need, options: SmokeOptions, context: Context) -> None:
+        self._recipe, self._options, self._context = recipe, options, context
+        self._plan = plan = _plan(need, recipe, options)
+        self._aim: Aim | None = None
+        if options.depths and not (options.url or options.quick):
+            self._require_speculation()
+        self._strength = self._strength_of_the_run()
+        self._report = report = Report(
+            "quick" if options.quick else "full", plan.name, report_folder(options.out, "smoke")
+        )
+        report.strength, report.accept = self._strength, plan.accept
+        report.settings = {
+            "gpu": plan.gpu,
+            "skipped_by_manifest": list(plan.smoke_skip),
+            "allow_untuned": options.allow_untuned,
+            **({"lookup_rules": plan.lookup_rules} if plan.keys else {}),
+        }
+        excuses = Excuses(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
+        signatures = [*load_signatures(), *plan.signatures]
+        self._examiner = Examiner(plan.limits, signatures, excuses, report, context.progress)
+
+    def _require_speculation(self) -> None:
+        plain = [profile.name for profile in self._plan.profiles.values() if profile.speculation is None]
+        if plain and (self._options.profiles or len(plain) == len(self._plan.profiles)):
+            raise BadInput(
+                f"the profile {plain[0]} has no speculation", hint="leave out --depth, or name another --profile"
+            )
+
+    def _strength_of_the_run(self) -> Strength:
+        strength = self._plan.strength
+        if self._options.allow_untuned and not self._options.quick:
+            return replace(strength, excuses=strength.excuses | {ALLOW_UNTUNED})
+        return strength
+
+    def run(self) -> Report:
+        report, options = self._report, self._options
+        try:
+            if options.url:
+                self._attach()
+            else:
+                self._in_the_image()
+        except Unavailable as error:
+            _note_obstacle(report, error)
+        except BaseException:
+            # A failure that was seen stands, however the run ends.
+            if report.verdict == "fail":
+                report.checks.append(Check("run", "not-run", "it was cut short"))
+                self._keep()
+            raise
+        self._keep()
+        return report
+
+    def _keep(self) -> None:
+        report = self._report
+        report.finished = now()
+        report.release = toward_release(report, self._aim)
+        keep_report(report.to_json(), f"smoke-{report.level}", self._context.cache)
+        report.save()
+
+    def _in_the_image(self) -> None:
+        report, pool = self._report, Pool(self._options.workers, self._context.progress)
+        report.hardware = {"gpus": []}
+        report.checks += pool.run([self._quick])[0]
+        first = report.checks[0]
+        report.hardware["device"] = first.detail if first.name == "gpu" and first.result != "not-run" else None
+        if self._options.quick:
+            return
+        if report.verdict == "fail":
+            report.checks.append(Check("servers", "not-run", "the quick checks failed, so no model was loaded"))
+        else:
+            self._launch_each(pool)
+
+    def _quick(self, worker: Worker) -> list[Check]:
+        report, options, context, profiles = self._report, self._options, self._context, self._plan.profiles.values()
+        on_cpu = bool(profiles) and all(profile.on_cpu for profile in profiles)
+        # Without the GPU most checks cannot run, and the rest are not worth a download of tens of gigabytes.
+        needs_gpu = not (on_cpu or is_loaded_here(self._recipe, options.image, worker, context))
+        target = open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu)
+        report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
+        report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
+        self._aim = aim_at(target.image, self._strength, context) if target.image else None
+        report.after = self._aim.earlier_ids if self._aim else []
+        with context.cache.scratch() as folder:
+            log, no_gpu = report.folder / "quick.log", target.no_gpu.message if target.no_gpu else None
+            keys, seconds = list(self._plan.keys), options.ready_seconds
+            return run_quick(target.runner, self._recipe, keys, folder, log, seconds, context.progress, no_gpu=no_gpu)
+
+    def _name(self, profile: Profile, depth: int) -> str:
+        """Unless several profiles were asked for by name, the first one's checks go without its name."""
+        is_bare = profile.name == next(iter(self._plan.profiles)) and len(self._options.profiles) < 2
+        return depth_name(depth) if is_bare else f"{profile.name}-{depth_name(depth)}"
+
+    def _launch_each(self, pool: Pool) -> None:
+        report, plan = self._report, self._plan
+        servings = [(p, serving) for p in plan.profiles.values() for serving in servings_of(p, self._options.depths)]
+        report.server_ids = {self._name(p, each.depth): server_id(p.name, each.depth) for p, each in servings}
+        report.settings |= {
+            "profile": ",".join(plan.profiles),
+            "model": plan.model,
+            "depths": sorted({serving.depth for _, serving in servings if serving.is_gated}),
+            "limits": vars(plan.limits),
+            "servers": {},
+        }
+        runs: dict[str, dict[int, Observed]] = {name: {} for name in plan.profiles}
+        broken: set[str] = set()
+        results: dict[int, list[Check]] = {}
+
+        def examine(place: int, worker: Worker) -> None:
+            profile, serving = servings[place]
+            if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
+                return
+            observed = self._serve(profile, serving, worker)
+            results[place], runs[profile.name][serving.depth] = observed.checks, observed
+            broken.update([] if observed.decoded else [profile.name])
+
+        try:
+            pool.run([partial(examine, place) for place in range(len(servings))])
+        finally:  # a lost node takes back nothing that the other servers have shown
+            report.checks += [check for _, checks in sorted(results.items()) for check in checks]
+            for profile, serving in servings:
+                if profile.name not in broken and serving.depth in (own := runs[profile.name]):
+                    report.checks += comparisons(own[serving.depth], serving, own)
+
+    def _serve(self, profile: Profile, serving: Serving, worker: Worker) -> Observed:
+        report, options, progress = self._report, self._options, self._context.progress
+        name = self._name(profile, serving.depth)
+        log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
+        target = open_target(self._recipe, options.image, worker, self._context, needs_gpu=not profile.on_cpu)
+        if target.digest != report.image_digest:
+            raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
+        progress.say(f"starting {profile.name} ({depth_name(serving.depth)}) on {worker.name}")
+        served, of_the_log = with_full_log(at_depth(profile, serving.depth)), list[Check]()
+
+        def check_log() -> None:
+            of_the_log.append(self._examiner.check_log(name, log))
+
+        try:
+            with launched(
+                target.runner,
+                served,
+                self._plan.model,
+                log,
+                options.ready_seconds,
+                options.patience,
+                progress,
+                check_log,
+            ) as server:
+                report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
+                observed = self._examiner.examine(name, server, serving)
+        except (NeverReady, RequestFailed) as error:
+            check_log()
+            return Observed(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
+        checks = [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, *of_the_log]
+        return replace(observed, checks=checks)
+
+    def _attach(self) -> None:
+        report, options, examiner = self._report, self._options, self._examiner
+        profile = next(iter(self._plan.profiles.values()))
+        depths = list(options.depths) or [serving.depth for serving in servings_of(profile) if serving.is_gated]
+        server, *others = (Server(url, options.patience) for url in (str(options.url), *options.baseline_urls))
+        baselines: dict[int, Observed] = {}
+        try:
+            for each in (server, *others):
+                wait_until_ready(each, options.ready_seconds, self._context.progress)
+            report.settings |= {"depths": sorted(depths), "limits": vars(self._plan.limits)}
+            report.settings["servers"] = {"server": server.settings()}
+            if any(full.depth_of(other) not in (0, SHALLOW) for other in others):
+                raise BadInput(
+                    f"a --baseline-url server runs neither at depth {SHALLOW} nor without speculation",
+                    hint="start it as one of those",
+                )
+            found = full.depth_of(server)
+            serving = Serving(found if found in depths else max(depths), is_gated=True, is_soaked=True)
+            observed = examiner.examine("server", server, serving, depths)
+            for other in others:
+                depth = full.depth_of(other)
+                baselines[depth] = examiner.examine(depth_name(depth), other, Serving(depth, False, False))
+        except (NeverReady, RequestFailed) as error:
+            report.checks.append(Check("server/starts", "fail", error.message))
+        else:
+            report.checks += [check for run in (observed, *baselines.values()) for check in run.checks]
+            report.checks += comparisons(observed, serving, baselines)
+        report.checks.append(examiner.check_log("server", options.log))
+        if options.log:
+            write_atomic(report.folder / "server.log", file_chunks(options.log))

@@ -1,0 +1,137 @@
+"""The one rule for releases: an image's reports, held against what the image says that it needs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from builder.gate.need import Need, quick_checks
+from builder.gate.runs import Run, passes_the_gate, run_of
+from builder.gate.servings import GATED_DEPTH, own_depth, server_id
+from builder.gate.strength import ALLOW_UNTUNED, Strength
+
+# What the gate's first edition asked by default. It had no [accept], so it could not do without the flag.
+_FIRST_LIMITS = {"long_context_words": 8000, "max_step_seconds": 0.25}
+
+
+@dataclass(frozen=True)
+class Standing:
+    missing: Mapping[str, str]  # for each needed check that no run has passed: why not
+    failures: Mapping[str, str]  # for each failure that stands: what it was, and what would end it
+    note: str = ""
+
+    @property
+    def is_met(self) -> bool:
+        return not (self.missing or self.failures)
+
+    def lines(self) -> list[str]:
+        grouped: dict[tuple[str, str], list[str]] = {}
+        for check, why in self.missing.items():
+            server, _, kind = check.rpartition("/")
+            grouped.setdefault((server, why), []).append(kind)
+        missing = [
+            f"missing: {server + '/' if server else ''}{', '.join(kinds)}: {why}"
+            for (server, why), kinds in grouped.items()
+        ]
+        return [*(f"failed: {check}: {why}" for check, why in self.failures.items()), *missing]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ready": self.is_met, "missing": list(self.missing), "failures": list(self.failures)}
+
+
+def _smoke_among(reports: Iterable[Mapping[str, Any]], digest: str) -> list[Mapping[str, Any]]:
+    return [each for each in reports if each.get("kind") == "smoke" and each.get("image_digest") == digest]
+
+
+def standing_of(
+    need: Need, digest: str, reports: Iterable[Mapping[str, Any]], untrusted: Iterable[Mapping[str, Any]] = ()
+) -> Standing:
+    """The order of the reports changes nothing. Of the `untrusted` ones, only the failures count."""
+    smoke = _smoke_among(reports, digest)
+    runs = [run_of(report, need) for report in smoke]
+    runs += [replace(run_of(report, need), passed=frozenset()) for report in _smoke_among(untrusted, digest)]
+    runs.sort(key=lambda run: (run.times or (0, 0), run.id))
+    counting = [run for run in runs if not _shortfalls(run, need)]
+    failures = dict(_standing_failures(need, runs, counting))
+    missing = {
+        check: _why_missing(check, need, runs)
+        for check in need.checks
+        if check not in failures and not any(check in run.passed for run in counting)
+    }
+    if not need.gated_profiles:
+        missing["a server"] = "the image has no profile for a GPU; add one to its recipe"
+    elif missing and need.is_derived and any(_met_the_first_edition(report, need, digest) for report in smoke):
+        note = "it was built and gated by an earlier dayzero, which served one profile and ran no soak"
+        return Standing({}, failures, note)
+    return Standing(missing, failures)
+
+
+def _shortfalls(run: Run, need: Need) -> list[str]:
+    if run.strength is None:
+        return ["its report does not say what was run"]
+    if run.strength.limits.get("edition", 0) < need.edition:
+        return ["an earlier dayzero made it"]
+    return need.shortfalls_of(run.strength)
+
+
+def _why_missing(check: str, need: Need, runs: Sequence[Run]) -> str:
+    if weaker := [run for run in runs if check in run.passed]:
+        return f"the run that passed does not count: {'; '.join(_shortfalls(weaker[-1], need))}"
+    return "not run"
+
+
+def _bears_on_the_image(check: str, need: Need) -> bool:
+    """A run with another manifest may have tried a profile that the image lacks, or code that its model never uses."""
+    if check.count("/") == 2:
+        return any(check.startswith(f"{profile.name}/") for profile in need.gated_profiles)
+    return need.is_derived or check not in need.smoke_skip
+
+
+def _stands_for(check: str, failed: Run, need: Need) -> Sequence[str]:
+    """The checks whose passes end this failure."""
+    is_by_file = failed.strength is not None and f"check {check}" in failed.strength.setup
+    if check.count("/") == 2 or is_by_file or check in quick_checks((), has_keys=True):
+        return [check]
+    if check == "quick":  # the process that runs them died
+        return [each for each in need.checks if "/" not in each]
+    return need.checks
+
+
+def _standing_failures(need: Need, runs: Sequence[Run], counting: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    def ends(later: Run, failed: Run, check: str) -> bool:
+        if not (check in later.passed and later.strength and later.is_later_than(failed)):
+            return False
+        if later in counting:
+            return failed.strength is None or later.strength.covers_check(check.rpartition("/")[2], failed.strength)
+        return failed.strength is not None and not later.strength.shortfalls(failed.strength)
+
+    for run in runs:
+        for check, detail in run.failed.items():
+            is_ended = all(any(ends(later, run, each) for later in runs) for each in _stands_for(check, run, need))
+            if _bears_on_the_image(check, need) and not is_ended:
+                yield check, f"{detail[:300]} (report {run.id}; {_what_ends(check, run, need)})"
+
+
+def _what_ends(check: str, failed: Run, need: Need) -> str:
+    if failed.times is None:
+        return "it has no date, so it stands until this check passes in a run that can see the report"
+    if failed.strength and not need.strength.covers_check(check.rpartition("/")[2], failed.strength):
+        return "that run was stricter than the image asks, so it stands until this check passes as strictly"
+    return "it stands until this check passes in a later run"
+
+
+def _met_the_first_edition(report: Mapping[str, Any], need: Need, digest: str) -> bool:
+    """Whether it is a pass of the run that `smoke` made with no flags, in the dayzero that built such images."""
+    run, profile = run_of(report, need), need.gated_profiles[0]
+    wanted = Strength(
+        {"gpu": need.gpu, "manifest": need.name, "model": need.model},
+        _FIRST_LIMITS,
+        excuses=frozenset([ALLOW_UNTUNED]),
+    )
+    depths = {GATED_DEPTH, max(own_depth(profile), GATED_DEPTH)} if own_depth(profile) else {0}
+    return (
+        "strength" not in report
+        and passes_the_gate(dict(report), digest)
+        and run.strength is not None
+        and not run.strength.shortfalls(wanted)
+        and all(f"{server_id(profile.name, depth)}/responds" in run.passed for depth in depths)
+    )

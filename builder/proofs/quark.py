@@ -1,0 +1,18 @@
+"""The quantisation config that AMD Quark writes for MXFP4, for proofs and checks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+MXFP4 = {"weight": {**_FP4, "is_dynamic": False}, "input_tensors": {**_FP4, "is_dynamic": True}}
+
+
+def quark_config(exclude: Sequence[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "quark",
+        "exclude": list(exclude),
+        "export": {"kv_cache_group": [], "pack_method": "reorder"},
+        "global_quant_config": MXFP4,
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+    }

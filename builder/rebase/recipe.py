@@ -1,0 +1,232 @@
+"""`dayzero rebase`: move the pins, carry the series, and bring the base, the tables and the lock along."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from builder.build.lock import survey_for_lock
+from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
+from builder.proofs.runner import Prover
+from builder.rebase.refresh import file_bytes
+from builder.rebase.series_merge import Carried, CarryJob, carry
+from builder.rebase.seriesfiles import FileChanges, after_rebase
+from builder.rebase.state import Destination, Pending
+from builder.rebase.status import job_for, status_of
+from builder.recipe.lock import lock_path
+from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.manifest_writer import edited_manifest, pin_values
+from builder.recipe.upstreams import AITER
+from builder.recipe.workspace import Workspace
+from builder.sources.fetch import exact_pin
+from builder.sources.image_files import ImageFilesystem
+from builder.sources.inputs import Inputs
+from builder.sources.installed import locate_packages
+from builder.sources.remotes import resolve_ref
+from builder.tables.bake import require_coverage
+from builder.tables.plan import bake_tables, tables_in_reach
+
+
+@dataclass
+class Rebased:
+    title: str
+    moves: list[str]
+    notes: list[str]
+    patches: list[dict[str, Any]] = field(default_factory=list)
+    files: FileChanges = field(default_factory=dict)  # to write, once all is well
+    work_tree: Path | None = None
+    is_clean: bool = True
+
+
+def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, series_only: bool) -> Destination:
+    manifest, context, notes = inputs.manifest, inputs.context, []
+    pins = {name: exact_pin(manifest.pins[name], ref, context) for name, ref in refs.items()}
+    for name, pin in pins.items():
+        if pin.release and not pin.commit and not series_only:
+            try:
+                pins[name] = replace(pin, commit=resolve_ref(pin.git, f"v{pin.release}", context))
+            except (Unavailable, BadInput) as error:
+                notes.append(f"the commit of {name} {pin.release} stays unresolved: {error.message}")
+        if pin.image and not series_only and base in (None, pin.image):
+            base, pins[name] = pin.image, pin.in_base()
+    if not series_only:
+        base = base or base_for(manifest, pins.get("sglang"), notes)
+        if base:
+            pins = _follow_base(inputs.varied(*pins.values(), base=base), pins, notes)
+    return {"pins": {name: pin_values(pin) for name, pin in pins.items()}, "base": base, "notes": notes}
+
+
+def base_for(manifest: Manifest, pin: Pin | None, notes: list[str]) -> str | None:
+    """Release images carry the release in their tag. A nightly's date cannot be guessed."""
+    old = manifest.pins["sglang"]
+    if pin is None or pin == old:
+        return None
+    name, _, tag = manifest.base.partition("@")[0].rpartition(":")
+    release = re.compile(rf"(?<![\d.]){re.escape(old.release or '')}(?![\d.])")
+    if (
+        old.release
+        and pin.release
+        and release.search(tag)
+        and not re.search(r"20\d{6}", tag)
+        and not tag.startswith("/")
+    ):
+        return f"{name}:{release.sub(pin.release, tag)}"
+    notes.append(
+        f"the base is still {manifest.base}; a layer needs one that holds sglang {pin.label}, so set base.image or pass --base"
+    )
+    return None
+
+
+def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict[str, Pin]:
+    """A new base usually holds a new aiter, and the layer must be made for that one."""
+    manifest, aiter = inputs.manifest, inputs.manifest.pins["aiter"]
+    try:
+        image = inputs.image()
+    except NotFound as error:
+        raise NotFound(
+            f"there is no base image {manifest.base}", details=[error.message], hint="name one with --base"
+        ) from error
+    except Unavailable as error:
+        notes.append(f"the new base was not checked, and its digest stays unresolved: {error.message}")
+        return pins
+    if "aiter" in pins or not aiter.is_remote:
+        return pins
+    found = locate_packages(ImageFilesystem(image, inputs.context), [AITER], manifest.package_paths, manifest.base)[
+        "aiter"
+    ]
+    if found.commit is None or found.commit == inputs.lock.sources["aiter"].commit:
+        return pins
+    notes.append(f"aiter follows the new base, which holds commit {found.commit}")
+    return {**pins, "aiter": Pin(AITER, aiter.git, found.commit)}
+
+
+def _target(inputs: Inputs, request: Destination) -> Inputs:
+    pins = []
+    for name, values in request["pins"].items():
+        own = inputs.manifest.pins[name]
+        given: dict[str, Any] = {
+            key: Path(str(value)) if key == "path" else value for key, value in values.items() if value
+        }
+        pins.append(Pin(own.upstream, own.git, **given))
+    return inputs.varied(*pins, base=request["base"])
+
+
+def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pending, prover: Prover | None) -> Rebased:
+    """`old` is what the series was made for. Nothing is written to the workspace here."""
+    request, context = pending.request, inputs.context
+    new = _target(old, request)
+    moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
+    title = f"Rebase {inputs.manifest.name} onto " + " and ".join(
+        f"{n} {new.manifest.pins[n].label}" for n in request["pins"]
+    )
+    result = Rebased(title, moves + ([f"base: {request['base']}"] if request["base"] else []), list(request["notes"]))
+
+    carried: dict[str, tuple[CarryJob, Carried]] = {}
+    for name in request["pins"]:
+        job = job_for(old, new, name, prover)
+        if job is None:
+            continue
+        job = replace(job, resolutions=pending.resolutions)
+        work_tree = pending.folder / name
+        shutil.rmtree(work_tree, ignore_errors=True)
+        carried[name] = job, carry(job, context, work_tree)
+        outcome = carried[name][1]
+        if not outcome.is_clean:
+            result.patches += (
+                status_of(job, context)
+                if not job.resolutions
+                else [{**o.to_json(), "upstream": name} for o in carry(job, context).outcomes]
+            )
+            result.is_clean = False
+            if outcome.stop:
+                pending.stop, pending.work_tree, result.work_tree = outcome.stop, work_tree, work_tree
+                pending.save()
+            return result
+        result.patches += [{**entry.to_json(), "upstream": name} for entry in outcome.outcomes]
+
+    changes: dict[str, dict[str, Any]] = {name: dict(values) for name, values in request["pins"].items()}
+    for name, (job, outcome) in carried.items():
+        fresh = {o.patch.name: file_bytes(o.new_patch) for o in outcome.outcomes if o.new_patch}
+        retired = {
+            o.patch.name: f"at {name} {job.new.tree.label}, {o.evidence}"
+            for o in outcome.outcomes
+            if o.state == "upstream"
+        }
+        folder = job.series.folder
+        if (
+            (fresh or retired)
+            and not request["series_only"]
+            and (others := _other_users(workspace, inputs.manifest, name))
+        ):
+            folder = _free_folder(folder.with_name(f"{name}-{inputs.manifest.name}"))
+            changes[name]["patches"] = os.path.relpath(folder, workspace.root)
+            result.notes.append(
+                f"{', '.join(others)} still need the old series, so the new one is in {changes[name]['patches']}"
+            )
+        result.files |= after_rebase(job.series, folder, fresh, retired)
+    if not request["series_only"]:
+        _finish_recipe(new, changes, {name: outcome for name, (_, outcome) in carried.items()}, request, result)
+    result.files = {
+        path: data for path, data in result.files.items() if data != (path.read_bytes() if path.is_file() else None)
+    }
+    return result
+
+
+def _finish_recipe(
+    new: Inputs,
+    changes: dict[str, dict[str, Any]],
+    carried: Mapping[str, Carried],
+    request: Destination,
+    result: Rebased,
+) -> None:
+    manifest = new.manifest
+    patched = {name: outcome.result for name, outcome in carried.items()}
+    if "sglang" in request["pins"] and "sglang" not in patched:
+        new.tree("sglang")  # the release must exist, and its wheel belongs in the lock
+    if "aiter" in request["pins"]:
+        _check_tables(new, carried.get("aiter"), result.notes)
+    if request["base"]:
+        changes["base"] = {"image": request["base"]}
+        with suppress(Unavailable):  # already noted; the first connected build locks it
+            survey_for_lock(new, patched)
+    elif any(new.manifest.pins[name].is_remote for name in request["pins"]) and result.files:
+        new.lock = new.lock.with_image("base", replace(new.lock.images["base"], survey=None))
+    result.files |= {
+        manifest.path: edited_manifest(manifest.path, changes),
+        lock_path(manifest.path): new.lock.to_bytes(),
+    }
+
+
+def _check_tables(new: Inputs, aiter: Carried | None, notes: list[str]) -> None:
+    """Raises, leaving the workspace untouched, if the new aiter cannot take the tables."""
+    tables, out_of_reach = tables_in_reach(new)
+    if out_of_reach:
+        notes.append(f"the MoE tables were not checked against the new aiter: {out_of_reach[0][1].message}")
+    elif tables:
+        planned = bake_tables(new, tables, aiter.result if aiter else None)
+        require_coverage(planned.baked, new.manifest)
+        left_out = ", ".join(f"{count} {kind}" for kind, count in planned.baked.left_out_counts.items()) or "none"
+        notes.append(f"MoE tables on the new aiter: {len(planned.baked.rows)} rows to bake; left out: {left_out}")
+        notes += [f"not checked: {line}" for line in planned.unknown]
+
+
+def _other_users(workspace: Workspace, manifest: Manifest, name: str) -> list[str]:
+    """Manifests that use the same series and will stay at their own pin."""
+    users = []
+    for path in workspace.manifest_paths():
+        try:
+            other = workspace.load(str(path))
+        except DayzeroError:
+            continue
+        follows = manifest.path in other.parents and other.pins[name] == manifest.pins[name]
+        if path != manifest.path and not follows and other.series[name].folder == manifest.series[name].folder:
+            users.append(other.name)
+    return users
+
+
+def _free_folder(folder: Path) -> Path:
+    return _free_folder(folder.with_name(f"{folder.name}-next")) if folder.exists() else folder

@@ -1,0 +1,1 @@
+"""What is kept about an image: build records and reports in the cache, and evidence in a registry."""

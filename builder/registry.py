@@ -1,0 +1,28 @@
+"""The kinds of content and of runner. Each is one module and one line here, and is imported when it is first used."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+# A subclass of builder.contents.kind.ContentKind. If it has settings, its name here is their key in a manifest.
+CONTENT_KINDS = {
+    "patches": "builder.contents.patches:Patches",
+    "tuned-table": "builder.contents.tuned_table:TunedTable",
+    "serve-profiles": "builder.contents.serve_profiles:ServeProfiles",
+    "scripts": "builder.contents.scripts:Scripts",
+    "gpu-checks": "builder.contents.gpu_checks:GpuChecks",
+}
+
+# A subclass of builder.runners.site.Site, under the word that --runner takes.
+RUNNERS = {
+    "engine": "builder.runners.engine_site:EngineSite",
+    "local": "builder.runners.local_site:LocalSite",
+    "slurm": "builder.runners.slurm_site:SlurmSite",
+}
+
+
+def content_kind(name: str) -> Any:
+    return resolve_name(CONTENT_KINDS[name])(name)
+
+
+def runner_class(name: str) -> Any:
+    return resolve_name(RUNNERS[name])

@@ -1,0 +1,79 @@
+"""`dayzero publish` and `dayzero promote`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from builder.errors import BadInput, CheckFailed
+from builder.image.recorded import Recorded
+from builder.oci.reference import parse_reference, parse_registry_reference
+from builder.oci.stores import open_image
+from builder.records.builds import image_to_use
+from builder.release.cosign import Cosign
+from builder.release.protection import CANDIDATE
+from builder.release.publish import DEFAULT_TEMPLATE, Published, PublishOptions, publish
+from builder.support.context import Context
+
+if TYPE_CHECKING:
+    from builder.sources.opened_recipe import Recipe
+
+
+def signer_for(sign: bool, key: str | None, transparency_log: bool) -> Cosign | None:
+    if not (transparency_log or key):
+        raise BadInput("--no-transparency-log goes with --key", hint="a keyless signature needs the log")
+    return Cosign(key, transparency_log=transparency_log) if sign or key else None
+
+
+def publish_image(
+    target: str,
+    image: "Recipe | str",
+    *,
+    candidate: bool = False,
+    tag_template: str = DEFAULT_TEMPLATE,
+    force: bool = False,
+    dry_run: bool = False,
+    reports: Sequence[str | Path] = (),
+    sign: bool = False,
+    key: str | None = None,
+    transparency_log: bool = True,
+    context: Context | None = None,
+) -> Published:
+    """Push a recipe's latest build, or the image with this reference. Unless it is a candidate, it must have passed."""
+    destination = parse_registry_reference(target)
+    if destination.digest:
+        raise BadInput(f"{destination} names a digest", hint="name a repository, with or without a tag")
+    if isinstance(image, str):
+        context = context or Context.from_environment()
+        recorded = Recorded(open_image(parse_reference(image), context), image)
+    else:
+        context, recorded = image.context, Recorded(*image_to_use(image.manifest, None, image.context))
+    signer = signer_for(sign, key, transparency_log)
+    options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer)
+    return publish(recorded, destination, options, context)
+
+
+def promote(
+    candidate: str,
+    *,
+    tag: str | None = None,
+    tag_template: str = DEFAULT_TEMPLATE,
+    force: bool = False,
+    dry_run: bool = False,
+    reports: Sequence[str | Path] = (),
+    sign: bool = False,
+    key: str | None = None,
+    transparency_log: bool = True,
+    context: Context | None = None,
+) -> Published:
+    """Give a published candidate its release tag, if its reports show all that it needs."""
+    context, source = context or Context.from_environment(), parse_registry_reference(candidate)
+    recorded = Recorded(open_image(source, context), candidate).require_ours()
+    if recorded.label("kind") != "complete":
+        raise CheckFailed(
+            f"{source} is a {recorded.label('kind')} image, which cannot be released", hint="publish a complete build"
+        )
+    tag = tag or (source.tag and source.tag.removesuffix(f"-{CANDIDATE}"))
+    signer = signer_for(sign, key, transparency_log)
+    options = PublishOptions(tag_template, False, force, dry_run, list(map(Path, reports)), signer)
+    return publish(recorded, replace(source, tag=tag, digest=None), options, context)

@@ -1,0 +1,58 @@
+"""From the names of runners to workers, and from a worker to a place where a job can start."""
+
+from builder import registry
+from builder.errors import BadInput
+from builder.recipe.manifest import Served
+from builder.runners.site import Site, Target
+from builder.runners.workers import MAX_WORKERS, Where, Worker
+from builder.support.context import Context
+
+
+def site_of(worker: Worker) -> Site:
+    site: Site = registry.runner_class(worker.kind)(worker)
+    return site
+
+
+def _worker(name: str, where: Where) -> Worker:
+    if name in registry.RUNNERS:
+        named: Worker = registry.runner_class(name).worker_for(name, None, where)
+        return named
+    sites: dict[str, type[Site]] = {kind: registry.runner_class(kind) for kind in registry.RUNNERS}
+    for kind, site in sites.items():
+        if site.scheme and name.startswith(f"{site.scheme}://"):
+            return site.worker_for(kind, name, where)
+    *others, last = [*sites, *(f"{site.scheme}://HOST" for site in sites.values() if site.scheme)]
+    raise BadInput(f"--runner is none of {', '.join(others)} and {last}", hint="check the spelling")
+
+
+def workers_for(where: Where, default: str = "engine", *, may_share_machine: bool = False) -> list[Worker]:
+    workers = list(dict.fromkeys(_worker(name, where) for name in where.runners or [default]))
+    if len({worker.kind for worker in workers}) > 1:
+        raise BadInput("--runner mixes kinds of runner", hint="name one kind; only engines can be several")
+    site = site_of(workers[0])
+    if not site.takes_slurm_options and (where.slurm_options or where.slurm_container != "auto"):
+        raise BadInput("the Slurm options go with --runner slurm", hint="add it")
+    if where.workers is None or where.workers == len(workers):
+        return workers
+    if not 1 <= where.workers <= MAX_WORKERS:
+        raise BadInput(f"--workers is {where.workers}", hint=f"give 1 to {MAX_WORKERS}")
+    if not (site.queues_jobs or (site.runs_processes_here and may_share_machine)):
+        machines = f"{len(workers)} machine{'s' * (len(workers) > 1)}"
+        raise BadInput(
+            f"--workers {where.workers} does not fit {machines}: each takes one GPU job at a time",
+            hint="leave it out and give --runner ssh://HOST for each node, or use --runner slurm",
+        )
+    return workers * where.workers
+
+
+def open_target(
+    manifest: Served, ref: str | None, worker: Worker, context: Context, *, needs_gpu: bool = True
+) -> Target:
+    site = site_of(worker)
+    if ref and not site.uses_image:
+        raise BadInput("this runner uses what the machine has installed, not an image", hint="leave out --image")
+    return site.open(manifest, ref, context, needs_gpu)
+
+
+def is_loaded_here(manifest: Served, ref: str | None, worker: Worker, context: Context) -> bool:
+    return site_of(worker).holds(manifest, ref, context)

@@ -1,0 +1,130 @@
+"""From the manifest's tables to the one table that goes into the image."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from builder.errors import CheckFailed
+from builder.recipe.manifest import Manifest, TablePin
+from builder.sources.fetch import fetch_table
+from builder.sources.remotes import local_folder
+from builder.support.context import Context
+from builder.support.files import sha256
+from builder.tables.checks import column_problems, duplicate_problems, row_problems
+from builder.tables.facts import MODEL_TABLES, AiterFacts
+from builder.tables.lookup import Coverage, TunedKeys, coverage_of, unmet_requirements
+from builder.tables.table import Problem, Row, Table, key_order, read_table, write_table
+
+# aiter merges a file here only if its name has "tuned_fmoe" and lacks "untuned".
+BAKED_NAME = "dayzero_tuned_fmoe.csv"
+BAKED_PATH = f"{MODEL_TABLES}/{BAKED_NAME}"
+ORIGINS_FORMAT = 1
+_SHOWN_PROBLEMS = 20
+
+
+class LoadedTable(NamedTuple):
+    pin: TablePin
+    table: Table
+
+    def describe(self) -> dict[str, str]:
+        """Where the table is from, in words that are the same on every machine."""
+        pin = self.pin
+        if pin.file:  # the hash is of the rows, so that a spreadsheet's way of saving them changes nothing
+            plain = write_table((row.cells for row in self.table.rows), sorted(self.table.columns))
+            return {"name": pin.name, "rows_sha256": sha256(plain)}
+        public = {} if local_folder(str(pin.git)) else {"git": str(pin.git)}
+        return {
+            "name": pin.name,
+            **public,
+            "commit": str(pin.commit),
+            "path": str(pin.path),
+            "sha256": str(pin.sha256),
+        }
+
+
+class Baked(NamedTuple):
+    rows: tuple[Row, ...]
+    csv: bytes
+    origins: dict[str, Any]
+    left_out: tuple[Problem, ...]
+    coverage: list[Coverage]
+    facts: AiterFacts
+    tuned: TunedKeys
+
+    @property
+    def left_out_counts(self) -> dict[str, int]:
+        return dict(Counter(problem.kind for problem in self.left_out))
+
+
+def load_table(pin: TablePin, context: Context) -> LoadedTable:
+    return LoadedTable(pin, read_table(fetch_table(pin, context), None if pin.file else pin.name))
+
+
+def bake(tables: Sequence[LoadedTable], facts: AiterFacts, manifest: Manifest) -> Baked:
+    kept: list[tuple[Row, dict[str, Any]]] = []
+    left_out: list[Problem] = []
+    fatal: list[Problem] = []
+    for index, loaded in enumerate(tables):
+        fatal += [*loaded.table.problems, *column_problems(loaded.table)]
+        for number, row in enumerate(loaded.table.rows, 1):
+            problems = list(row_problems(row, facts, manifest.gpu, manifest.compute_units))
+            if row.tag in loaded.pin.drop_tags:
+                left_out.append(Problem(row.table, row.line, "tagged", f"tagged {row.tag}"))
+            elif allowed := [problem for problem in problems if problem.kind in loaded.pin.drop_rows]:
+                left_out.append(allowed[0])
+            elif problems:
+                fatal += problems
+            elif holder := (facts.own_keys or {}).get(row.identity):
+                left_out.append(
+                    Problem(
+                        row.table,
+                        row.line,
+                        "in-aiter",
+                        f"aiter's own {holder} has this key, and its row stays",
+                    )
+                )
+            else:
+                earlier = {"from": row.cells["origin"]} if row.cells.get("origin") else {}
+                kept.append((row, {"table": index, "row": number, **earlier}))
+    fatal += duplicate_problems(row for row, _ in kept)
+    if fatal:
+        more = [f"and {len(fatal) - _SHOWN_PROBLEMS} more"] if len(fatal) > _SHOWN_PROBLEMS else []
+        raise CheckFailed(
+            f"the tuned MoE tables of {manifest.name} have rows that cannot be baked",
+            details=[*map(str, fatal[:_SHOWN_PROBLEMS]), *more],
+            hint="correct the rows, or leave a kind of them out with drop_rows in [[moe.tables]]",
+        )
+
+    kept.sort(key=lambda pair: key_order(pair[0].identity))
+    rows = tuple(row for row, _ in kept)
+    origins = {
+        "format": ORIGINS_FORMAT,
+        "tables": [loaded.describe() for loaded in tables],
+        "rows": [{"line": line, **origin} for line, (_, origin) in enumerate(kept, 2)],
+    }
+    tuned = TunedKeys({**(facts.own_keys or {}), **{row.identity: BAKED_NAME for row in rows}}, facts.lookup_rules)
+    shape = manifest.moe_shape
+    coverage = coverage_of(shape, manifest.profiles.values(), manifest, tuned) if shape else []
+    csv = write_table(({**row.cells, "gfx": manifest.gpu} for row in rows), _columns(rows, facts))
+    return Baked(rows, csv, origins, tuple(left_out), coverage, facts, tuned)
+
+
+def _columns(rows: Sequence[Row], facts: AiterFacts) -> list[str]:
+    """aiter's own header, since some of its commits merge only tables whose columns match it."""
+    given = [column for column in dict.fromkeys(column for row in rows for column in row.cells) if column != "origin"]
+    if facts.columns is None:
+        return given
+    in_use = [c for c in facts.optional_columns if any(row.cells.get(c, "") not in ("", "0") for row in rows)]
+    return [*facts.columns, *in_use]
+
+
+def require_coverage(baked: Baked, manifest: Manifest) -> None:
+    if unmet := unmet_requirements(manifest, baked.coverage):
+        raise CheckFailed(
+            f"{manifest.path} requires MoE shapes that no tuned row covers",
+            details=[
+                *unmet,
+                *(f"left out: {count} rows ({kind})" for kind, count in baked.left_out_counts.items()),
+            ],
+            hint="tune them (dayzero moe tune), or take them out of [moe.require]",
+        )

@@ -1,0 +1,94 @@
+"""What is wrong with tuned rows, for one aiter and one GPU."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from builder.tables.columns import RUNTIME_COLUMNS, TOKEN, number_in
+from builder.tables.facts import AiterFacts
+from builder.tables.rules import LookupRules
+from builder.tables.table import Key, Problem, Row, Table
+
+# The share of mismatching outputs above which aiter's tuner itself rejects a kernel.
+# AMD's shipped fp4 tables reach 23%, so a lower limit would refuse them.
+MAX_ERROR_PERCENT = 50.0
+_NOT_READ_AT_RUN_TIME = ("gfx", "_tag", "us", "us1", "us2", "err1", "err2", "tflops", "bw", "origin")
+
+
+def column_problems(table: Table) -> Iterator[Problem]:
+    if missing := [column for column in RUNTIME_COLUMNS if column not in table.columns]:
+        yield Problem(
+            table.name,
+            table.header_line,
+            "missing-column",
+            f"aiter reads columns that are missing: {', '.join(missing)}",
+        )
+
+
+def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> Iterator[Problem]:
+    cells = row.cells
+
+    def problem(kind: str, message: str) -> Problem:
+        return Problem(row.table, row.line, kind, message)
+
+    if cells["cu_num"] != str(compute_units) or (cells.get("gfx") or gpu) != gpu:
+        found = f"{cells.get('gfx', '')} with {cells['cu_num']} compute units".strip()
+        yield problem("other-gpu", f"the row is for another GPU ({found}), not {gpu} with {compute_units}")
+    if "0" in row.key[:6]:
+        yield problem("bad-value", "a size in the key is 0")
+    if cells.get("kernelName1") in ("", "Null") or ("us" in cells and not 0 < number_in(cells["us"]) < math.inf):
+        yield problem(
+            "failed",
+            f"tuning failed for this row (us is {cells.get('us')!r}, kernelName1 {cells.get('kernelName1')!r})",
+        )
+    for column in ("err1", "err2"):
+        if cells.get(column) and not 0 <= number_in(cells[column]) <= MAX_ERROR_PERCENT:
+            yield problem("inaccurate", f"{column} is {cells[column]}; the limit is {MAX_ERROR_PERCENT:.0f}%")
+    if facts.missing_kernels and (lacking := [name for name in row.kernels if name in facts.missing_kernels]):
+        yield problem("unknown-kernel", f"this aiter has no kernel {' or '.join(lacking)}")
+    if facts.columns and not row.tag:
+        for column in cells.keys() - facts.columns:
+            if cells[column] not in ("", "0") and column not in (
+                *facts.optional_columns,
+                *_NOT_READ_AT_RUN_TIME,
+            ):
+                yield problem(
+                    "unknown-column", f"{column} is {cells[column][:40]!r}, and this aiter has no such column"
+                )
+    if facts.columns and row.tag and "_tag" not in (*facts.columns, *facts.optional_columns):
+        yield problem("unknown-column", f"the row is tagged {row.tag}, and this aiter has no tags")
+
+
+def duplicate_problems(rows: Iterable[Row]) -> Iterator[Problem]:
+    first: dict[Key, Row] = {}
+    for row in rows:
+        earlier = first.setdefault(row.identity, row)
+        if earlier is not row:
+            yield Problem(
+                row.table,
+                row.line,
+                "duplicate",
+                f"duplicate of the key at {earlier.table}:{earlier.line}; aiter would raise",
+            )
+
+
+def check_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_units: int) -> list[Problem]:
+    """Every problem, in the order of the tables and their lines."""
+    rows = [row for table in tables for row in table.rows]
+    problems = [problem for table in tables for problem in (*table.problems, *column_problems(table))]
+    problems += [problem for row in rows for problem in row_problems(row, facts, gpu, compute_units)]
+    problems += duplicate_problems(rows)
+    order = {table.name: index for index, table in enumerate(tables)}
+    return sorted(problems, key=lambda problem: (order[problem.table], problem.line))
+
+
+def unreachable_rows(rows: Iterable[Row], rules: LookupRules) -> Iterator[Problem]:
+    """Harmless, but tuned for nothing."""
+    for row in rows:
+        token = int(row.key[TOKEN])
+        if token != rules.bucket(token):
+            yield Problem(
+                row.table,
+                row.line,
+                "unreachable",
+                f"aiter never looks up token {token}; it rounds to {rules.bucket(token)}",
+            )

@@ -1,0 +1,193 @@
+"""Reading a tuned table as tuners write it and as spreadsheets save it; writing it one way."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+
+from builder.errors import BadInput, Unavailable
+from builder.support.files import MB, human_size, read_limited
+from builder.tables.columns import KERNEL_COLUMNS, KEY_COLUMNS, READERS, ZERO_BY_DEFAULT, column_name
+
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+MAX_TABLE_SIZE = 256 * MB
+MAX_LINES_ABOVE_HEADER = 50
+_key_of = itemgetter(*KEY_COLUMNS)
+_SEPARATORS = (",", ";", "\t", "|")
+MEASURES = ("us", "us1", "us2", "tflops", "bw", "err1", "err2")
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    table: str
+    line: int
+    key: Key
+    cells: Mapping[str, str]
+
+    @property
+    def tag(self) -> str:
+        return self.cells.get("_tag", "")
+
+    @property
+    def identity(self) -> Key:
+        """aiter raises when two rows of its merged tables agree on this."""
+        return (*self.key, self.tag)
+
+    @property
+    def kernels(self) -> list[str]:
+        return [name for column in KERNEL_COLUMNS if (name := self.cells.get(column, "")) not in ("", "Null")]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    table: str
+    line: int
+    kind: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.table}:{self.line}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    header_line: int
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+    problems: tuple[Problem, ...]  # of lines that could not be read as rows
+    row_count: int
+
+
+def read_table(path: Path, name: str | None = None) -> Table:
+    return parse_table(read_limited(path, MAX_TABLE_SIZE), name or str(path))
+
+
+def _find_header(lines: list[str], name: str) -> tuple[int, str]:
+    for index, line in enumerate(lines[:MAX_LINES_ABOVE_HEADER]):
+        for separator in _SEPARATORS:
+            headings = {column_name(cell.strip().strip('"')) for cell in line.split(separator)}
+            if len(headings.intersection(KEY_COLUMNS)) >= 4:
+                return index, separator
+    raise BadInput(
+        f"{name} is not a tuned MoE table: no header in its first {MAX_LINES_ABOVE_HEADER} lines",
+        hint=f"save it as CSV, with the columns {', '.join(KEY_COLUMNS[:6])}, ...",
+    )
+
+
+def parse_table(data: bytes, name: str, *, keys_only: bool = False) -> Table:
+    """With `keys_only` the other cells are not judged, so a flaw in one cannot hide a row that aiter loads."""
+    with suppress(MemoryError):  # the rows are let go before the error is made
+        return _parse(data, name, keys_only)
+    raise Unavailable(
+        f"there is not enough memory for {name}, a table of {human_size(len(data))}",
+        hint="leave out the rows of other models and GPUs, or allow dayzero more memory",
+    )
+
+
+def _text_of(data: bytes, name: str) -> str:
+    """Excel saves a CSV in the system's code page, with nothing to say so."""
+    from charset_normalizer import from_bytes
+
+    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False).best()
+    if found is None:
+        raise BadInput(f"{name} is not text in UTF-8, UTF-16 or Windows-1252", hint="save it as CSV UTF-8")
+    return str(found)
+
+
+def _parse(data: bytes, name: str, keys_only: bool) -> Table:
+    lines = _text_of(data, name).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    start, separator = _find_header(lines, name)
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    try:
+        headings = [column_name(cell) for cell in next(reader)]
+        records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
+    except csv.Error as error:
+        raise BadInput(f"{name}:{start + reader.line_num}: {error}", hint="look for an unclosed quote") from error
+    records = [
+        (line, cells)
+        for line, cells in records
+        if any(cells) and not cells[0].startswith("#") and not _repeats_header(cells, headings)
+    ]
+    columns = tuple(filter(None, headings))
+    problems = [
+        Problem(name, start + 1, "duplicate-column", f"the column {column} stands twice")
+        for column in dict.fromkeys(columns)
+        if columns.count(column) > 1
+    ]
+    if missing := [column for column in KEY_COLUMNS if column not in columns]:
+        problems.append(
+            Problem(name, start + 1, "missing-column", f"columns of the key are missing: {', '.join(missing)}")
+        )
+    rows = [] if problems else _read_rows(name, headings, records, problems, keys_only)
+    return Table(name, start + 1, columns, tuple(rows), tuple(problems), len(records))
+
+
+def _repeats_header(cells: list[str], headings: list[str]) -> bool:
+    return not cells[0][:1].isdigit() and len(cells) > 2 and cells[2].lower() == headings[2].lower()
+
+
+def _writes_decimal_commas(headings: list[str], records: list[tuple[int, list[str]]]) -> bool:
+    """Settled by measures that can be read only one way, such as 23,1763 or 0.9%."""
+    places = [index for index, heading in enumerate(headings) if heading in MEASURES]
+    for _, cells in records:
+        for cell in (cells[place] for place in places if place < len(cells)):
+            if mark := re.fullmatch(r"-?0([.,])\d+ ?%?|.*\d([.,])(?:\d{1,2}|\d{4,})\s?%?", cell):
+                return "," in mark.groups()
+    return False
+
+
+def _read_rows(
+    name: str, headings: list[str], records: list[tuple[int, list[str]]], problems: list[Problem], keys_only: bool
+) -> list[Row]:
+    decimal_comma = _writes_decimal_commas(headings, records)
+    known: dict[str, dict[str, str]] = {heading: {} for heading in headings}  # most cells repeat
+    readers = {column: READERS[column] for column in KEY_COLUMNS} if keys_only else READERS
+    named = [
+        (place, heading, readers.get(heading), known[heading]) for place, heading in enumerate(headings) if heading
+    ]
+    width = named[-1][0] + 1
+    # Spreadsheets and editors drop empty cells at the end of a line, and only a tag may be empty there.
+    least = width - 1 if headings[width - 1] == "_tag" else width
+    most = max(len(headings), min((len(cells) for _, cells in records), default=0))
+    rows = []
+    for line, cells in records:
+        if not least <= len(cells) <= most or any(cells[width:]):
+            cause = f"the row has {len(cells)} cells and the header {width}; a decimal comma needs quotes in a comma-separated file"
+            problems.append(Problem(name, line, "cell-count", cause))
+            continue
+        cells.append("")
+        values: dict[str, str] = {}
+        try:
+            for place, heading, read, seen in named:
+                cell = cells[place]
+                if (plain := seen.get(cell)) is None:
+                    plain = seen[cell] = read(cell, decimal_comma) if read else cell
+                values[heading] = plain
+        except (ValueError, ArithmeticError) as error:
+            problems.append(Problem(name, line, "bad-value", f"{heading} is {cell[:80]!r}, which {error}"))
+            continue
+        rows.append(Row(name, line, _key_of(values), values))
+    return rows
+
+
+def write_table(rows: Iterable[Mapping[str, str]], columns: Sequence[str]) -> bytes:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(columns)
+    defaults = ["0" if column in ZERO_BY_DEFAULT else "" for column in columns]
+    writer.writerows(
+        [cells.get(column, default) for column, default in zip(columns, defaults, strict=True)] for cells in rows
+    )
+    return output.getvalue().encode()
+
+
+def key_order(key: Key) -> tuple[tuple[int, str], ...]:
+    """Sorts by shape and then by token."""
+    return tuple((len(part), part) for part in (key[0], *key[2:], key[1]))

@@ -1,0 +1,36 @@
+"""What the recording of a release and the tests of it agree on."""
+
+from builder.support.files import content_key
+from tests.helpers.bisecting import NO_FAULT, NOTE
+
+ROOT = b"@ROOT@"  # stands for the folder that the files were made in
+COMMAND = NOTE + NO_FAULT
+BISECT = ("bisect", "--good", "good", "--bad", "bad", "--no-image", "--run", COMMAND)
+
+
+def bisect_folder(root):
+    """Where 378c4f1 keeps the state of that bisection."""
+    test = [
+        None,
+        COMMAND,
+        None,
+        None,
+        None,
+        False,
+        False,
+        None,
+        None,
+        None,
+        None,
+        False,
+        3600,
+        300,
+        2.4,
+        180,
+        None,
+        None,
+    ]
+    key = content_key(
+        ("good", "bad", False, False, False, True), test, str(root / "workspace"), str(root / "workspace")
+    )
+    return root / f"cache/work/bisect-{key[:16]}"

@@ -1,0 +1,79 @@
+"""All that 378c4f1 stored still opens, builds and verifies. `record.py` made the files, with that release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from builder.rebase.state import Pending
+from tests.compat.stored import BISECT, ROOT, bisect_folder
+from tests.helpers.bisecting import tried
+from tests.helpers.cli import dayzero
+from tests.helpers.images import SGLANG_AT, Built
+from tests.helpers.repos import read_files, write_files
+from tests.helpers.tools import sh
+from tests.helpers.toy import PATCHED_MODEL
+
+RELEASE = Path(__file__).with_name("378c4f1")
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    write_files(tmp_path, {name: data.replace(ROOT, bytes(tmp_path)) for name, data in read_files(RELEASE).items()})
+    for name in ("sglang", "aiter"):
+        sh("git", "clone", "-q", "-b", "main", f"{name}.bundle", name, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path / "workspace")
+    return tmp_path
+
+
+def test_its_workspace_builds_under_its_lock_with_the_same_files(old):
+    before = read_files(old / "workspace")
+    built, then = Built(dayzero("build", "--locked", "--json").json["layout"]), Built(old / "image")
+    assert read_files(old / "workspace") == before
+    assert built.read(f"{SGLANG_AT}/srt/model.py").decode() == PATCHED_MODEL
+    files = [name for name, member in then.members.items() if member.size and name != "dayzero/contents.json"]
+    assert len(files) == 7 and all(built.read(name) == then.read(name) for name in files)
+    assert list(dayzero("diff", f"oci:{then.layout}", f"oci:{built.layout}", "--json").json["differences"]) == ["gate"]
+    dayzero("lock", "--check")
+
+
+def test_its_image_verifies(old):
+    layer = dayzero("verify", f"oci:{old / 'image'}", "--json", code=3).json["checks"][-1]
+    assert (layer["name"], layer["result"]) == ("layer", "pass")
+
+
+def test_its_image_is_released_on_its_report_and_not_without(old, registry):
+    publish = ["publish", f"{registry.host}/team/image:1", "--image", f"oci:{old / 'image'}"]
+    dayzero(*publish, code=1)
+    dayzero(*publish, "--report", old / "measured/smoke.json")
+    checks = dayzero("verify", f"{registry.host}/team/image:1", "--json", code=3).json["checks"]
+    passed = [check["name"] for check in checks if check["result"] == "pass"]
+    assert passed == ["evidence", "smoke", "layer"]  # the base's manifest stayed on the machine that built it
+
+
+def test_its_bench_report_is_compared(old):
+    assert dayzero("compare", old / "measured", old / "measured", "--json").json["verdict"] == "pass"
+
+
+def test_its_bisection_goes_on_without_repeating_a_trial(old):
+    stored = json.loads((old / "bisect-state.json").read_text())["trials"]
+    write_files(bisect_folder(old), {"state.json": (old / "bisect-state.json").read_bytes()})
+    report = dayzero(*BISECT, "--json").json
+    assert report["culprits"][0]["title"].endswith("Change 11")
+    assert len(stored) == 4 and len(tried()) == len(report["trials"]) - 4 == 2
+
+
+def test_its_waiting_rebase_is_read_and_written_back_whole(old):
+    write_files(old, {"rebase/state.json": (stored := (old / "rebase-state.json").read_bytes())})
+    pending = Pending.load(old / "rebase")
+    pending.save()
+    assert pending.stop.patch == "0001-fix.patch" and pending.state_file.read_bytes() == stored
+
+
+@pytest.mark.upstream
+def test_its_proof_runs_in_a_workspace_without_todays_helpers(real_releases):
+    (real_releases / "patches/proofs/_glm.py").unlink()
+    shutil.copy(RELEASE / "proof.py", real_releases / "patches/proofs/0002-alias-mtp-quant-prefix.py")
+    proof = dayzero("prove", "--json").json["proofs"][1]
+    assert (proof["before"], proof["after"]) == ("fail", "pass")
