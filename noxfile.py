@@ -65,6 +65,16 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+def unit(session: nox.Session) -> None:
+    """Run the quick tests, which need no network and no program but git."""
+    install(session, "unit")
+    # A test that reaches for a tool or a release fails here.
+    no_tools = str(session.cache_dir.absolute() / "no-tools")
+    nothing = {"DAYZERO_TEST_TOOLS": no_tools, "DAYZERO_TEST_REQUIRE_TOOLS": "1", "PIP_NO_INDEX": "1"}
+    session.run("pytest", "--numprocesses=2", "@tests/unit.txt", *session.posargs, env=nothing)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Set up the outside tools that the tests use, and run the tests."""
     install(session, "test")

@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "docker" in item.fixturenames:
             item.add_marker(pytest.mark.engine)
+        if not {"docker", "registry"}.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.outside)
     items.sort(key=lambda item: item.path.parent.name != "road")  # it is the longest, so it starts first
 
 

@@ -13,7 +13,10 @@ _OLD_MODULES = {f"builder.{old.partition(':')[0]}" for old in MOVED}
 
 def _add_old_names(module: ModuleType, old_module: str) -> None:
     def look_up(name: str) -> object:
-        home, _, new_name = MOVED.get(f"{old_module.removeprefix('builder.')}:{name}", "").partition(":")
+        old = old_module.removeprefix("builder.")
+        if f"{old}.{name}" in MOVED:  # `from PACKAGE import MODULE` would look under the package's new name
+            return import_module(f"{old_module}.{name}")
+        home, _, new_name = MOVED.get(f"{old}:{name}", "").partition(":")
         if not home:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"builder.{home}"), new_name)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
@@ -22,7 +22,11 @@ _Numbers = CountOrZero | Annotated[list[CountOrZero], Meta(min_length=1)] | None
 _Names = Line | Annotated[list[Line], Meta(min_length=1)] | None
 
 
-class _Untuned(Section):
+class _Entry(Section):
+    if_incomplete: ClassVar[str] = "say what the team lives with, and why: every report shows it"
+
+
+class _Untuned(_Entry):
     reason: _Reason
     cu_num: _Numbers = None
     token: _Numbers = None
@@ -45,7 +49,7 @@ class _Untuned(Section):
     config: _Names = None
 
 
-class _Finding(Section):
+class _Finding(_Entry):
     kind: Line
     reason: _Reason
     match: Line | None = None

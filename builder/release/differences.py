@@ -16,6 +16,8 @@ from builder.recipe.upstreams import UPSTREAMS
 from builder.support.context import Context
 from builder.support.secrets import is_secret, secret_flag_in
 
+_FIRST_SECTIONS = ("base", "recipe", "pins", "patches", "tables", "rows", "environment")
+
 
 def _sections(recorded: Recorded, with_layer: bool) -> dict[str, Mapping[str, Any]]:
     image = recorded.image
@@ -55,7 +57,7 @@ def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]
     """For each section that differs: each name with its value in A and in B, None where it is absent."""
     before, after = (_sections(each, old.has_layer and new.has_layer) for each in (old, new))
     found: dict[str, list[dict[str, Any]]] = {}
-    for section in dict.fromkeys([*before, *after]):
+    for section in dict.fromkeys([*_FIRST_SECTIONS, *before, *after]):
         in_a, in_b = before.get(section, {}), after.get(section, {})
         for name in dict.fromkeys([*in_a, *in_b]):
             a, b = in_a.get(name), in_b.get(name)

@@ -7,6 +7,7 @@ from types import NoneType, UnionType
 from typing import (
     Annotated,
     Any,
+    ClassVar,
     Literal,
     NamedTuple,
     TypeVar,
@@ -40,6 +41,8 @@ CountOrZero = Annotated[int, Meta(ge=0, le=1 << 24)]
 
 class Section(Struct, forbid_unknown_fields=True):
     """A table that people write, where an unknown key is a typing error."""
+
+    if_incomplete: ClassVar[str | None] = None  # the advice when a key is missing
 
 
 class _Fault(NamedTuple):
@@ -120,7 +123,8 @@ def _fault_in(value: Any, form: Any, key: str, hook: Hook | None) -> _Fault:
         if unknown and issubclass(kind, Section):
             return _Fault(f"unknown key {_inside(key, unknown[0])}", did_you_mean(unknown[0], known))
         if missing := [name for name in required if name not in value]:
-            return _Fault(f"{_inside(key, missing[0])} is missing", f"give each {', '.join(required)}")
+            advice = getattr(kind, "if_incomplete", None) or f"it needs the keys {', '.join(required)}"
+            return _Fault(f"{_inside(key, missing[0])} is missing", advice)
     expected = _expected(value, kind, limits)
     hint = did_you_mean(str(value), get_args(kind)) if get_origin(kind) is Literal else f"set {key} to {expected}"
     return _Fault(f"{key or 'it'} is {redact(repr(value))[:120]}, but must be {expected}", hint)

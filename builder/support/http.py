@@ -134,7 +134,7 @@ def send(
             return response
         if response is not None:
             response.close()
-        _wait(retry.get_backoff_time(), response)
+        _wait(retry.get_backoff_time() or retry.backoff_factor, response)  # urllib3 would not wait the first time
 
 
 def _was_reset(error: Interrupted) -> bool:

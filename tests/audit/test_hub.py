@@ -37,6 +37,7 @@ def hub(monkeypatch):
 
     with serving(answer) as host:
         monkeypatch.setenv("HF_ENDPOINT", f"http://{host}")
+        monkeypatch.setenv("PIP_NO_INDEX", "1")  # or the audit would search real releases for the model
         yield asked
 
 

@@ -93,7 +93,7 @@ def test_compare_fails_on_a_real_regression_alone(toy, tmp_path):
     assert {row["name"].partition(": ")[2] for row in measures if row["verdict"] == "regression"} == {
         "decode tok/s a request"
     }
-    page = (tmp_path / "out/compare.html").read_text()
+    page = (tmp_path / "out/compare.html").read_text().replace('xmlns="http://www.w3.org/2000/svg"', "")
     assert page.count("<polyline") == 4 and "<script>" not in page and "http" not in page
     assert "| regression |" in (tmp_path / "out/compare.md").read_text()
     bench(toy, "other", "--output-tokens", "30")

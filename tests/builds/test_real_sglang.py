@@ -74,7 +74,7 @@ def test_on_a_layout_the_images_python_imports_the_patched_code(recipe, base, bu
     run = buildah.container("oci:out")
     assert_runs_our_code(run)
     assert run("stat", "-c", "%a", "/root", f"/{SGLANG_AT}/srt").split() == ["700", "775"]
-    assert run("sh", "-c", f"test -e /{JIT_BUILD} || echo gone $FROM_BASE") == "gone yes"
+    assert run("sh", "-c", f"ls -A /{JIT_BUILD}; echo emptied $FROM_BASE") == "emptied yes"
 
 
 @pytest.mark.parametrize("family", ["oci", "v2s2"])

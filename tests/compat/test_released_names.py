@@ -40,6 +40,13 @@ print(stages.__name__, Search.__module__)
     assert sh(sys.executable, "-c", program) == "builder.build.stages builder.bisect.search.bayesian\n"
 
 
+def test_each_old_module_can_be_taken_from_its_old_package():
+    for old in (old for old in MOVED if ":" not in old):
+        package, _, name = f"builder.{old}".rpartition(".")
+        exec(f"from {package} import {name} as found", taken := {})
+        assert taken["found"].__name__ == f"builder.{MOVED[old]}"
+
+
 def test_a_name_that_never_was_is_still_an_error():
     with pytest.raises(ImportError):
         from builder.pipeline.smoking import nothing  # noqa: F401

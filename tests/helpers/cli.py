@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from builder.cli.main import main
 
 COMMAND = [sys.executable, "-m", "builder"]
+_OWN_TRACEBACK = re.compile(r'Traceback(?!.*\n.*"/opt/dayzero/steps.py")')  # a source build shows its container's
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Result:
 
     def expect(self, code):
         assert self.code == code, f"exit {self.code}\n{self.out}\n{self.err}"
-        assert "Traceback" not in self.err, self.err
+        assert not _OWN_TRACEBACK.search(self.err), self.err
         return self
 
 

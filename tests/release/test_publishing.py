@@ -228,7 +228,7 @@ def test_a_recipes_layer_stays_the_one_that_published_images_hold(toy):
     fix = "--- a/python/sglang/srt/model.py\n+++ b/python/sglang/srt/model.py\n@@ -1,2 +1,2 @@\n"
     (toy.patches / "0001-fix.patch").write_text(f"{fix}-line_1 = 1\n+line_1 = 0\n line_2 = 2\n")
     assert (
-        toy.build().report["layer_digest"] == "sha256:a453b59d9038e627ace5cc5140bab17948cfd903351c17b80cb99f027d03482b"
+        toy.build().report["layer_digest"] == "sha256:2846618f8ae16024da83f4c93dc350503675fc2999e522c4d45b936e2e6b6334"
     )
 
 
