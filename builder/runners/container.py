@@ -53,7 +53,7 @@ def remove_container(engine: Engine, name: str) -> bool:
 
 
 def _remove_orphan(host: str, name: str) -> None:
-    """After `kill -9`. The engine goes on creating a container whose client has died, so it may be yet to appear."""
+    """For the watcher. The engine goes on creating a container whose client has died, so it may be yet to appear."""
     engine, deadline = Engine(host), time.monotonic() + _CREATION_SECONDS
     while not remove_container(engine, name) and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -149,6 +149,12 @@ class ContainerRunner:
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
         engine, name, fetched = self._engine, f"dayzero-{uuid.uuid4().hex[:12]}", time.monotonic()
+        creating, stopped = threading.Lock(), threading.Event()
+
+        def create(volume: str | None) -> None:
+            with creating:
+                if not stopped.is_set():
+                    self._create(job, name, volume)
 
         def copy_log() -> None:
             with job.log.open("ab", buffering=0) as log, suppress(*SDK_ERRORS):  # it ends with the container
@@ -175,6 +181,8 @@ class ContainerRunner:
 
         def stop() -> None:
             """By name, so that an interrupt during creation is covered too."""
+            with creating:  # a half-made container cannot be removed
+                stopped.set()
             with lost_if_unreachable():
                 try:
                     remove_container(engine, name)
@@ -188,8 +196,8 @@ class ContainerRunner:
             stack.enter_context(tied(stop, [sys.executable, "-m", __name__, engine.host, name]))
             advice = "check that /dev/kfd exists where the engine runs" if self._node.gpus else None
             with engine.failing_as(Unavailable, "start a container", advice):
-                with ThreadPoolExecutor(1) as apart:  # Ctrl-C waits for it: a half-made container cannot be removed
-                    apart.submit(self._create, job, name, volume).result()
+                with ThreadPoolExecutor(1) as apart:  # where Ctrl-C cannot cut the request short
+                    apart.submit(create, volume).result()
                 engine.api.start(name)
                 url = self._url(name) if job.serves and engine.api.port(name, _PORT) else None
             copier.start()

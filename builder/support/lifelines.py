@@ -27,11 +27,21 @@ def tied(stop: Callable[[], None], if_we_die: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         _stops.discard(stop)
-        try:
-            stop()
-        finally:
-            watcher.communicate(b"\n")
+        _stop_or_hand_over(stop, watcher)
         _raise_if_stopping()  # how a job ended that we stopped is no result
+
+
+def _stop_or_hand_over(stop: Callable[[], None], watcher: subprocess.Popen[bytes]) -> None:
+    try:
+        stop()
+    except Exception:
+        watcher.communicate(b"\n")
+        raise
+    except KeyboardInterrupt:  # the user will not wait, so the watcher takes over as if we had died
+        assert watcher.stdin
+        watcher.stdin.close()
+        raise
+    watcher.communicate(b"\n")
 
 
 def _raise_if_stopping() -> None:

@@ -158,25 +158,36 @@ def test_no_container_outlives_an_interrupt(scripted_toy, docker, how):
 
 
 SLOW_TO_CREATE = """
-import os, subprocess, sys, docker
-create = docker.APIClient.create_container
+import os, subprocess, sys, threading, time, docker
 def create_late(api, image, *arguments, name, **options):
     # The engine goes on with a request whose client has died. On a large image that takes seconds.
     late = f"import docker, time; time.sleep(3); docker.from_env().api.create_container({image!r}, 'sh', name={name!r})"
     engine = subprocess.Popen([sys.executable, "-c", late + "; open('created', 'w')"], start_new_session=True)
-    os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+    for number in os.environ["SIGNALS"].split():
+        os.kill(os.getpid(), int(number))
+        time.sleep(1)
     engine.wait()
 docker.APIClient.create_container = create_late
+start = threading.Thread.start
+def start_late(thread):
+    # On a busy machine a thread is at work before the one that started it goes on.
+    start(thread)
+    time.sleep(float(os.environ["LAG"]))
+threading.Thread.start = start_late
 import builder.__main__
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_nor_does_one_that_the_engine_was_still_creating(scripted_toy, docker, how):
+@pytest.mark.parametrize(
+    ("signals", "lag"),
+    [([signal.SIGINT], 0), ([signal.SIGINT], 0.5), ([signal.SIGINT] * 3, 0), ([signal.SIGKILL], 0)],
+    ids=["Ctrl-C", "Ctrl-C on a busy machine", "Ctrl-C again and again", "kill -9"],
+)
+def test_nor_does_one_that_the_engine_was_still_creating(scripted_toy, docker, signals, lag):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     hanging(scripted_toy)
     command = [sys.executable, "-c", SLOW_TO_CREATE, "smoke", "--workspace", scripted_toy.root]
-    subprocess.run(command, env={**os.environ, "SIGNAL": str(how.value)})
+    subprocess.run(command, env={**os.environ, "SIGNALS": " ".join(str(how.value) for how in signals), "LAG": str(lag)})
     eventually(Path("created").exists)
     eventually(lambda: not docker.containers())
 
