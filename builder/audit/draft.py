@@ -1,13 +1,20 @@
 """`dayzero new`: a recipe for a model, from its audit."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from builder.audit import shapes
-from builder.audit.checkpoint import Checkpoint
+from builder.audit.architectures import module_of
+from builder.audit.dry import dry_audit
 from builder.audit.guards import Draft, draft_guard
+from builder.audit.layouts import LayoutSearch
 from builder.audit.model import Audit, audit_model, recipes_series_on
+from builder.dryrun.gpus import CARDS
+from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.places import Place
+from builder.dryrun.runner import DryRunner
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.patching.model import Patch
 from builder.patching.parser import parse_patch
@@ -24,12 +31,12 @@ from builder.recipe.lock import fit_lock, lock_path
 from builder.recipe.manifest import Limits, Manifest, Profile, SeriesChoice, TablePin
 from builder.recipe.manifest_writer import manifest_text
 from builder.recipe.workspace import Workspace
+from builder.sources.checkpoint import Checkpoint
 from builder.sources.inputs import Inputs
 from builder.tables.bake import load_table
 from builder.tables.columns import TOKEN
 from builder.tables.merge import untuned_csv
 
-_GPU_NAMES = {"gfx950": "mi355x", "gfx942": "mi300x"}
 _MODEL_SPECIFIC = re.compile(r"srt/models/|.*/csrc/")
 
 _PARSER_FLAGS = ("--tool-call-parser", "--reasoning-parser")
@@ -44,10 +51,24 @@ class Drafted:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Wishes:
+    published: Sequence[Profile] = ()
+    base: str | None = None
+    has_own_aiter: bool = False
+    dry: tuple[ModelFiles, Place] | None = None  # without it, the draft is from the static audit
+
+
+def require_free(workspace: Workspace, name: str) -> None:
+    places = (workspace.root / "manifests" / f"{name}.toml", workspace.root / "patches" / f"sglang-{name}")
+    if taken := [str(place) for place in places if place.exists()]:
+        raise BadInput(f"there is a recipe named {name} already", details=taken, hint="choose another with --name")
+
+
 def default_name(checkpoint: Checkpoint, gpu: str) -> str:
     file = Path(checkpoint.file)
     words = checkpoint.name.rpartition("/")[2] if file.name == "config.json" else file.stem
-    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{_GPU_NAMES[gpu]}"
+    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{CARDS[gpu].model.lower()}"
 
 
 def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[str]) -> list[Patch]:
@@ -77,19 +98,72 @@ def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:
     return kept
 
 
+def _profiles(
+    checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, model: str, wishes: Wishes, notes: list[str]
+) -> list[Profile]:
+    manifest = inputs.manifest
+    if wishes.dry and not wishes.published and module_of(source, checkpoint.architecture):
+        files, place = wishes.dry
+        return LayoutSearch(files, DryRunner(manifest, source, place, inputs.context), notes).profiles()
+    profiles = list(wishes.published)
+    if not profiles:
+        notes.append(
+            f"with no dry run, the profiles are {manifest.name}'s: check their arguments, and add the model's parsers"
+        )
+        profiles = [p if model == manifest.model else _without_parsers(p) for p in manifest.profiles.values()]
+    revision = ("--revision", checkpoint.revision) if checkpoint.revision else ()
+    return [p if p.value_of("--revision") else replace(p, args=(*p.args, *revision)) for p in profiles]
+
+
+def _with_base(manifest: Manifest, recipe: Manifest, wishes: Wishes, notes: list[str]) -> Manifest:
+    pin = manifest.pins["sglang"]
+    base = wishes.base or base_for(replace(recipe, base=manifest.base), pin, notes) or manifest.base
+    if base != recipe.base and not wishes.base:
+        notes.append(f"the base's tag, {base}, follows upstream's pattern; `dayzero lock` shows whether it exists")
+    if manifest.gpu != recipe.gpu and base == recipe.base:
+        notes.append(f"the base is still {base}; set base.image to one for {manifest.gpu}")
+    if base == recipe.base or pin == recipe.pins["sglang"] or wishes.has_own_aiter:
+        return replace(manifest, base=base)
+    aiter = manifest.pins["aiter"]
+    notes.append(f"aiter is the new base's own, and the keys here are from {aiter.label}; --aiter pins one")
+    return replace(manifest, base=base, pins={**manifest.pins, "aiter": aiter.in_base()})
+
+
 def draft_recipe(
-    checkpoint: Checkpoint, recipe: Inputs, inputs: Inputs, workspace: Workspace, name: str, model: str
+    checkpoint: Checkpoint,
+    recipe: Inputs,
+    inputs: Inputs,
+    workspace: Workspace,
+    name: str,
+    model: str,
+    wishes: Wishes | None = None,
 ) -> Drafted:
-    manifest, context = inputs.manifest, inputs.context
+    require_free(workspace, name)
+    wishes, context, notes = wishes or Wishes(), inputs.context, list[str]()
     path, folder = workspace.root / "manifests" / f"{name}.toml", workspace.root / "patches" / f"sglang-{name}"
-    if taken := [str(place) for place in (path, folder) if place.exists()]:
-        raise BadInput(f"there is a recipe named {name} already", details=taken, hint="choose another with --name")
-    prover, notes = Prover(manifest.proofs, manifest.gpu, context, set_up=True), list[str]()
+    prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, context, set_up=True)
     stock = PatchedTree(inputs.tree("sglang"))
-    audit = audit_model(checkpoint, inputs, stock.with_patches(_usable_patches(recipe, inputs, prover, notes)))
+    patched = stock.with_patches(_usable_patches(recipe, inputs, prover, notes))
+    if wishes.dry and model != inputs.manifest.model:  # the variables were set for another model
+        inputs = inputs.with_manifest(replace(inputs.manifest, env={}))
+    profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, wishes, notes)}
+    inputs = inputs.with_manifest(replace(inputs.manifest, profiles=profiles, required_tokens={}))
+    manifest = replace(inputs.manifest, path=path)
+
+    def audited(source: PatchedTree) -> Audit:
+        if wishes.dry is None:
+            return audit_model(checkpoint, inputs, source)
+        files, place = wishes.dry
+        return dry_audit(files, inputs, DryRunner(manifest, source, place, context), list(profiles.values()))
+
+    audit = audited(patched)
     if audit.kernels is None:
-        raise CheckFailed(audit.findings[0].message, hint=audit.findings[0].remedy)
-    result, patches = Drafted(name, audit, notes=notes), _for_this_model(audit, notes)
+        causes = [*(finding.message for finding in audit.findings), *audit.unchecked]
+        raise CheckFailed(causes[0], hint=audit.findings[0].remedy if audit.findings else "draft with --static")
+    patches = _for_this_model(audit, notes)
+    if wishes.dry and len(patches) < len(patched.applied):
+        audit = audited(stock.with_patches(patches))
+    result = Drafted(name, audit, notes=notes)
 
     tried: set[str] = set()
     while finding := next(
@@ -109,7 +183,7 @@ def draft_recipe(
         patches.append(parse_patch(draft.patch, folder / f"{stem}.patch"))
         result.files[manifest.proofs / f"{stem}.py"] = draft.proof
         # A shared header may mend others.
-        audit = result.audit = audit_model(checkpoint, inputs, stock.with_patches(patches))
+        audit = result.audit = audited(stock.with_patches(patches))
 
     result.patches = [patch.name for patch in patches]
     # A folder of its own, so that this model's patches never change another model's image.
@@ -117,9 +191,11 @@ def draft_recipe(
     is_quilt = any(patch.strip is not None or number_of(patch.name) is None for patch in patches)
     if is_quilt or not patches:
         result.files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
-    manifest = replace(
-        manifest, path=path, base=base_for(recipe.manifest, manifest.pins["sglang"], notes) or manifest.base
-    )
+    manifest = _with_base(manifest, recipe.manifest, wishes, notes)
+    if wishes.dry:
+        audit.shape = shapes.shape_behind(audit.coverage, manifest)
+        if audit.keys_to_tune and not audit.shape:
+            notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
     result.files[path] = _manifest_text(manifest, audit, model, _useful_tables(inputs, audit, notes), folder, workspace)
     result.files[lock_path(path)] = fit_lock(manifest, [inputs.lock]).to_bytes()
     if audit.keys_to_tune:
@@ -159,7 +235,7 @@ def _manifest_text(
 ) -> bytes:
     reached = audit.kernels.reached_files if audit.kernels else ()
     checks = checks_of(replace(manifest, smoke_skip=())).values()
-    fitting = [profile for profile in audit.profiles if shapes.fits(audit.shape, profile)]
+    fitting = [profile for profile in audit.profiles if audit.runs or shapes.fits(audit.shape, profile)]
     drafted = replace(
         manifest,
         model=model,
@@ -169,10 +245,10 @@ def _manifest_text(
         limits=Limits(),
         accept=Accept(),
         moe_shape=audit.shape,
-        tables=tuple(tables) if audit.shape else (),
+        tables=tuple(tables),
         required_tokens={},
-        profiles={p.name: p if model == manifest.model else _without_parsers(p) for p in fitting},
+        profiles={profile.name: profile for profile in fitting},
     )
-    heading = b"# Drafted by `dayzero new`. The profiles are copied from another recipe: check their arguments,\n"
-    heading += b"# and add this model's --tool-call-parser and --reasoning-parser.\n"
+    basis = "a dry run" if audit.runs else "the static audit"
+    heading = f"# Drafted by `dayzero new` from {basis}. It has not run on a GPU.\n".encode()
     return heading + manifest_text(drafted, workspace.root)

@@ -1,27 +1,81 @@
 """`dayzero audit` and `dayzero new`."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from builder.audit.checkpoint import load_checkpoint
-from builder.audit.draft import default_name, draft_recipe
+from builder.audit.draft import Wishes, default_name, draft_recipe, require_free
+from builder.audit.dry import dry_audit
 from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, patched_sglang
-from builder.errors import BadInput
+from builder.audit.other_gpu import on_gpu
+from builder.audit.published_command import profiles_from_command
+from builder.dryrun.model_files import model_files
+from builder.dryrun.places import Place
+from builder.dryrun.runner import DryRunner, choose_place
+from builder.errors import BadInput, Unavailable
+from builder.oci.reference import parse_reference
 from builder.patching.patched_tree import PatchedTree
 from builder.rebase.series_inputs import at_ref
+from builder.recipe.manifest import profiles_named
+from builder.sources.checkpoint import load_checkpoint
+from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 
 
+def _place_or_cause(
+    inputs: Inputs, source: PatchedTree, static: bool, python: str | Path | None, image: str | bool
+) -> Place | str | None:
+    """Where the dry run is to be, or why there can be none, or None where none is wanted."""
+    if static and (python or image):
+        raise BadInput("--static runs nothing with --python or --image", hint="leave one of them out")
+    if static:
+        return None
+    try:
+        return choose_place(inputs.manifest, source, inputs.context, python, image)
+    except Unavailable as error:
+        if python or image:
+            raise
+        cause = "; ".join((error.message, *error.details[-1:]))
+        inputs.context.progress.say(f"warning: no dry run, so only the static audit: {cause}")
+        return f"the dry run: {cause}"
+
+
 def audit(
-    recipe: Recipe, model: str, *, sglang: str | None = None, aiter: str | None = None, stock: bool = False
+    recipe: Recipe,
+    model: str,
+    *,
+    sglang: str | None = None,
+    aiter: str | None = None,
+    stock: bool = False,
+    static: bool = False,
+    gpu: str | None = None,
+    profiles: Sequence[str] = (),
+    python: str | Path | None = None,
+    image: str | bool = False,
+    trust_remote_code: bool = False,
 ) -> Audit:
     """What will break or run slowly for a model: a hub id, a folder or a config.json. `stock` leaves our changes out."""
-    checkpoint, inputs = load_checkpoint(model, recipe.context), recipe.at(sglang=sglang, aiter=aiter)
+    if image and (stock or sglang or aiter):
+        raise BadInput(
+            "--image runs the sglang and aiter that the image holds", hint="leave out --stock, --sglang and --aiter"
+        )
+    checkpoint, inputs = load_checkpoint(model, recipe.context), on_gpu(recipe.at(sglang=sglang, aiter=aiter), gpu)
+    if profiles:
+        chosen = {profile.name: profile for profile in profiles_named(inputs.manifest, profiles)}
+        required = {name: tokens for name, tokens in inputs.manifest.required_tokens.items() if name in chosen}
+        inputs = inputs.with_manifest(replace(inputs.manifest, profiles=chosen, required_tokens=required))
     left_out: list[str] = []
     source = PatchedTree(inputs.tree("sglang")) if stock else patched_sglang(recipe.inputs, inputs, left_out)
-    result = audit_model(checkpoint, inputs, source, stock=stock)
+    place = _place_or_cause(inputs, source, static, python, image)
+    if place is None or isinstance(place, str):
+        result = audit_model(checkpoint, inputs, source, stock=stock)
+        left_out += [place] if place else []
+    else:
+        files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
+        runner = DryRunner(inputs.manifest, source, place, recipe.context)
+        result = dry_audit(files, inputs, runner, list(inputs.manifest.profiles.values()), stock=stock)
     result.unchecked += left_out
     if not stock:
         mark_accepted(result, inputs.manifest)
@@ -40,26 +94,50 @@ class NewRecipe:
 
     def to_json(self) -> dict[str, Any]:
         own = {"name": self.name, "manifest": str(self.manifest), "files": self.files, "patches": self.patches}
-        return audit_json(self.audit) | own | {"notes": self.notes, "next": self.next_commands}
+        return audit_json(self.audit) | own | {"notes": [*self.notes, *self.audit.notes], "next": self.next_commands}
 
 
 def new(
-    recipe: Recipe, model: str, *, name: str | None = None, model_path: str | None = None, sglang: str | None = None
+    recipe: Recipe,
+    model: str,
+    *,
+    name: str | None = None,
+    model_path: str | None = None,
+    sglang: str | None = None,
+    aiter: str | None = None,
+    base: str | None = None,
+    gpu: str | None = None,
+    from_command: str | Path | None = None,
+    static: bool = False,
+    python: str | Path | None = None,
+    trust_remote_code: bool = False,
 ) -> NewRecipe:
-    """Write a recipe for a model into the workspace, starting from this one."""
+    """Write a recipe for a model into the workspace, with this one's pins and as many of its patches as bear on it."""
     recipe.workspace.require_writable()
-    checkpoint, root = load_checkpoint(model, recipe.context), recipe.workspace.root
-    name = name or default_name(checkpoint, recipe.manifest.gpu)
+    checkpoint, root, notes = load_checkpoint(model, recipe.context), recipe.workspace.root, list[str]()
+    published = profiles_from_command(Path(from_command), notes) if from_command else []
+    inputs = on_gpu(at_ref(at_ref(recipe.inputs, "sglang", sglang), "aiter", aiter), gpu)
+    name = name or default_name(checkpoint, inputs.manifest.gpu)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise BadInput(
             f"{name!r} cannot name a manifest", hint="give --name up to 100 letters, digits, '.', '_' and '-'"
         )
-    inputs = at_ref(recipe.inputs, "sglang", sglang)
-    drafted = draft_recipe(checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name)
+    require_free(recipe.workspace, name)
+    if base:
+        parse_reference(base)
+    place = _place_or_cause(inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
+    wishes = Wishes(published, base, has_own_aiter=bool(aiter))
+    if place is not None and not isinstance(place, str):
+        files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code, with_tokenizer=True)
+        wishes = replace(wishes, dry=(files, place))
+    drafted = draft_recipe(
+        checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name, wishes
+    )
+    drafted.audit.unchecked += [place] if isinstance(place, str) else []
     recipe.commit(drafted.files)
     commands = [f"dayzero prove {name}", f"dayzero build {name}"]
-    if any(finding.kind == "moe-untuned" for finding in drafted.audit.findings):
+    if drafted.audit.keys_to_tune and drafted.audit.shape:
         commands.append(f"dayzero moe tune {name}")
-    files = sorted(str(path.relative_to(root)) for path in drafted.files)
+    written = sorted(str(path.relative_to(root)) for path in drafted.files)
     manifest = root / "manifests" / f"{name}.toml"
-    return NewRecipe(name, manifest, files, drafted.patches, drafted.notes, commands, drafted.audit)
+    return NewRecipe(name, manifest, written, drafted.patches, [*notes, *drafted.notes], commands, drafted.audit)

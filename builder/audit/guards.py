@@ -3,8 +3,8 @@
 import difflib
 from dataclasses import dataclass
 
-from builder.audit.findings import Finding
 from builder.audit.kernels import jit_folder
+from builder.dryrun.findings import Finding
 from builder.patching.parser import split_lines
 from builder.patching.patched_tree import PatchedTree
 from builder.proofs.hip import compile_kernel

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from builder.audit.findings import Finding
 from builder.audit.includes import KERNEL_SUFFIXES, IncludeScanner
-from builder.audit.reachability import Reach, Settings, Symbol
+from builder.audit.reachability import Launch, Reach, Settings, Symbol
+from builder.dryrun.findings import Finding
 from builder.errors import BadInput
 from builder.patching.patched_tree import PatchedTree
 from builder.proofs.hip import cuda_headers_reached, jit_root
@@ -23,13 +23,19 @@ class KernelAudit:
     reached_files: list[str]  # from the package's folder: Python modules and kernel sources
     kernel_count: int
     unchecked: list[str]
+    possible: list[Finding] = field(default_factory=list)  # within static reach, and called by no dry run
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "KernelAudit":
-        return cls(**{**value, **{key: [Finding(**entry) for entry in value[key]] for key in ("reachable", "others")}})
+        return cls(
+            **{
+                **value,
+                **{key: [Finding(**entry) for entry in value[key]] for key in ("reachable", "others", "possible")},
+            }
+        )
 
 
 def package_reader(source: PatchedTree, folder: str = "") -> Callable[[str], bytes | None]:
@@ -61,9 +67,14 @@ def unset_keys(source: PatchedTree, config: Mapping[str, Any]) -> list[str]:
 
 
 def audit_kernels(
-    source: PatchedTree, gpu: str, classes: Sequence[Symbol], modules: Sequence[str], settings: Settings
+    source: PatchedTree,
+    gpu: str,
+    classes: Sequence[Symbol],
+    modules: Sequence[str],
+    settings: Settings,
+    called: Sequence[Launch] | None = None,
 ) -> KernelAudit:
-    """`classes`, and all classes of `modules`, are where the model's code starts."""
+    """`classes`, and all classes of `modules`, are where the model's code starts. Given a dry run's calls, only they count."""
     reach = Reach(package_reader(source), settings)
     try:
         launches = reach.launches([*classes, *(symbol for module in modules for symbol in reach.classes_of(module))])
@@ -79,10 +90,11 @@ def audit_kernels(
         )
     scanner, kernels = IncludeScanner(package_reader(source, folder), gpu), kernel_files(source, folder)
     reachable, others, files = list[Finding](), list[Finding](), set(reach.files)
+    possible: list[Finding] = []
     for kernel in kernels:
         includes, parts = scanner.scan(kernel)
         name = kernel.removeprefix("csrc/")
-        launch = next((launch for launch in launches if re.fullmatch(launch.pattern, name)), None)
+        launch = next((launch for launch in (*(called or ()), *launches) if re.fullmatch(launch.pattern, name)), None)
         files |= {folder + part for part in parts} if launch else set()
         if includes:
             headers = ", ".join(dict.fromkeys(include.header for include in includes))
@@ -101,9 +113,14 @@ def audit_kernels(
                     "wrappers": list(launch.wrappers if launch else ()),
                 },
             )
-            (reachable if launch else others).append(finding)
+            if launch is None:
+                others.append(finding)
+            elif called is None or launch in called:
+                reachable.append(finding)
+            else:
+                possible.append(finding)
     unchecked = [f"a condition was taken as false: {where}" for where in sorted(scanner.not_understood)]
-    return KernelAudit(reachable, others, sorted(files), len(kernels), unchecked)
+    return KernelAudit(reachable, others, sorted(files), len(kernels), unchecked, possible)
 
 
 def confirmed(audit: KernelAudit, source: PatchedTree, gpu: str, toolchain: Toolchain, context: Context) -> KernelAudit:

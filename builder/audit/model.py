@@ -1,17 +1,18 @@
-"""`dayzero audit`: the three checks on one model, for a recipe's GPU, layouts and speculation."""
+"""An audit's result, and the static audit, which needs no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 from builder.audit import shapes
 from builder.audit.architectures import first_release_with, module_of
-from builder.audit.checkpoint import Checkpoint
-from builder.audit.findings import Finding
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model_subprocess import model_from, probe
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import Settings
+from builder.dryrun.findings import Finding
+from builder.dryrun.lookups import GemmLookup
+from builder.dryrun.record import DryRun
 from builder.errors import Unavailable
 from builder.gate.need import check_accepted_kinds
 from builder.patching.patched_tree import PatchedTree
@@ -23,6 +24,7 @@ from builder.proofs.toolchain import find_toolchain
 from builder.rebase.series_merge import Carried, CarryJob, series_on
 from builder.recipe.accept import Accept
 from builder.recipe.manifest import Manifest, MoeShape, Profile
+from builder.sources.checkpoint import Checkpoint
 from builder.sources.inputs import Inputs
 from builder.support.files import code_hash, content_key
 from builder.tables.columns import key_json
@@ -31,7 +33,7 @@ from builder.tables.plan import planned_tables
 from builder.tables.table import Key
 
 _SPARSE_BACKENDS = ("sglang.srt.layers.attention.dsa_backend", "sglang.srt.layers.attention.nsa_backend")
-_MAIN_LAYERS = "MoE layers"
+MAIN_LAYERS, DRAFT_LAYER = "MoE layers", "draft layer"
 _ROCM_BACKEND = "sglang.srt.layers.attention.aiter_backend"
 
 
@@ -47,6 +49,11 @@ class Audit:
     coverage: list[tuple[str, Coverage]] = field(default_factory=list)
     keys_to_tune: list[Key] = field(default_factory=list)
     accept: Accept = field(default_factory=Accept)
+    method: Literal["dry-run", "static"] = "static"
+    runs: list[DryRun] = field(default_factory=list)
+    gemm_lookups: list[GemmLookup] = field(default_factory=list)
+    keys_are_assumed: bool = True  # the MoE keys are from our rules, and not from aiter's own code
+    notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -61,6 +68,7 @@ class Audit:
 def audit_json(audit: Audit) -> dict[str, Any]:
     lookups = [
         {"profile": layout.profile.name, "part": part, "key": key_json(bucket.key), "table": bucket.table}
+        | {"assumed": audit.keys_are_assumed}
         for part, layout in audit.coverage
         for bucket in layout.buckets
     ]
@@ -69,7 +77,12 @@ def audit_json(audit: Audit) -> dict[str, Any]:
         "sglang": audit.source.tree.label,
         "findings": [finding.to_json() for finding in audit.findings],
         "unreached_kernels": [finding.to_json() for finding in audit.kernels.others] if audit.kernels else [],
+        "possible_kernels": [finding.to_json() for finding in audit.kernels.possible] if audit.kernels else [],
+        "method": audit.method,
+        "dry_runs": [run.to_json() for run in audit.runs],
         "moe_lookups": lookups,
+        "gemm_lookups": [lookup.to_json() for lookup in audit.gemm_lookups],
+        "notes": audit.notes,
         "not_checked": audit.unchecked,
         "accepted": audit.accept.to_json(),
     }
@@ -90,7 +103,7 @@ def patched_sglang(recipe: Inputs, inputs: Inputs, unchecked: list[str]) -> Patc
     return carried.result
 
 
-def _remembered(
+def remembered(
     inputs: Inputs, source: PatchedTree, question: object, work: Callable[[], Any], is_whole: Callable[[Any], bool]
 ) -> Any:
     """What could not be checked is tried again: the cause may have been this machine's."""
@@ -113,11 +126,11 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
     module = module_of(source, checkpoint.architecture)
     models: dict[str, Model] = {}
     if module is None:
-        audit.findings.append(_missing_architecture(checkpoint, source, inputs, audit.unchecked))
+        audit.findings.append(missing_architecture(checkpoint, source, inputs, audit.unchecked))
         audit.unchecked.append("kernels and quant names: this sglang has no code for the model")
     else:
         question = ["layers", checkpoint.config, bool(steps)]
-        built = _remembered(
+        built = remembered(
             inputs,
             source,
             question,
@@ -150,7 +163,7 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
     return audit
 
 
-def _missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: Inputs, unchecked: list[str]) -> Finding:
+def missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: Inputs, unchecked: list[str]) -> Finding:
     name, first = checkpoint.architecture, None
     try:
         first = first_release_with(name, source.tree, inputs.context)
@@ -191,9 +204,9 @@ def _audit_kernels(audit: Audit, inputs: Inputs, module: str, draft: Model | Non
             found = audit_kernels(source, gpu, classes, backends, settings)
         return (confirmed(found, source, gpu, toolchain, context) if toolchain else found).to_json()
 
-    question = ["kernels", classes, backends, vars(settings), toolchain and toolchain.description]
+    question = ["kernels", classes, backends, asdict(settings), toolchain and toolchain.description]
     audit.kernels = KernelAudit.from_json(
-        _remembered(inputs, source, question, work, lambda found: not found["unchecked"])
+        remembered(inputs, source, question, work, lambda found: not found["unchecked"])
     )
     audit.findings += audit.kernels.reachable
     audit.unchecked += audit.kernels.unchecked
@@ -208,10 +221,10 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         return
     planned = planned_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
     audit.unchecked += planned.unchecked
-    parts = [(_MAIN_LAYERS, audit.shape, audit.profiles)]
+    parts = [(MAIN_LAYERS, audit.shape, audit.profiles)]
     if "draft" in models and (draft := shapes.shape_of(checkpoint, models["draft"])) not in (None, audit.shape):
         parts.append(
-            ("draft layer", draft or audit.shape, [profile for profile in audit.profiles if profile.speculation])
+            (DRAFT_LAYER, draft or audit.shape, [profile for profile in audit.profiles if profile.speculation])
         )
     for part, shape, profiles in parts:
         audit.unchecked += [
@@ -220,6 +233,9 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         coverage = coverage_of(
             shape, [p for p in profiles if shapes.fits(shape, p)], inputs.manifest, planned.baked.tuned
         )
+        audit.notes = [
+            "the MoE keys are assumed from the config: sglang may pad, fuse or convert, which a dry run shows"
+        ]
         audit.coverage += [(part, layout) for layout in coverage]
         audit.keys_to_tune += untuned_keys(coverage, planned.baked.tuned.rules)
         audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not planned.unchecked)
@@ -233,8 +249,9 @@ def mark_accepted(audit: Audit, manifest: Manifest) -> None:
     def reason_for(finding: Finding) -> str | None:
         if finding.kind == "moe-untuned":
             required = manifest.required_tokens.get(finding.facts["profile"], ())
-            if finding.facts["part"] == _MAIN_LAYERS and not set(required).isdisjoint(finding.facts["tokens"]):
+            if finding.facts["part"] == MAIN_LAYERS and not set(required).isdisjoint(finding.facts["tokens"]):
                 return None
+        if finding.kind in ("moe-untuned", "gemm-untuned"):
             reasons = [manifest.accept.reason_for_shape(key) for key in finding.facts["keys"]]
             if all(reasons):
                 return "; ".join(dict.fromkeys(map(str, reasons)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from builder.patching.patched_tree import PatchedTree
 from builder.proofs.model_probe import Layer, Model, NotUnderstood, Prober
-from builder.proofs.quark import quark_config
+from builder.proofs.quark import completed_quark
 from builder.support import process
 from builder.support.context import Context
 
@@ -42,13 +42,7 @@ def model_from(value: Mapping[str, Any]) -> Model:
 
 
 def _main(package: str, gpu: str, *roles: str) -> None:
-    config, results = json.load(sys.stdin), dict[str, Any]()
-    for part in filter(None, (config, config.get("text_config"))):
-        if (quantization := part.get("quantization_config") or {}).get("quant_method") == "quark":
-            # A config written by hand often holds only what decides names; Quark's exporter writes all of these.
-            part["quantization_config"] = quark_config([]) | {
-                key: value for key, value in quantization.items() if value
-            }
+    config, results = completed_quark(json.load(sys.stdin)), dict[str, Any]()
     prober = Prober(Path(package), gpu)
     for role in roles:
         try:

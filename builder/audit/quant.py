@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from builder.audit.checkpoint import Checkpoint
-from builder.audit.findings import Finding
+from builder.dryrun.findings import Finding
 from builder.errors import BadInput
 from builder.proofs.model_probe import Layer, Model
+from builder.sources.checkpoint import Checkpoint
 
 _EXCLUDE_KEYS = ("exclude", "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _USUAL_FUSIONS = {

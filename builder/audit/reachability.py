@@ -22,6 +22,7 @@ _ON = re.compile(r"_?(is_hip(_runtime)?|use_aiter|is_cuda_alike)")
 _NOT_IN_USE = re.compile(r"flashinfer|trtllm|cutlass|deepgemm|marlin|modelopt|nvfp4|modelslim|megamoe|lora(?!rank)")
 # These build and drive every model, so through them all of sglang would count as this model's code.
 _CALLERS_OF_MODELS = ("sglang.srt.managers.", "sglang.srt.speculative.", "sglang.srt.model_executor.model_runner")
+_SERVER_ARGS = re.compile(r"server_args|^get_\w+\(\)")
 _OTHER_PLATFORMS = re.compile(r"forward_\w*(npu|xpu|cpu|musa|hpu)")
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
@@ -35,10 +36,20 @@ Symbol = tuple[str, str]  # module, name
 
 
 @dataclass(frozen=True)
+class Observed:
+    """What a dry run saw. A name of a module or a class is MODULE:NAME, and a call is as the source writes it."""
+
+    switches: dict[str, bool] = field(default_factory=dict)
+    arguments: dict[str, bool] = field(default_factory=dict)  # the server's, as resolved
+    not_built: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Settings:
     draft_steps: int
     unset_keys: list[str]  # optional config keys that this model lacks
     server_args: str
+    observed: Observed = field(default_factory=Observed)
 
 
 @dataclass
@@ -57,10 +68,16 @@ class Launch:
     trail: tuple[str, ...]
 
 
+def launch_of(file: str, wrappers: Iterable[str], trail: Iterable[str]) -> Launch:
+    """For a call that a dry run made."""
+    return Launch(re.escape(file.rpartition("csrc/")[2]), tuple(wrappers), tuple(trail))
+
+
 class Reach:
     def __init__(self, read: Callable[[str], bytes | None], settings: Settings) -> None:
         self._read, self._settings = read, settings
         self._modules: dict[str, _Module | None] = {}
+        self._not_built = set(settings.observed.not_built)
         self.files: set[str] = set()
 
     def _module(self, name: str) -> _Module | None:
@@ -88,9 +105,10 @@ class Reach:
                 module.definitions.setdefault(statement.name, []).append(statement)
             elif isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
                 module.definitions.setdefault(target.id, []).append(statement)
-                if (truth := self._truth(statement.value, module)) is not None and not isinstance(
-                    statement.value, ast.Constant
-                ):
+                truth = self._settings.observed.switches.get(f"{module.name}:{target.id}")
+                if truth is None:
+                    truth = self._truth(statement.value, module)
+                if truth is not None and not isinstance(statement.value, ast.Constant):  # a constant may be set anew
                     module.constants[target.id] = truth
             else:
                 module.imports |= _imported(statement, module)
@@ -106,14 +124,20 @@ class Reach:
             if subject == "speculative_num_steps" and test in _COMPARISONS and isinstance(limit, int):
                 return None if _COMPARISONS[test](self._settings.draft_steps, limit) else False
             return False if subject in self._settings.unset_keys and test is ast.IsNot and limit is None else None
-        name = _last_name(node)
-        return (
-            False
-            if name == "TYPE_CHECKING" or _OFF.fullmatch(name)
-            else True
-            if _ON.fullmatch(name)
-            else module.constants.get(name)
-        )
+        name, observed = _last_name(node), self._settings.observed
+        if isinstance(node, ast.Call) and observed.switches and (call := ast.unparse(node)) in observed.switches:
+            return observed.switches[call]
+        if (
+            isinstance(node, ast.Attribute)
+            and name in observed.arguments
+            and _SERVER_ARGS.search(ast.unparse(node.value))
+        ):
+            return observed.arguments[name]
+        if name in module.constants:
+            return module.constants[name]
+        if name == "TYPE_CHECKING" or _OFF.fullmatch(name):
+            return False
+        return True if _ON.fullmatch(name) else None
 
     def _live(self, body: list[ast.stmt], module: _Module) -> Iterator[ast.stmt]:
         for statement in body:
@@ -172,7 +196,7 @@ class Reach:
 
     def _is_out_of_use(self, symbol: Symbol) -> bool:
         feature = _NOT_IN_USE.search(".".join(symbol).lower().replace("_", ""))
-        if symbol[0].startswith(_CALLERS_OF_MODELS):
+        if symbol[0].startswith(_CALLERS_OF_MODELS) or ":".join(symbol) in self._not_built:
             return True
         return feature is not None and feature[0] not in re.sub("[-_]", "", self._settings.server_args)
 

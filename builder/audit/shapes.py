@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
-from builder.audit.checkpoint import Checkpoint
-from builder.audit.findings import Finding
+from builder.dryrun.findings import Finding
 from builder.proofs.model_probe import Model
-from builder.recipe.manifest import MoeShape, Profile
+from builder.recipe.manifest import Manifest, MoeShape, Profile
+from builder.sources.checkpoint import Checkpoint
 from builder.tables.columns import KEY_COLUMNS, key_json
-from builder.tables.lookup import Coverage
+from builder.tables.lookup import Coverage, lookup_key
+from builder.tables.rules import JUNE_2026_RULES
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_QUANT_KINDS = ("none", "mxfp4", "fp8-block", "fp8-channel", "fp8-tensor")
 
 
 class ShapeUnknown(Exception):
@@ -52,7 +55,8 @@ def shape_of(checkpoint: Checkpoint, model: Model | None) -> MoeShape | None:
         raise ShapeUnknown("the config lacks the hidden size, the MoE intermediate size or the top-k")
     is_quantised = not layers or 2 * sum(layer.quantised for layer in layers) >= len(layers)
     fused = layers[-1].sizes.get("num_experts", experts) - experts if layers else 0
-    activation = "Gelu" if "gelu" in str(checkpoint.language.get("hidden_act")) else "Silu"
+    named = str(checkpoint.language.get("hidden_act"))
+    activation = next((name for name in ("Gelu", "Swiglu") if name.lower() in named), "Silu")
     stored = checkpoint.language.get("dtype") or checkpoint.language.get("torch_dtype")
     quant = _quant_kind(checkpoint) if is_quantised else "none"
     return MoeShape(
@@ -67,13 +71,39 @@ def shape_of(checkpoint: Checkpoint, model: Model | None) -> MoeShape | None:
     )
 
 
+def shape_behind(coverage: Sequence[tuple[str, Coverage]], manifest: Manifest) -> MoeShape | None:
+    """The [moe.shape] that gives exactly the recorded keys of each profile's first MoE layers, if one does."""
+    layouts = list({layout.profile.name: layout for _, layout in reversed(coverage)}.values())
+    if not layouts:
+        return None
+    profile, key = layouts[0].profile, key_json(layouts[0].buckets[0].key)
+    model_dim, inter_dim, experts, topk = (int(key[name]) for name in ("model_dim", "inter_dim", "expert", "topk"))
+    activation, dtype = (str(key[name]).rpartition(".")[2] for name in ("act_type", "dtype"))
+    for quant, fused in product(_QUANT_KINDS, (experts % 2, 1 - experts % 2)):
+        sizes = (inter_dim * profile.tp // profile.ep, (experts - fused) * profile.ep, topk - fused)
+        shape = MoeShape(model_dim, *sizes, quant, fused, activation, dtype)
+        if all(
+            bucket.key
+            == lookup_key(shape, layout.profile, manifest.gpu, manifest.compute_units, bucket.tokens, JUNE_2026_RULES)
+            for layout in layouts
+            for bucket in layout.buckets
+        ):
+            return shape
+    return None
+
+
 def fits(shape: MoeShape | None, profile: Profile) -> bool:
     return shape is None or not (shape.inter_dim % (profile.tp // profile.ep) or shape.experts % profile.ep)
 
 
 def for_model(profiles: Sequence[Profile], checkpoint: Checkpoint) -> list[Profile]:
     """A model without an MTP layer cannot be its own draft."""
-    return [profile if checkpoint.has_mtp else replace(profile, speculation=None) for profile in profiles]
+    return [
+        profile
+        if checkpoint.has_mtp or profile.value_of("--speculative-draft-model-path")
+        else replace(profile, speculation=None)
+        for profile in profiles
+    ]
 
 
 def untuned_findings(
@@ -88,7 +118,7 @@ def untuned_findings(
                 max(map(checkpoint.line_of, EXPERT_COUNT_KEYS)),
                 f"{layout.profile.name} ({layout.profile.layout}), {part}: no tuned row{'' if is_certain else ' in the tables at hand'} for "
                 f"{key['model_dim']} x {key['inter_dim']}, {key['expert']} experts, top-{key['topk']}, at tokens {', '.join(map(str, layout.untuned))}",
-                "aiter falls to its heuristic for batches of these sizes: slower, with no error",
+                "aiter falls to its heuristic for batches of these sizes: slower, with no error, and some shapes crash it (aiter issues 915, 2059, 2191)",
                 "run `dayzero moe tune` on the GPU, or pin a table that has these rows",
                 {
                     "profile": layout.profile.name,

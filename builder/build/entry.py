@@ -30,11 +30,12 @@ def build(
     proofs: bool = True,
     smoke: bool = False,
     locked: bool = False,
+    dry_run: bool = True,
 ) -> Build:
     """Make the image, deliver it, and add to the lock what was resolved on the way."""
     inputs = _with_base(recipe.at(sglang=sglang, aiter=aiter), base, method)
     layout, target = Path(os.path.abspath(out)) if out else None, parse_registry_reference(push) if push else None
-    options = BuildOptions(method, layer_only, partial, layout, target, load, proofs, engine)
+    options = BuildOptions(method, layer_only, partial, layout, target, load, proofs, engine, dry_run)
     if locked:
         _require_locked(inputs.lock, recipe.lock_file.stored(), options)
     result = build_image(inputs, recipe.workspace, options)

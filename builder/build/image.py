@@ -1,7 +1,9 @@
 """`dayzero build`, for either method."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from builder.build.dry_run import dry_run_profiles
 from builder.build.layer_method import build_layer, patch_for_layer
 from builder.build.results import Build, BuildOptions, save_record
 from builder.build.stages import run_proofs
@@ -11,6 +13,7 @@ from builder.image.labels import tag_for
 from builder.oci.layout import check_output_folder, write_layout
 from builder.oci.model import Image, hex_of
 from builder.oci.reference import RegistryReference
+from builder.patching.patched_tree import PatchedTree
 from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
@@ -31,16 +34,22 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
         if options.push:
             _check_tag_before_compiling(build.push_target(options.push), build, inputs.context)
         patched = source_method.patch_for_source(inputs, build)
-        run_proofs(inputs, patched, build, options.proofs)
+        _check(inputs, patched, build, options)
         source_method.build_from_source(
             inputs, options, build, patched, builder, workspace.dockerfile("source.Dockerfile")
         )
     else:
         patched = patch_for_layer(inputs, build, options.partial)
-        run_proofs(inputs, patched, build, options.proofs)
+        _check(inputs, patched, build, options)
         _deliver(build_layer(inputs, options, build, patched), inputs, options, build)
     save_record(build, inputs.context.cache)
     return build
+
+
+def _check(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build, options: BuildOptions) -> None:
+    run_proofs(inputs, patched, build, options.proofs)
+    if options.dry_run is not None:
+        dry_run_profiles(inputs, patched.get("sglang"), build, options.dry_run)
 
 
 def _check_options(options: BuildOptions) -> None:

@@ -24,6 +24,7 @@ class BuildOptions(NamedTuple):
     load: bool = False
     proofs: bool = True
     engine: Literal["auto", "docker", "buildah"] = "auto"
+    dry_run: bool | None = None  # None leaves the stage out, as for a bisection's trials
 
 
 @dataclass(frozen=True)

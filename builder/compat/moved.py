@@ -1,6 +1,8 @@
 """The one table of aliases: where each released module and name is now, below `builder`. No line is ever removed."""
 
 MOVED = {
+    "audit.checkpoint": "sources.checkpoint",
+    "audit.findings": "dryrun.findings",
     "audit.probing": "audit.model_subprocess",
     "audit.shapes:key_json": "tables.columns:key_json",
     "bench.comparing": "bench.comparison",

@@ -24,7 +24,10 @@ NEED_FORMAT = 1
 NEED_LABEL = "dayzero.needs"
 # Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
 GATE_EDITION = 2
-AUDIT_KINDS = ("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture")
+AUDIT_KINDS = (
+    *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
+    *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
+)
 
 
 class OwnCheck(Struct, frozen=True):

@@ -78,7 +78,14 @@ class Profile:
 
     @property
     def gpus(self) -> int:
-        return self.tp if "--enable-dp-attention" in self.args else self.tp * self.dp
+        """Data-parallel attention splits the TP group. From sglang 1.0 it is --attn-dp-size, and `dp` is replicas."""
+        sharing = self.tp if "--enable-dp-attention" in self.args else self.tp * self.dp
+        stages = self.value_of("--pp-size") or self.value_of("--pipeline-parallel-size") or ""
+        return sharing * (int(stages) if stages.isdigit() else 1)
+
+    def value_of(self, flag: str) -> str | None:
+        words = [part for word in self.args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        return next((value for name, value in reversed(list(pairwise(words))) if name == flag), None)
 
     @property
     def on_cpu(self) -> bool:

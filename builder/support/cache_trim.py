@@ -10,7 +10,10 @@ from builder.support.cache import Cache
 from builder.support.context import Context
 
 # Only what dayzero can make again, and only in folders of its own: DAYZERO_CACHE may be shared.
-_DISPOSABLE = ("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals")
+_DISPOSABLE = (
+    *("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals"),
+    *("dry-run-environments", "dry-run-trees"),
+)
 
 
 def _size(path: Path) -> int:

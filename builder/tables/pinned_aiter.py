@@ -1,5 +1,7 @@
 """Reading the pinned aiter's tables and kernel registry from its source."""
 
+from dataclasses import replace
+
 from builder.errors import Unavailable
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.upstreams import AITER
@@ -21,16 +23,30 @@ from builder.tables.facts import (
 _MOE_FILES = tuple(
     f"aiter/{path}" for path in ("configs/*tuned_fmoe*", f"{MODEL_TABLES}/*tuned_fmoe*", KERNEL_REGISTRY, LOOKUP_SOURCE)
 )
+# What it takes to import aiter and have it look a shape up.
+_PYTHON_FILES = ("aiter/**/*.py", "aiter/configs/**/*.csv", "aiter/jit/*.json", "csrc/include/*.h")
 
 
 def aiter_moe_source(inputs: Inputs) -> SourceTree:
     """A tree with at least the pinned aiter's MoE files."""
+    return (
+        replace(_part_of_aiter(inputs, _MOE_FILES), package_only=True) if _commit_of(inputs) else inputs.tree("aiter")
+    )
+
+
+def aiter_python_source(inputs: Inputs) -> SourceTree:
+    return _part_of_aiter(inputs, _PYTHON_FILES) if _commit_of(inputs) else inputs.tree("aiter")
+
+
+def _commit_of(inputs: Inputs) -> str | None:
     pin = inputs.manifest.pins["aiter"]
-    commit = inputs.lock.sources["aiter"].commit if pin.is_remote and not pin.release else None
-    if commit is None:
-        return inputs.tree("aiter")
-    root = fetch_commit(pin.git, commit, inputs.context, only=_MOE_FILES)
-    return SourceTree(AITER, root, "git", root.name, pin.label, commit, package_only=True)
+    return inputs.lock.sources["aiter"].commit if pin.is_remote and not pin.release else None
+
+
+def _part_of_aiter(inputs: Inputs, files: tuple[str, ...]) -> SourceTree:
+    pin, commit = inputs.manifest.pins["aiter"], str(_commit_of(inputs))
+    root = fetch_commit(pin.git, commit, inputs.context, only=files)
+    return SourceTree(AITER, root, "git", root.name, pin.label, commit)
 
 
 def facts_from_source(aiter: PatchedTree, names: list[str], compute_units: int, context: Context) -> AiterFacts:

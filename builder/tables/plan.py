@@ -12,7 +12,7 @@ from builder.sources.inputs import Inputs
 from builder.tables.bake import Baked, LoadedTable, bake, load_table
 from builder.tables.facts import AiterFacts, completed_from_record, flydsl_names
 from builder.tables.lookup import untuned_keys
-from builder.tables.pinned_aiter import pinned_facts
+from builder.tables.pinned_aiter import aiter_python_source, pinned_facts
 from builder.tables.rules import LookupRules
 from builder.tables.table import Key, Table
 
@@ -30,6 +30,14 @@ def _patched_aiter(inputs: Inputs) -> PatchedTree | None:
         return None
     tree = inputs.tree("aiter")
     return apply_series(tree, series.chosen(inputs.manifest.gpu, tree.version))
+
+
+def runnable_aiter(inputs: Inputs, *, stock: bool = False) -> PatchedTree | Unavailable:
+    """The recipe's aiter with all of its Python, or why it cannot be had."""
+    try:
+        return (None if stock else _patched_aiter(inputs)) or PatchedTree(aiter_python_source(inputs))
+    except Unavailable as error:
+        return error
 
 
 def _learn_facts(

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from builder.audit.checkpoint import load_checkpoint
 from builder.errors import BadInput, Unavailable
+from builder.sources.checkpoint import load_checkpoint
 from builder.support.cache import Cache
 from builder.support.context import Context
 from tests.helpers import models

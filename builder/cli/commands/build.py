@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--load", action="store_true", help="put the image into the local Docker or Podman")
     add("--engine", choices=["auto", "docker", "buildah"], default="auto", help="what runs a source build")
     add("--no-proofs", action="store_true", help="do not run the patches' proofs")
+    add("--no-dry-run", action="store_true", help="do not dry-run the profiles")
     add("--smoke", action="store_true", help="go on to the quick gate, as far as this machine can run it")
     add("--locked", action="store_true", help="fail instead of adding anything to the lock")
     add_common(parser, run)
@@ -60,7 +61,9 @@ def run(args: argparse.Namespace) -> Outcome:
         "smoke",
         "locked",
     )
-    build = api.build(open_recipe(args, args.source), proofs=not args.no_proofs, **given(args, *as_named))
+    build = api.build(
+        open_recipe(args, args.source), proofs=not args.no_proofs, dry_run=not args.no_dry_run, **given(args, *as_named)
+    )
     return Outcome(build.to_json(), [*_table(build), "", *_ending(build, args)], EXIT_CODES[build.verdict])
 
 

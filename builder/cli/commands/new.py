@@ -1,7 +1,7 @@
 import argparse
 
 from builder import api
-from builder.cli.commands.audit import MODEL_HELP, audit_lines
+from builder.cli.commands.audit import DRY_RUN_OPTIONS, MODEL_HELP, add_dry_run_options, audit_lines
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import Outcome
 
@@ -11,11 +11,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the new manifest's name")
     parser.add_argument("--model-path", help="what the server loads (default: MODEL's id or folder)")
     parser.add_argument("--sglang", metavar="REF", help=REF_HELP)
+    parser.add_argument("--aiter", metavar="REF")
+    parser.add_argument(
+        "--base", metavar="REF", help="the base image (default: the recipe's, retagged for --sglang and --gpu)"
+    )
+    parser.add_argument("--from-command", metavar="FILE", help="take the profile from a published launch command")
+    add_dry_run_options(parser)
     add_common(parser, run)
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    made = api.new(open_recipe(args), args.model, **given(args, "name", "model_path", "sglang"))
+    made = api.new(
+        open_recipe(args),
+        args.model,
+        **given(args, "name", "model_path", "sglang", "aiter", "base", "from_command", *DRY_RUN_OPTIONS),
+    )
     lines = [
         *audit_lines(made.audit),
         "",

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.audit.hub import read_from_hub
 from builder.errors import BadInput, NotFound, Unavailable
+from builder.sources.hub import read_from_hub
 from builder.support.context import Context
 from builder.support.files import MB, decode_text, parse_json_object, read_limited
 
 MAX_CONFIG_SIZE = 32 * MB
 MAX_INDEX_SIZE = 256 * MB
 MAX_LAYERS = 1000
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _HINT = "name a model's config.json, its folder, or its Hugging Face id"
 
 
@@ -27,6 +27,11 @@ class Checkpoint:
     text: str
     config: Mapping[str, Any]
     tensors: Mapping[str, str] | None  # each name with its stored type, empty where only the index was read
+    hub_id: str | None = None  # with its @REVISION, if one was given
+
+    @property
+    def revision(self) -> str | None:
+        return (self.hub_id or "").partition("@")[2] or None
 
     @property
     def architecture(self) -> str:
@@ -66,10 +71,9 @@ class Checkpoint:
         return self.text.count("\n", 0, max(self.text.find(json.dumps(value)), 0)) + 1
 
 
-def _tensors_in(folder: Path) -> dict[str, str] | None:
-    tensors: dict[str, str] = {}
-    if (folder / _INDEX).is_file():
-        tensors = _indexed(read_limited(folder / _INDEX, MAX_INDEX_SIZE), folder / _INDEX)
+def headers_in(folder: Path) -> dict[str, Any]:
+    """Each tensor's entry in the safetensors files that are there."""
+    entries: dict[str, Any] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb") as stream:
             start = stream.read(8)
@@ -78,10 +82,15 @@ def _tensors_in(folder: Path) -> dict[str, str] | None:
             if (size := int.from_bytes(start, "little")) > MAX_INDEX_SIZE:
                 raise BadInput(f"{file} is not a safetensors file", hint="download it again, or move it away")
             header = parse_json_object(stream.read(size), f"the header of {file}", "download it again, or move it away")
-        tensors |= {
-            name: str(entry["dtype"]) for name, entry in header.items() if isinstance(entry, dict) and "dtype" in entry
-        }
-    return tensors or None
+        entries |= {name: entry for name, entry in header.items() if isinstance(entry, dict) and "dtype" in entry}
+    return entries
+
+
+def _tensors_in(folder: Path) -> dict[str, str] | None:
+    tensors: dict[str, str] = {}
+    if (folder / INDEX).is_file():
+        tensors = _indexed(read_limited(folder / INDEX, MAX_INDEX_SIZE), folder / INDEX)
+    return tensors | {name: str(entry["dtype"]) for name, entry in headers_in(folder).items()} or None
 
 
 def _indexed(data: bytes, name: object) -> dict[str, str]:
@@ -89,13 +98,13 @@ def _indexed(data: bytes, name: object) -> dict[str, str]:
 
 
 def load_checkpoint(model: str, context: Context) -> Checkpoint:
-    path = Path(model).expanduser()
+    path, hub_id = Path(model).expanduser(), None
     if os.path.exists(path):
         file = path / "config.json" if path.is_dir() else path
         name, label, data = os.path.abspath(file.parent), str(file), read_limited(file, MAX_CONFIG_SIZE)
         tensors = _tensors_in(file.parent) if file.name == "config.json" else None
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", model) and not model.endswith(".json"):
-        name, label = model.partition("@")[0], f"{model}/config.json"
+        name, label, hub_id = model.partition("@")[0], f"{model}/config.json", model
         try:
             data = read_from_hub(model, "config.json", MAX_CONFIG_SIZE, context)
         except Unavailable as error:
@@ -103,7 +112,7 @@ def load_checkpoint(model: str, context: Context) -> Checkpoint:
                 f"cannot get {label}", details=[error.message], hint="check the id; a gated model needs HF_TOKEN"
             ) from error
         try:
-            tensors = _indexed(read_from_hub(model, _INDEX, MAX_INDEX_SIZE, context), f"{model}/{_INDEX}")
+            tensors = _indexed(read_from_hub(model, INDEX, MAX_INDEX_SIZE, context), f"{model}/{INDEX}")
         except Unavailable as error:
             if not isinstance(error, NotFound):
                 context.progress.say(f"warning: the tensor index was not read: {error.message}")
@@ -114,7 +123,7 @@ def load_checkpoint(model: str, context: Context) -> Checkpoint:
     architectures = config.get("architectures")
     if not (isinstance(architectures, list) and architectures and str(architectures[0]).isidentifier()):
         raise BadInput(f'{label} names no class under "architectures"', hint=_HINT)
-    checkpoint = Checkpoint(name, label, decode_text(data), config, tensors)
+    checkpoint = Checkpoint(name, label, decode_text(data), config, tensors, hub_id)
     if not isinstance(checkpoint.quantization, dict):
         raise BadInput(f"{label}: quantization_config is not an object", hint=_HINT)
     if (checkpoint.number("num_hidden_layers") or 0) > MAX_LAYERS:

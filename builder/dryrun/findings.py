@@ -1,4 +1,4 @@
-"""What an audit reports."""
+"""What a dry run or an audit reports."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

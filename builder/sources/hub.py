@@ -1,6 +1,8 @@
 """Files of a model on the Hugging Face hub, through its own client: its cache, its login and its offline mode."""
 
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
@@ -10,6 +12,31 @@ from builder.support.secrets import redact
 from builder.support.settings import connect_timeout, hub_cache
 
 
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
+def read_headers(model: str, files: Sequence[str], context: Context) -> dict[str, tuple[str, list[int]]]:
+    """The type and shape of each tensor in these safetensors files, by range requests for their first bytes."""
+    import huggingface_hub as hub
+
+    context.require_network(f"the safetensors headers of {model}")
+    repository, _, revision = model.partition("@")
+    api = hub.HfApi(endpoint=_endpoint())
+
+    def header(file: str) -> dict[str, tuple[str, list[int]]]:
+        tensors = api.parse_safetensors_file_metadata(repository, file, revision=revision or None).tensors
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+    with context.progress.task(f"reading {len(files)} safetensors headers"), ThreadPoolExecutor(8) as pool:
+        try:
+            return {name: entry for entries in pool.map(header, files) for name, entry in entries.items()}
+        except Exception as error:  # as below
+            pool.shutdown(cancel_futures=True)
+            cause = redact(str(error)).partition("\n")[0]
+            raise Unavailable(f"cannot get the safetensors headers of {model}: {cause}") from error
+
+
 def read_from_hub(model: str, filename: str, limit: int, context: Context) -> bytes:
     """`model` may end in @REVISION."""
     import huggingface_hub as hub
@@ -17,7 +44,7 @@ def read_from_hub(model: str, filename: str, limit: int, context: Context) -> by
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = model.partition("@")
-    endpoint, what = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, f"{filename} of {model}"
+    endpoint, what = _endpoint(), f"{filename} of {model}"
 
     def fetched(*, only_cached: bool) -> bytes:
         path = hub.hf_hub_download(

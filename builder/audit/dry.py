@@ -1,0 +1,116 @@
+"""The audit of a model from dry runs of the recipe's profiles."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from builder.audit import shapes, untuned
+from builder.audit.architectures import module_of
+from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
+from builder.audit.model import Audit, missing_architecture, remembered
+from builder.audit.quant import audit_quant, excludes_of
+from builder.audit.reachability import Observed, Settings, launch_of
+from builder.dryrun.faults import read_run
+from builder.dryrun.findings import Finding
+from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.record import DryRun, Event
+from builder.dryrun.runner import DryRunner
+from builder.proofs.model_probe import Layer, Model
+from builder.proofs.toolchain import find_toolchain
+from builder.recipe.manifest import Profile
+from builder.sources.inputs import Inputs
+
+
+def dry_audit(
+    model: ModelFiles, inputs: Inputs, runner: DryRunner, profiles: Sequence[Profile], *, stock: bool = False
+) -> Audit:
+    checkpoint = model.checkpoint
+    audit = Audit(checkpoint, runner.source, shapes.for_model(profiles, checkpoint), method="dry-run")
+    excludes_of(checkpoint)  # a malformed list is the user's to mend, before any time is spent
+    if module_of(runner.source, checkpoint.architecture) is None:
+        audit.findings.append(missing_architecture(checkpoint, runner.source, inputs, audit.unchecked))
+        audit.unchecked.append("all the rest: this sglang has no code for the model")
+        return audit
+    audit.runs = runner.run_all(model, audit.profiles or [Profile("default")])
+    for run in audit.runs:
+        reading = read_run(run, model, runner)
+        audit.findings += reading.findings
+        audit.unchecked += reading.unchecked
+        audit.notes += reading.notes
+    audit.unchecked = list(dict.fromkeys(audit.unchecked))
+    if not model.tensors:
+        audit.unchecked.append(f"loading the weights: {model.why_no_tensors}")
+    _audit_kernels(audit, inputs)
+    if checkpoint.quantization:
+        audit.findings += {finding.message: finding for finding in _quant_findings(audit)}.values()
+    untuned.audit_tables(audit, inputs, runner, stock)
+    return audit
+
+
+def _model_of(built: Event) -> Model:
+    layers = {
+        name: Layer(name, kind, quantised=not scheme.startswith(("Unquantized", "NoneType")), scheme=scheme)
+        for name, kind, scheme, _ in built["layers"]
+    }
+    fused = {name: parts for name, parts in built["fused_projections"].items() if isinstance(parts, list)}
+    shared = max((count or 0 for *_, count in built["layers"]), default=0)
+    return Model(
+        built["architecture"], built["module"].partition(".")[2].replace(".", "/") + ".py", layers, fused, shared
+    )
+
+
+def _quant_findings(audit: Audit) -> Iterator[Finding]:
+    built = {role: event for run in reversed(audit.runs) for role, event in run.by_role("model").items()}
+    for role, event in built.items():
+        yield from audit_quant(audit.checkpoint, _model_of(event), role == "draft")
+
+
+def _agreed(mappings: list[dict[str, Any]]) -> dict[str, bool]:
+    """The switches that every profile which has them sets alike."""
+    values: dict[str, set[Any]] = {}
+    for mapping in mappings:
+        for name, value in mapping.items():
+            values.setdefault(name, set()).add(value)
+    return {name: value for name, (value, *others) in values.items() if not others and isinstance(value, bool)}
+
+
+def _observed(runs: Sequence[DryRun]) -> Observed:
+    seen = [run.last("switches") for run in runs if run.all("switches")]
+    built = {name for event in seen for name in event["built"]}
+    return Observed(
+        _agreed([event["switches"] for event in seen]),
+        _agreed([dict(run.settings) for run in runs]),
+        sorted({name for event in seen for name in event["not_built"]} - built),
+    )
+
+
+def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
+    runs, source, gpu, context = audit.runs, audit.source, inputs.manifest.gpu, inputs.context
+    classes = {(module, name) for run in runs for event in run.all("model") for module, name in event["classes"]}
+    classes |= {(event["module"], event["name"]) for run in runs for event in run.all("backend")}
+    if not classes:
+        return
+    steps = max(run.settings.get("speculative_num_steps") or 0 for run in runs)
+    words = " ".join(word for run in runs for word in run.profile.args)
+    calls = [call for run in runs for call in run.all("jit") if not call["guessed"]]
+    called = [launch_of(file, call["wrappers"], call["trail"]) for call in calls for file in call["files"]]
+    toolchain, observed = find_toolchain(context.cache), _observed(runs)
+
+    def work() -> dict[str, Any]:
+        settings = Settings(steps, unset_keys(source, audit.checkpoint.language), words, observed)
+        with context.progress.task("following the model's code to its kernels"):
+            found = audit_kernels(source, gpu, sorted(classes), (), settings, called)
+        return (confirmed(found, source, gpu, toolchain, context) if toolchain else found).to_json()
+
+    about = [sorted(classes), steps, words, audit.checkpoint.text, asdict(observed), list(map(asdict, called))]
+    question = ["called kernels", about, toolchain and toolchain.description]
+    audit.kernels = KernelAudit.from_json(
+        remembered(inputs, source, question, work, lambda found: not found["unchecked"])
+    )
+    audit.findings += audit.kernels.reachable
+    audit.unchecked += audit.kernels.unchecked
+    audit.notes += [
+        f"possibly reached, by a way that no pass took: {kernel.message}" for kernel in audit.kernels.possible
+    ]
+    if audit.kernels.reachable and toolchain is None:
+        audit.unchecked.append("the compiler's confirmation: none is set up; `dayzero prove` sets one up")

@@ -1,0 +1,126 @@
+"""Finding profiles that fit and start, by dry-running them and answering sglang's refusals."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from builder.dryrun.faults import read_run
+from builder.dryrun.findings import Finding
+from builder.dryrun.gpus import CARDS, GPUS_IN_A_NODE
+from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.record import DryRun
+from builder.dryrun.runner import DryRunner
+from builder.errors import CheckFailed
+from builder.recipe.manifest import Profile, Speculation
+
+_MAX_TRIES = 8
+_STOPS_THE_SERVER = ("launch-args", "start-up", "memory", "cuda-only-import")
+_PARSERS = {"--tool-call-parser": "tool_call_parser", "--reasoning-parser": "reasoning_parser"}
+# The first request compiles kernels, for longer than sglang's own 300 s.
+_WATCHDOG = ("--watchdog-timeout", "1800")
+_PLAINER_WAYS = (("--disable-radix-cache",), ("--attention-backend", "triton"))
+# A replica's weights leave the rest of the memory to the KV cache.
+_MOST_FOR_WEIGHTS = 0.6
+
+
+class LayoutSearch:
+    def __init__(self, model: ModelFiles, runner: DryRunner, notes: list[str]) -> None:
+        self._model, self._runner, self._notes = model, runner, notes
+
+    def profiles(self) -> list[Profile]:
+        """One for a single stream on the whole node, and one of replicas where the weights leave room for them."""
+        checkpoint = self._model.checkpoint
+        args = (*_WATCHDOG, *(("--revision", checkpoint.revision) if checkpoint.revision else ()))
+        args += ("--trust-remote-code",) if "auto_map" in checkpoint.config else ()
+        first = Profile("single-stream", GPUS_IN_A_NODE, args=args)
+        first = replace(first, args=(*self._parsers(first), *args), speculation=self._speculation(first))
+        run = self._first_that_starts(first)
+        return [run.profile, *self._replicas(run)]
+
+    def _resolved(self, profile: Profile, *args: str) -> DryRun:
+        """sglang may refuse the plain profile for another cause, which is the search's to mend."""
+        for plainer in ((), *_PLAINER_WAYS):
+            asking = replace(profile, args=(*profile.args, *args, *plainer))
+            (run,) = self._runner.run_all(self._model, [asking], "resolved")
+            if run.settings or run.last("error").get("by_parser"):
+                break
+        return run
+
+    def _parsers(self, profile: Profile) -> list[str]:
+        run = self._resolved(profile, *(word for flag in _PARSERS for word in (flag, "auto")))
+        if not run.settings:
+            self._notes.append(
+                "this sglang cannot choose parsers: add the model's --tool-call-parser and --reasoning-parser"
+            )
+            return []
+        settings = self._model.files.get("tokenizer_config.json", b"")
+        if "chat_template.jinja" not in self._model.files and b'"chat_template"' not in settings:
+            self._notes.append("the parsers are `auto`: no chat template is at hand, so sglang chooses when it starts")
+            return [word for flag in _PARSERS for word in (flag, "auto")]
+        return [
+            word for flag, name in _PARSERS.items() if run.settings.get(name) for word in (flag, run.settings[name])
+        ]
+
+    def _speculation(self, profile: Profile) -> Speculation | None:
+        """A chain of drafts from the model's own MTP layer, as deep as sglang would make it."""
+        if not self._model.checkpoint.has_mtp:
+            return None
+        run = self._resolved(profile, "--speculative-algorithm", "EAGLE")
+        if not (steps := run.settings.get("speculative_num_steps")):
+            self._notes.append(f"no speculation: {run.last('error').get('message', 'sglang chose no depth')}")
+            return None
+        return Speculation(steps, 1, steps + 1)
+
+    def _fault_of(self, run: DryRun) -> Finding | None:
+        """A fault in loading is the checkpoint's or the patches', and no layout mends it."""
+        findings = read_run(run, self._model, self._runner).findings
+        stopping = (f for f in findings if f.kind in _STOPS_THE_SERVER and f.facts.get("stage") != "load")
+        return next((finding for finding in stopping if "variable" not in finding.facts), None)
+
+    def _repairs(self, run: DryRun, fault: Finding) -> Iterator[Profile]:
+        profile = run.profile
+        if fault.kind != "memory":
+            for way in _PLAINER_WAYS:
+                if way[0] not in profile.args and fault.facts.get("stage") != "build":
+                    yield replace(profile, args=(*profile.args, *way))
+        if profile.speculation:
+            yield replace(profile, speculation=None)
+        if fault.kind != "memory" and fault.facts.get("stage") != "flags":
+            if profile.ep == 1 and profile.tp > 1 and any("experts" in key for key in self._model.checkpoint.language):
+                yield replace(profile, ep=profile.tp)
+            if profile.tp > 1:
+                yield replace(profile, tp=profile.tp // 2, ep=1)
+
+    def _first_that_starts(self, wanted: Profile) -> DryRun:
+        """A repair that only meets the same fault again is given up."""
+        pending: list[tuple[Profile, list[Finding]]] = [(wanted, [])]
+        faults: list[str] = []
+        while pending and len(faults) < _MAX_TRIES:
+            profile, mended = pending.pop(0)
+            (run,) = self._runner.run_all(self._model, [profile])
+            if (fault := self._fault_of(run)) is None:
+                self._notes += [f"the profile is changed to get past this: {earlier.message}" for earlier in mended]
+                return run
+            faults.append(fault.message)
+            repairs = [(repair, [*mended, fault]) for repair in self._repairs(run, fault)]
+            if not mended or (fault.file, fault.line) != (mended[-1].file, mended[-1].line):
+                pending = repairs + pending
+            elif profile.tp < wanted.tp:
+                pending += [(repair, mended) for repair, _ in repairs if repair.tp < profile.tp]
+        raise CheckFailed(
+            f"no layout of {GPUS_IN_A_NODE} {CARDS[self._runner.manifest.gpu].model} starts this model",
+            details=list(dict.fromkeys(faults)),
+            hint="adopt a published command with --from-command, or try another --sglang or --gpu",
+        )
+
+    def _replicas(self, first: DryRun) -> list[Profile]:
+        room = CARDS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
+        whole = first.by_role("weights").get("target", {}).get("bytes", 0) * first.profile.tp
+        for tp in (1, 2, 4):
+            if not whole or tp > first.profile.tp or whole / tp > room:
+                continue
+            ep = min(first.profile.ep, tp)
+            profile = Profile("throughput", tp, GPUS_IN_A_NODE // tp, ep, args=first.profile.args)
+            (run,) = self._runner.run_all(self._model, [profile])
+            if run.has_started and self._fault_of(run) is None and run.weight_bytes <= room:
+                return [profile]
+        return []

@@ -1,0 +1,1 @@
+"""sglang on an imagined GPU, and the environment that it runs in."""

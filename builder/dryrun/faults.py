@@ -1,0 +1,144 @@
+"""Reading a dry run: what is the recipe's or the model's fault, and what is only the end of our imagined GPU."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from builder.dryrun.findings import Finding
+from builder.dryrun.gpus import CARDS, GIB
+from builder.dryrun.launch import launch_findings, launch_notes
+from builder.dryrun.loading import skipped_weights
+from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.record import DryRun, Event
+from builder.dryrun.runner import DryRunner
+
+# Before any layer runs, sglang has only real values, so its refusal is one that the node would meet too.
+_BEFORE_ANY_PASS = ("flags", "build", "prepare", "start-up")
+_OF_OUR_MAKING = re.compile(r"skip.tokenizer.init|dummy|<unknown>|\bport\b.*(in use|not available)|torchao", re.I)
+_ABOUT_MEMORY = re.compile(r"not enough .*memory|no GPU memory|out of memory|mem.fraction.static", re.IGNORECASE)
+_ABOUT_A_TENSOR = re.compile(r"^KeyError|shape|size|dimension", re.IGNORECASE)
+_STAGES = {
+    "set-up": "setting up",
+    "import": "importing sglang",
+    "flags": "resolving the flags",
+    "build": "building the {role} model",
+    "load": "loading the {role} model's weights",
+    "prepare": "preparing the {role} model's weights",
+    "start-up": "starting the server",
+    "forward": "running the {role} model",
+}
+
+
+@dataclass
+class Reading:
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _kind_of(error: Event) -> str | None:
+    """None where the fault may be ours."""
+    message, stage = error["message"], error["stage"]
+    if error.get("by_parser"):
+        return "launch-args"
+    if error["guessed"] or error.get("follows_another") or _OF_OUR_MAKING.search(message):
+        return None
+    if error["kind"] == "cuda-only-import":
+        return "cuda-only-import" if error["file"] else None
+    if error["kind"] == "broken-code":
+        return "start-up"
+    if stage == "load":
+        is_sglangs = error["kind"] != "ours" or message.startswith("RuntimeError")
+        return "start-up" if is_sglangs and _ABOUT_A_TENSOR.search(message) else None
+    if error["kind"] != "refusal" or stage not in _BEFORE_ANY_PASS:
+        return None
+    if stage == "flags":
+        return "launch-args" if re.search(r"(?<![\w-])--[a-z]", message) else "start-up"
+    return "memory" if _ABOUT_MEMORY.search(message) else "start-up"
+
+
+def _finding(kind: str, error: Event, run: DryRun, runner: DryRunner) -> Finding:
+    profile, doing = run.profile, _STAGES[error["stage"]].format(role=error["role"])
+    facts = {"profile": profile.name, "stage": error["stage"], "role": error["role"]}
+    words = error["message"] + (f" (at {error['tensor']})" if error.get("tensor") else "")
+    consequence = "the server stops at its first batch" if error["stage"] == "forward" else "the server does not start"
+    file, line = error["file"], error["line"]
+    if kind == "cuda-only-import":
+        words, facts["module"] = f"it imports {error['module']}, which ROCm lacks", error["module"]
+        remedy = "look for a flag or variable that turns this path off, or patch it, or pin a later sglang"
+    elif kind == "memory":
+        words += f" (the weights take {run.weight_bytes / GIB:.0f} GiB of each GPU)"
+        remedy = "raise tp or --mem-fraction-static, or serve a smaller format"
+    elif kind == "launch-args":
+        file, line = str(runner.manifest.path), 1
+        remedy = f"correct the args of the profile {profile.name}"
+    else:
+        remedy = "change the profile's flags as sglang says, or patch it, or pin a later sglang"
+    message = f"{profile.name} ({profile.layout}), {doing}: {words}"
+    return Finding(kind, file, line, message, consequence, remedy, facts)
+
+
+def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
+    card, profile = CARDS[runner.manifest.gpu], run.profile
+    if run.weight_bytes > card.memory:
+        yield Finding(
+            "memory",
+            str(runner.manifest.path),
+            1,
+            f"{profile.name} ({profile.layout}): the weights take {run.weight_bytes / GIB:.0f} GiB of each GPU, "
+            f"and an {card.model} has {card.memory // GIB}",
+            "the server runs out of memory while it loads",
+            "raise tp, or serve a smaller format",
+            {"profile": profile.name, "weight_bytes": run.weight_bytes},
+        )
+
+
+def _unknown_type(run: DryRun, model: ModelFiles, reading: Reading) -> None:
+    event, checkpoint = run.last("plain-config"), model.checkpoint
+    trusts = "--trust-remote-code" in run.profile.args
+    if model.has_untrusted_code and trusts:
+        reading.unchecked.append(
+            f"the config class of {event['model_type']}: it is the model's own code, which runs only with "
+            "--trust-remote-code, so a plain one stood in"
+        )
+        return
+    remedy = "add --trust-remote-code to the profile" if model.has_untrusted_code else "pin a later sglang"
+    message = f"{run.profile.name} ({run.profile.layout}), resolving the flags: {event['message']}"
+    line, facts = checkpoint.line_of(event["model_type"]), {"profile": run.profile.name, "stage": "flags"}
+    reading.findings.append(
+        Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts)
+    )
+
+
+def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Reading:
+    reading, name = Reading(), run.profile.name
+    too_large = list(_too_large(run, runner))
+    reading.findings += [*launch_findings(run, runner, reading.unchecked), *too_large]
+    reading.notes += launch_notes(run, runner)
+    if model and run.all("plain-config"):
+        _unknown_type(run, model, reading)
+    stops: dict[tuple[str, int], str] = {}
+    for error in run.all("error"):
+        kind = _kind_of(error)
+        if kind and not (kind == "memory" and too_large):
+            finding = _finding(kind, error, run, runner)
+            if not any(
+                (f.kind, f.file, f.line) == (kind, finding.file, finding.line)
+                for f in reading.findings
+                if f.facts.get("stage")
+            ):
+                reading.findings.append(finding)
+        elif not kind and not error.get("follows_another"):
+            doing = _STAGES[error["stage"]].format(role=error["role"])
+            what = f"the rest of {error['layer']}" if error.get("layer") else f"what follows {doing}"
+            where = f" at {error['file']}:{error['line']}" if error["file"] else ""
+            stops.setdefault(
+                (error["file"], error["line"]),
+                f"{name}: {what}: the dry run could go no further{where}: {error['message'][:200]}",
+            )
+    reading.unchecked += [*stops.values(), *(f"{name}: the rest: {limit['what']}" for limit in run.all("limit"))]
+    if not run.all("finished") and not stops and not run.all("limit"):
+        reading.unchecked.append(f"{name}: what follows the fault that stops the server")
+    if model:
+        reading.findings += skipped_weights(run, model, reading.notes)
+    return reading

@@ -1,0 +1,27 @@
+"""The imagined GPUs, and the environment that upstream's ROCm image gives a server."""
+
+from typing import NamedTuple
+
+GIB = 1 << 30
+GPUS_IN_A_NODE = 8
+
+
+class Card(NamedTuple):
+    model: str
+    memory: int
+
+
+CARDS = {"gfx950": Card("MI355X", 288 * GIB), "gfx942": Card("MI300X", 192 * GIB)}
+# From upstream's docker/rocm.Dockerfile, as in dockerfiles/source.Dockerfile.
+IMAGE_ENV = {
+    "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+    "SGLANG_DISABLE_CUDNN_CHECK": "1",
+    "SGLANG_INT4_WEIGHT": "0",
+    "SGLANG_MOE_PADDING": "1",
+    "SGLANG_ROCM_DISABLE_LINEARQUANT": "0",
+    "SGLANG_ROCM_FUSED_DECODE_MLA": "1",
+    "SGLANG_SET_CPU_AFFINITY": "1",
+    "SGLANG_USE_AITER": "1",
+    "SGLANG_USE_ROCM700A": "1",
+}

@@ -1,0 +1,32 @@
+"""What is asked of aiter. Each call is kept with its shapes and types, so that aiter's own code can be given it later."""
+
+import re
+from typing import Any
+
+import torch
+
+from .events import emit, here, state
+from .recorder import Name, listeners
+
+_HAS_A_TABLE = re.compile(r"fused_moe|mm|.*gemm.*")
+layer: dict[str, Any] = {}  # the innermost linear or MoE layer that is running
+
+
+def described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {"shape": list(value.shape), "dtype": str(value.dtype), "shuffled": getattr(value, "is_shuffled", False)}
+    if isinstance(value, torch.dtype):
+        return {"type": str(value)}
+    if isinstance(value, Name):
+        return {"name": repr(value)}
+    return value if value is None or isinstance(value, bool | int | float | str) else {"unknown": True}
+
+
+def _listen(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if path.startswith("aiter.") and _HAS_A_TABLE.fullmatch(path.rpartition(".")[2]):
+        values = [described(value) for value in (*args, *kwargs.values())]
+        emit("aiter", function=path, values=values, keywords=list(kwargs), role=state.role, layer=layer, **here())
+
+
+def install() -> None:
+    listeners.insert(0, _listen)

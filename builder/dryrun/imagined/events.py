@@ -1,0 +1,128 @@
+"""What the run reports, and whose fault an error is."""
+
+import dis
+import json
+import linecache
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import Any, NoReturn
+
+_RULE_MAKERS = ("sglang", "transformers", "huggingface_hub", "compressed_tensors")
+
+
+class CudaOnlyImport(ModuleNotFoundError):
+    """A library that only NVIDIA's images have."""
+
+
+class State:
+    job: dict[str, Any]
+    stage = "set-up"
+    role = "target"
+    channel = 1
+    said: set[str]
+    # The functions that took a branch on a value which only a GPU could have given.
+    guessed: dict[int, FrameType]
+
+
+state = State()
+state.said, state.guessed = set(), {}
+
+
+def open_channel(path: str) -> None:
+    state.channel = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+
+
+def emit(event: str, **facts: Any) -> None:
+    line = json.dumps({"event": event, **facts}, default=str)
+    if line not in state.said:
+        state.said.add(line)
+        os.write(state.channel, f"{line}\n".encode())
+
+
+def enter(stage: str) -> None:
+    state.stage = stage
+    emit("stage", stage=stage, role=state.role)
+
+
+def leave(code: int = 0) -> NoReturn:
+    """At once: sglang's own clean-up would wait for processes that were never started."""
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def in_sglang(filename: str) -> str | None:
+    root = state.job["packages"].get("sglang", os.devnull)
+    return "sglang" + filename[len(root) :] if filename.startswith(root + os.sep) else None
+
+
+def callers() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+
+
+def place_of(frames: list[tuple[FrameType, int]]) -> dict[str, Any]:
+    """The innermost line of sglang among frames that are listed from the inside out, and the way there."""
+    own = [(name, frame, line) for frame, line in frames if (name := in_sglang(frame.f_code.co_filename))]
+    return {
+        "file": own[0][0] if own else "",
+        "line": own[0][2] if own else 0,
+        "trail": list(dict.fromkeys(frame.f_code.co_name for _, frame, _ in reversed(own[:6]))),
+        "guessed": any(id(frame) in state.guessed for frame, _ in frames),
+    }
+
+
+def here() -> dict[str, Any]:
+    return place_of([(frame, frame.f_lineno) for frame in callers()])
+
+
+def _is_a_refusal(frame: FrameType, instruction: int) -> bool:
+    """Whether sglang, or a library that it asks, stopped on purpose."""
+    if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RULE_MAKERS:
+        return False
+    return dis.opname[frame.f_code.co_code[instruction]] == "RAISE_VARARGS"
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _kind_of(error: BaseException) -> str:
+    if isinstance(error, CudaOnlyImport):
+        return "cuda-only-import"
+    if isinstance(error, SyntaxError) and in_sglang(error.filename or ""):
+        return "broken-code"
+    if isinstance(error, ImportError) and (error.name or "").startswith("sglang.") and "cannot import" in str(error):
+        return "broken-code"
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if isinstance(error, ImportError | OSError) or last is None:
+        return "ours"
+    if _is_a_refusal(last.tb_frame, last.tb_lasti):
+        return "refusal"
+    if not in_sglang(last.tb_frame.f_code.co_filename):
+        return "ours"
+    return "broken-code" if type(error) is NameError else "crash"
+
+
+def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def report(error: BaseException, **facts: Any) -> None:
+    """sglang often wraps an error in another, so the first cause that is not its own refusal decides."""
+    traceback.print_exception(error)
+    chain = [cause for cause in _causes(error) if cause is error or error.__cause__ or str(cause) in str(error)]
+    kinds = [(cause, _kind_of(cause)) for cause in chain]
+    error, kind = next((pair for pair in kinds if pair[1] != "refusal"), kinds[-1])
+    frames = _frames_of(error)
+    place = place_of([*frames, *((frame, frame.f_lineno) for frame in callers())])
+    message = " ".join(f"{type(error).__name__}: {error}".split())[:1500]
+    if isinstance(error, AssertionError) and not str(error):
+        message += f" {linecache.getline(frames[0][0].f_code.co_filename, frames[0][1]).strip()}"
+    module = error.name if isinstance(error, ImportError) else None
+    emit("error", kind=kind, stage=state.stage, role=state.role, message=message, module=module, **place, **facts)

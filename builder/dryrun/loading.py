@@ -1,0 +1,55 @@
+"""`skipped-weights`: what sglang's loader passes over without a word."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from builder.dryrun.findings import Finding
+from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.record import DryRun
+
+# The draft borrows the first two from the target; the scales have defaults.
+_MAY_STAY_EMPTY = re.compile(r"(embed_tokens|lm_head|head)\.weight$|(\b[kvq]|kv|input|prob)_scale$")
+_MAY_STAY_UNREAD = re.compile(r"inv_freq$|_cached$|(\b[kvq]|kv|input|output|prob)_scale$|position_ids$|\.attn\.bias$")
+
+
+def _families(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def skipped_weights(run: DryRun, model: ModelFiles, notes: list[str]) -> Iterator[Finding]:
+    loads, name = run.by_role("loaded"), run.profile.name
+    if not loads or not model.tensors:
+        return
+    read = {tensor for load in loads.values() for tensor in load["read"]}
+    unread = [tensor for tensor in model.tensors if tensor not in read and not _MAY_STAY_UNREAD.search(tensor)]
+    layers_read = {tensor.rpartition(".")[0] for tensor in read}
+    dropped = _families(tensor for tensor in unread if tensor.rpartition(".")[0] in layers_read)
+    # Only a few experts are loaded, and under expert parallelism they may all be another rank's.
+    empty = _families(
+        f"{role} {parameter}"
+        for role, load in loads.items()
+        for parameter in load["empty"]
+        if not _MAY_STAY_EMPTY.search(parameter) and re.search(r"weight|scale", parameter.rpartition(".")[2])
+    )
+    causes = [
+        (dropped, "the checkpoint has {}, which the loader skips although it reads the rest of the layer"),
+        (empty, "no stored tensor fills {}"),
+    ]
+    for names, words in causes:
+        if names:
+            yield Finding(
+                "skipped-weights",
+                model.checkpoint.file,
+                1,
+                f"{name} ({run.profile.layout}): {words.format(_listed(names))}",
+                "the server starts, and computes with wrong weights: accuracy or acceptance drops with no error",
+                "make the checkpoint's names and its quantization_config agree with what sglang builds",
+                {"profile": name, "tensors": names},
+            )
+    is_whole = set(loads) == set(run.by_role("model"))
+    if is_whole and (others := [family for family in _families(unread) if family not in dropped]):
+        notes.append(f"{name}: the loader does not use some of {_listed(others)}")

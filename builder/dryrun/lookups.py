@@ -1,0 +1,157 @@
+"""From the calls that a dry run recorded to the keys of aiter's tables."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from builder.dryrun.record import DryRun, Event
+from builder.dryrun.runner import DryRunner
+from builder.errors import Unavailable
+from builder.patching.patched_tree import PatchedTree
+from builder.recipe.manifest import Manifest
+from builder.tables.columns import KEY_COLUMNS
+from builder.tables.rules import LookupRules
+from builder.tables.table import Key
+
+_LARGEST_M = 32768
+
+
+class MoeKeys(NamedTuple):
+    profile: str
+    role: str
+    keys: Mapping[int, Key]  # by the tokens of a batch
+    is_assumed: bool  # our reading of aiter made them, and not its own code
+
+
+class GemmLookup(NamedTuple):
+    profile: str
+    role: str
+    layer: str
+    table: str
+    key: Mapping[str, Any]
+    is_tuned: bool
+
+    def to_json(self) -> dict[str, Any]:
+        """As for a MoE lookup, `table` is where a row was found."""
+        about = {"profile": self.profile, "role": self.role, "layer": self.layer, "kind": self.table}
+        return {**about, "key": self.key, "table": self.table if self.is_tuned else None}
+
+
+@dataclass
+class Lookups:
+    moe: list[MoeKeys] = field(default_factory=list)
+    gemms: list[GemmLookup] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+
+def _is_moe(call: Event) -> bool:
+    return str(call["function"]).endswith(".fused_moe")
+
+
+def _has_shapes(call: Event) -> bool:
+    needed = call["values"][: 5 if _is_moe(call) else 2]
+    return len(needed) > 1 and all(isinstance(value, dict) and "shape" in value for value in needed)
+
+
+def _question(call: Event) -> str:
+    """The call without its batch size, since every size is asked about."""
+    weights = (1, 2) if _is_moe(call) else (1,)
+    values = [
+        {**value, "shape": value["shape"][1:]}
+        if isinstance(value, dict) and "shape" in value and place not in weights
+        else value
+        for place, value in enumerate(call["values"])
+    ]
+    return json.dumps([call["function"], values], sort_keys=True)
+
+
+def assumed_key(call: Event, tokens: int, manifest: Manifest, rules: LookupRules) -> Key:
+    """As `fused_moe_` of aiter's fused_moe.py reads its arguments. It may choose another q_dtype_a by batch size."""
+    hidden, first, second, _, ids = call["values"][:5]
+    options = dict(zip(reversed(call["keywords"]), reversed(call["values"]), strict=False))
+    experts, model_dim, packed = second["shape"]
+    inter_dim = packed * (model_dim // first["shape"][2])
+    topk = ids["shape"][1] - (options.get("expert_mask") is not None and rules.ep_lowers_topk)
+    activation, quant = (
+        (options.get(name) or {}).get("name", default).rpartition(".")[2]
+        for name, default in (("activation", "Silu"), ("quant_type", "No"))
+    )
+    sizes = (manifest.compute_units, tokens, model_dim, inter_dim, experts, topk)
+    types = (f"ActivationType.{activation}", hidden["dtype"], first["dtype"], first["dtype"])
+    flags = (int(first["shape"][1] != inter_dim), int(bool(options.get("doweight_stage1"))))
+    return (*map(str, sizes), *types, f"QuantType.{quant.replace('128x128', '1x128')}", *map(str, flags))
+
+
+def _ask_aiter(
+    calls: list[Event], tokens: Sequence[int], aiter: PatchedTree | Unavailable, runner: DryRunner
+) -> list[Event] | str:
+    """Its answers, or why there are none."""
+    if isinstance(aiter, Unavailable) and not runner.place.holds_the_sources:
+        return aiter.message
+    manifest = runner.manifest
+    env = {**manifest.env, **calls[0]["env"], "GPU_ARCHS": manifest.gpu, "CU_NUM": str(manifest.compute_units)}
+    asked = [{name: call[name] for name in ("function", "values", "keywords")} for call in calls]
+    job = {"calls": asked, "tokens": list(tokens), "env": env, "pretend": []}
+    with runner.context.progress.task("asking aiter for its keys"):
+        events = runner.events_of(job, "aiter" if isinstance(aiter, Unavailable) else aiter, None)
+    failures = [event.get("message") or event["what"] for event in events if event["event"] in ("error", "limit")]
+    return failures[0][:200] if failures else [event for event in events if event["event"] == "keys"]
+
+
+def lookups_of(
+    runs: Sequence[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
+) -> Lookups:
+    lookups = Lookups()
+    # aiter reads variables too, so profiles are asked about together only where theirs agree.
+    groups: dict[str, list[DryRun]] = {}
+    for run in runs:
+        groups.setdefault(json.dumps(run.last("environment").get("values"), sort_keys=True), []).append(run)
+    for group in groups.values():
+        _add(lookups, group, aiter, rules, runner)
+    lookups.unchecked = list(dict.fromkeys(lookups.unchecked))
+    return lookups
+
+
+def _add(
+    lookups: Lookups, runs: list[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
+) -> None:
+    made: dict[tuple[str, str, str], Event] = {}
+    for run in runs:
+        # aiter's Triton kernels have no table.
+        calls = [call for call in run.all("aiter") if ".triton." not in call["function"]]
+        env = run.last("environment").get("values", {})
+        for call in filter(_has_shapes, calls):
+            made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
+        known = {call["layer"].get("name") for call in calls if _has_shapes(call)}
+        lookups.unchecked += [
+            f"{run.profile.name}: the key of {call['function']} in {call['file']}: its arguments are not known"
+            for call in calls
+            if call["layer"].get("name") not in known
+        ]
+    distinct = {question: call for (_, _, question), call in made.items()}
+    if not distinct:
+        return
+    answers = _ask_aiter(list(distinct.values()), rules.buckets, aiter, runner)
+    if isinstance(answers, str):
+        lookups.unchecked.append(
+            f"GEMM keys, and the MoE keys' activation type: aiter's own code was not run: {answers}"
+        )
+    for (profile, role, question), call in made.items():
+        index = list(distinct).index(question)
+        own = [] if isinstance(answers, str) else [answer for answer in answers if answer["call"] == index]
+        lookups.unchecked += [f"aiter's own key for {call['function']}: {a['failure']}" for a in own if "failure" in a]
+        own = [answer for answer in own if "key" in answer]
+        if not _is_moe(call):
+            layer = call["layer"].get("name") or call["trail"][-1]
+            lookups.gemms += [
+                GemmLookup(profile, role, layer, answer["table"], answer["key"], answer["found"])
+                for answer in own
+                if answer["tokens"] <= _LARGEST_M
+            ]
+            continue
+        keys = {answer["tokens"]: tuple(str(answer["key"][name]) for name in KEY_COLUMNS) for answer in own}
+        is_assumed = len(keys) < len(rules.buckets)
+        if is_assumed:
+            keys = {tokens: assumed_key(call, tokens, runner.manifest, rules) for tokens in rules.buckets}
+        lookups.moe.append(MoeKeys(profile, role, keys, is_assumed))

@@ -1,0 +1,74 @@
+"""Where a dry run's process runs: with an interpreter of this machine, or in a built image."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from builder.errors import BadInput
+from builder.recipe.manifest import Manifest
+from builder.support import process
+from builder.support.context import Context
+from builder.support.files import content_key
+
+EVENTS = "events.jsonl"
+
+
+class Place(Protocol):
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def holds_the_sources(self) -> bool: ...
+
+    def run(self, folder: Path, seconds: float) -> process.Finished:
+        """Run the package `imagined` of this folder, in the folder."""
+
+
+class Interpreter:
+    holds_the_sources = False
+
+    def __init__(self, python: str | Path) -> None:
+        found = shutil.which(os.path.expanduser(python))
+        if found is None:
+            raise BadInput(
+                f"there is no interpreter at {python}", hint="give --python a program, such as venv/bin/python"
+            )
+        self._python = Path(os.path.abspath(found))
+
+    @property
+    def identity(self) -> str:
+        installed = self._python.parent.parent.glob("lib/python3*/site-packages/*.dist-info")
+        return content_key(str(self._python), sorted(folder.name for folder in installed))
+
+    def run(self, folder: Path, seconds: float) -> process.Finished:
+        command: process.Command = [self._python, "-s", "-E", "-m", "imagined"]
+        return process.run(command, cwd=folder, env={"TMPDIR": str(folder)}, timeout=seconds)
+
+
+class InImage:
+    """A container with no GPU, of this image or of the recipe's latest build."""
+
+    holds_the_sources = True
+
+    def __init__(self, manifest: Manifest, ref: str | None, context: Context) -> None:
+        from builder.engine.client import Engine
+        from builder.engine.nodes import describe_node
+        from builder.records.builds import runnable_image
+        from builder.runners.container import ContainerRunner
+        from builder.runners.engine_site import into_engine
+
+        engine = Engine()
+        image, ref = runnable_image(manifest, ref, context)
+        node = replace(describe_node(engine.link), gpus=[])
+        self.identity = image.digest
+        self._runner = ContainerRunner(engine, node, into_engine(engine, image, ref, manifest, context))
+
+    def run(self, folder: Path, seconds: float) -> process.Finished:
+        from builder.runners.interface import Job
+
+        job = Job(["python3", "-B", "-m", "imagined"], folder, folder / "log", outputs=[EVENTS])
+        with self._runner.start(job) as running:
+            code = running.wait(seconds)
+        return process.Finished(code or 0, "", job.log.read_text(errors="replace"), timed_out=code is None)
