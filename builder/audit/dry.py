@@ -9,7 +9,7 @@ from builder.audit.architectures import module_of
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model import Audit, missing_architecture, remembered
 from builder.audit.quant import audit_quant, excludes_of
-from builder.audit.reachability import Observed, Settings, launch_of
+from builder.audit.reachability import RunFacts, Settings, launch_of
 from builder.dryrun.faults import read_run
 from builder.dryrun.findings import Finding
 from builder.dryrun.model_files import ModelFiles
@@ -74,10 +74,10 @@ def _agreed(mappings: list[dict[str, Any]]) -> dict[str, bool]:
     return {name: value for name, (value, *others) in values.items() if not others and isinstance(value, bool)}
 
 
-def _observed(runs: Sequence[DryRun]) -> Observed:
+def _observed(runs: Sequence[DryRun]) -> RunFacts:
     seen = [run.last("switches") for run in runs if run.all("switches")]
     built = {name for event in seen for name in event["built"]}
-    return Observed(
+    return RunFacts(
         _agreed([event["switches"] for event in seen]),
         _agreed([dict(run.settings) for run in runs]),
         sorted({name for event in seen for name in event["not_built"]} - built),

@@ -36,7 +36,7 @@ Symbol = tuple[str, str]  # module, name
 
 
 @dataclass(frozen=True)
-class Observed:
+class RunFacts:
     """What a dry run saw. A name of a module or a class is MODULE:NAME, and a call is as the source writes it."""
 
     switches: dict[str, bool] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Settings:
     draft_steps: int
     unset_keys: list[str]  # optional config keys that this model lacks
     server_args: str
-    observed: Observed = field(default_factory=Observed)
+    observed: RunFacts = field(default_factory=RunFacts)
 
 
 @dataclass

@@ -16,7 +16,7 @@ class CudaOnlyImport(ModuleNotFoundError):
     """A library that only NVIDIA's images have."""
 
 
-class State:
+class _State:
     job: dict[str, Any]
     stage = "set-up"
     role = "target"
@@ -26,7 +26,7 @@ class State:
     guessed: dict[int, FrameType]
 
 
-state = State()
+state = _State()
 state.said, state.guessed = set(), {}
 
 
