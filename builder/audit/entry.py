@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from builder.audit.architectures import module_of
 from builder.audit.draft import Wishes, default_name, draft_recipe, require_free
 from builder.audit.dry import dry_audit
 from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, patched_sglang
@@ -19,19 +20,26 @@ from builder.oci.reference import parse_reference
 from builder.patching.patched_tree import PatchedTree
 from builder.rebase.series_inputs import at_ref
 from builder.recipe.manifest import profiles_named
-from builder.sources.checkpoint import load_checkpoint
+from builder.sources.checkpoint import Checkpoint, load_checkpoint
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 
 
 def _place_or_cause(
-    inputs: Inputs, source: PatchedTree, static: bool, python: str | Path | None, image: str | bool
+    checkpoint: Checkpoint,
+    inputs: Inputs,
+    source: PatchedTree,
+    static: bool,
+    python: str | Path | None,
+    image: str | bool,
 ) -> Place | str | None:
     """Where the dry run is to be, or why there can be none, or None where none is wanted."""
     if static and (python or image):
         raise BadInput("--static runs nothing with --python or --image", hint="leave one of them out")
     if static:
         return None
+    if not image and module_of(source, checkpoint.architecture) is None:
+        return "the dry run: this sglang has no code for the model"
     try:
         return choose_place(inputs.manifest, source, inputs.context, python, image)
     except Unavailable as error:
@@ -68,7 +76,7 @@ def audit(
         inputs = inputs.with_manifest(replace(inputs.manifest, profiles=chosen, required_tokens=required))
     left_out: list[str] = []
     source = PatchedTree(inputs.tree("sglang")) if stock else patched_sglang(recipe.inputs, inputs, left_out)
-    place = _place_or_cause(inputs, source, static, python, image)
+    place = _place_or_cause(checkpoint, inputs, source, static, python, image)
     if place is None or isinstance(place, str):
         result = audit_model(checkpoint, inputs, source, stock=stock)
         left_out += [place] if place else []
@@ -125,7 +133,7 @@ def new(
     require_free(recipe.workspace, name)
     if base:
         parse_reference(base)
-    place = _place_or_cause(inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
+    place = _place_or_cause(checkpoint, inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
     wishes = Wishes(published, base, has_own_aiter=bool(aiter))
     if place is not None and not isinstance(place, str):
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code, with_tokenizer=True)

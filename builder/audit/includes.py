@@ -57,6 +57,16 @@ def _value(node: ast.expr) -> int:
     return int(ast.literal_eval(node))
 
 
+def _decides_headers(directives: list[tuple[int, str, str]], start: int) -> bool:
+    """Whether anything is included or defined between a condition and its #endif."""
+    depth = 1
+    for _, word, _ in directives[start + 1 :]:
+        depth += word.startswith("if") - (word == "endif")
+        if not depth or word in ("include", "define", "undef"):
+            return bool(depth)
+    return False
+
+
 class IncludeScanner:
     def __init__(self, read: Callable[[str], bytes | None], gpu: str) -> None:
         self._read = read
@@ -76,7 +86,7 @@ class IncludeScanner:
             self._directives[file] = None if data is None else found
         return self._directives[file]
 
-    def _holds(self, condition: str, defines: dict[str, str], where: str) -> bool:
+    def _holds(self, condition: str, defines: dict[str, str], where: str | None) -> bool:
         text = re.sub(
             r"defined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))", lambda m: str(int((m[1] or m[2]) in defines)), condition
         )
@@ -91,7 +101,8 @@ class IncludeScanner:
         try:
             return bool(_value(ast.parse(text.strip(), mode="eval").body))
         except (SyntaxError, ValueError, KeyError, ArithmeticError, TypeError):
-            self.not_understood.add(f"{where}: #if {condition}")
+            if where:
+                self.not_understood.add(f"{where}: #if {condition}")
             return False
 
     def scan(self, kernel: str) -> tuple[list[CudaInclude], set[str]]:
@@ -106,8 +117,9 @@ class IncludeScanner:
             return
         seen.add(file)
         branches: list[list[bool]] = []  # for each open #if: whether it is active, and whether a branch was taken
-        for line, word, rest in self._directives_of(file) or ():
-            where = f"{file}:{line}"
+        directives = self._directives_of(file) or []
+        for place, (line, word, rest) in enumerate(directives):
+            where = f"{file}:{line}" if word in ("if", "elif") and _decides_headers(directives, place) else None
             if word in ("if", "ifdef", "ifndef"):
                 condition = rest if word == "if" else f"{'!' * (word == 'ifndef')}defined({rest})"
                 outer = all(active for active, _ in branches)

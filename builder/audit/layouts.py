@@ -18,6 +18,7 @@ _PARSERS = {"--tool-call-parser": "tool_call_parser", "--reasoning-parser": "rea
 # The first request compiles kernels, for longer than sglang's own 300 s.
 _WATCHDOG = ("--watchdog-timeout", "1800")
 _PLAINER_WAYS = (("--disable-radix-cache",), ("--attention-backend", "triton"))
+_FUSED_DECODE = "SGLANG_ROCM_FUSED_DECODE_MLA"  # upstream's image sets it, and Triton's backend breaks under it
 # A replica's weights leave the rest of the memory to the KV cache.
 _MOST_FOR_WEIGHTS = 0.6
 
@@ -80,8 +81,10 @@ class LayoutSearch:
         profile = run.profile
         if fault.kind != "memory":
             for way in _PLAINER_WAYS:
-                if way[0] not in profile.args and fault.facts.get("stage") != "build":
+                if way[0] not in profile.args and fault.facts.get("stage") not in ("build", "forward"):
                     yield replace(profile, args=(*profile.args, *way))
+        if fault.facts.get("stage") == "forward" and _FUSED_DECODE not in profile.env:
+            yield replace(profile, env={**profile.env, _FUSED_DECODE: "0"})
         if profile.speculation:
             yield replace(profile, speculation=None)
         if fault.kind != "memory" and fault.facts.get("stage") != "flags":
@@ -119,7 +122,9 @@ class LayoutSearch:
             if not whole or tp > first.profile.tp or whole / tp > room:
                 continue
             ep = min(first.profile.ep, tp)
-            profile = Profile("throughput", tp, GPUS_IN_A_NODE // tp, ep, args=first.profile.args)
+            profile = Profile(
+                "throughput", tp, GPUS_IN_A_NODE // tp, ep, args=first.profile.args, env=first.profile.env
+            )
             (run,) = self._runner.run_all(self._model, [profile])
             if run.has_started and self._fault_of(run) is None and run.weight_bytes <= room:
                 return [profile]

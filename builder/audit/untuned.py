@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from builder.audit import shapes
 from builder.audit.model import DRAFT_LAYER, MAIN_LAYERS, Audit
+from builder.dryrun.faults import refusals_of
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, lookups_of
 from builder.dryrun.runner import DryRunner
@@ -17,7 +18,7 @@ _SHOWN = 3
 
 def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -> None:
     audit.findings += _triton_findings(audit)
-    if not any(run.all("aiter") for run in audit.runs):
+    if not any(run.all("aiter") or run.all("aiter-plan") for run in audit.runs):
         return
     planned = planned_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
     lookups = lookups_of(audit.runs, runnable_aiter(inputs, stock=stock), planned.baked.tuned.rules, runner)
@@ -26,7 +27,7 @@ def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -
     audit.gemm_lookups = lookups.gemms
     if lookups.moe:
         _audit_moe(audit, lookups, planned)
-    audit.findings += _gemm_findings(audit)
+    audit.findings += [*_gemm_findings(audit), *refusals_of(audit.runs, lookups)]
 
 
 def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned) -> None:

@@ -1,13 +1,14 @@
 """Reading a dry run: what is the recipe's or the model's fault, and what is only the end of our imagined GPU."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import CARDS, GIB
 from builder.dryrun.launch import launch_findings, launch_notes
 from builder.dryrun.loading import skipped_weights
+from builder.dryrun.lookups import Lookups
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun, Event
 from builder.dryrun.runner import DryRunner
@@ -76,6 +77,21 @@ def _finding(kind: str, error: Event, run: DryRun, runner: DryRunner) -> Finding
         remedy = "change the profile's flags as sglang says, or patch it, or pin a later sglang"
     message = f"{profile.name} ({profile.layout}), {doing}: {words}"
     return Finding(kind, file, line, message, consequence, remedy, facts)
+
+
+def refusals_of(runs: Sequence[DryRun], lookups: Lookups) -> Iterator[Finding]:
+    """The first call of each profile that aiter's own code refuses."""
+    for run in runs:
+        for name, call, words in [refusal for refusal in lookups.refusals if refusal.profile == run.profile.name][:1]:
+            yield Finding(
+                "start-up",
+                call["file"],
+                call["line"],
+                f"{name} ({run.profile.layout}): aiter refuses the attention backend's {call['function']}: {words}",
+                "the server stops at its start or its first batch",
+                "choose another tp or --attention-backend, or pin a later sglang and aiter",
+                {"profile": name, "stage": "start-up", "role": call["role"]},
+            )
 
 
 def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:

@@ -38,10 +38,17 @@ class GemmLookup(NamedTuple):
         return {**about, "key": self.key, "table": self.table if self.is_tuned else None}
 
 
+class Refusal(NamedTuple):
+    profile: str
+    call: Event
+    words: str
+
+
 @dataclass
 class Lookups:
     moe: list[MoeKeys] = field(default_factory=list)
     gemms: list[GemmLookup] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
 
@@ -91,7 +98,7 @@ def _ask_aiter(
         return aiter.message
     manifest = runner.manifest
     env = {**manifest.env, **calls[0]["env"], "GPU_ARCHS": manifest.gpu, "CU_NUM": str(manifest.compute_units)}
-    asked = [{name: call[name] for name in ("function", "values", "keywords")} for call in calls]
+    asked = [{name: call[name] for name in ("event", "function", "values", "keywords")} for call in calls]
     job = {"calls": asked, "tokens": list(tokens), "env": env, "pretend": []}
     with runner.context.progress.task("asking aiter for its keys"):
         events = runner.events_of(job, "aiter" if isinstance(aiter, Unavailable) else aiter, None)
@@ -123,6 +130,9 @@ def _add(
         env = run.last("environment").get("values", {})
         for call in filter(_has_shapes, calls):
             made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
+        for call in run.all("aiter-plan"):
+            if not call["guessed"] and {"unknown": True} not in call["values"]:
+                made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
         known = {call["layer"].get("name") for call in calls if _has_shapes(call)}
         lookups.unchecked += [
             f"{run.profile.name}: the key of {call['function']} in {call['file']}: its arguments are not known"
@@ -135,12 +145,15 @@ def _add(
     answers = _ask_aiter(list(distinct.values()), rules.buckets, aiter, runner)
     if isinstance(answers, str):
         lookups.unchecked.append(
-            f"GEMM keys, and the MoE keys' activation type: aiter's own code was not run: {answers}"
+            f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {answers}"
         )
     for (profile, role, question), call in made.items():
         index = list(distinct).index(question)
         own = [] if isinstance(answers, str) else [answer for answer in answers if answer["call"] == index]
-        lookups.unchecked += [f"aiter's own key for {call['function']}: {a['failure']}" for a in own if "failure" in a]
+        lookups.unchecked += [
+            f"aiter's own answer to {call['function']}: {a['failure']}" for a in own if "failure" in a
+        ]
+        lookups.refusals += [Refusal(profile, call, answer["refusal"]) for answer in own if "refusal" in answer]
         own = [answer for answer in own if "key" in answer]
         if not _is_moe(call):
             layer = call["layer"].get("name") or call["trail"][-1]

@@ -27,7 +27,12 @@ from builder.support.secrets import redact
 MAX_SECONDS, MAX_BYTES = 300, 4 * GIB
 Until = Literal["parsed", "resolved", "served"]
 _MAX_TRIES, _MAX_AT_ONCE = 4, 4
-_OUR_ENV = {"HF_HUB_OFFLINE": "1", "SGLANG_HOST_IP": "127.0.0.1", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+_OUR_ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
+    "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",  # the one in Rust asks the real torch for a GPU
+}
 _MODEL_FLAGS = ("--tokenizer-path", "--speculative-draft-model-path")
 _DEPRECATION = re.compile(r"deprecated|no longer|has been removed|no effect", re.IGNORECASE)
 

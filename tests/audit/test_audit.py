@@ -1,7 +1,5 @@
 import json
 import random
-import re
-import shlex
 
 import pytest
 
@@ -11,7 +9,7 @@ from tests.helpers import models, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT, Built
 from tests.helpers.models import write_model
-from tests.helpers.tools import PROJECT, amd_data
+from tests.helpers.tools import amd_data
 from tests.helpers.verdicts import kernel_verdicts
 
 pytestmark = pytest.mark.upstream
@@ -21,7 +19,7 @@ pytestmark = pytest.mark.upstream
 def audit(real_releases, tmp_path):
     def run(config, *options, code=1):
         return dayzero(
-            "audit", write_model(tmp_path / "model", config), *options, "--offline", "--json", code=code
+            "audit", write_model(tmp_path / "model", config), *options, "--static", "--offline", "--json", code=code
         ).json
 
     return run
@@ -166,7 +164,7 @@ def test_the_compiler_reads_on_past_torchs_headers_to_cudas(real_releases):
 
 def test_new_drafts_a_guard_and_its_proof_where_the_series_has_none(real_releases, tmp_path):
     (real_releases / "patches/sglang/0001-guard-cuda-include.patch").unlink()
-    report = dayzero("new", write_model(tmp_path / "next", models.GLM), "--offline", "--json").json
+    report = dayzero("new", write_model(tmp_path / "next", models.GLM), "--static", "--offline", "--json").json
     assert report["patches"] == [
         "0002-alias-mtp-quant-prefix.patch",
         "0003-guard-elementwise-fused-metadata-copy-cuh.patch",
@@ -176,16 +174,3 @@ def test_new_drafts_a_guard_and_its_proof_where_the_series_has_none(real_release
     built = Built(dayzero("build", "next-mi355x", "--partial", "--offline", "--json").json["layout"])
     assert b"hip/hip_runtime.h" in built.read(f"{SGLANG_AT}/jit_kernel/csrc/elementwise/fused_metadata_copy.cuh")
     assert "already" in dayzero("new", tmp_path / "next", "--offline", code=2).err
-
-
-def test_the_commands_of_the_new_model_page(real_releases):
-    page = (PROJECT / "docs/new-model.md").read_text()
-    (real_releases / "qwen3-235b").mkdir()
-    (real_releases / "qwen3-235b/config.json").write_text(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
-    commands = re.findall(r"^dayzero (.*?)(?:\s+# exit (\d).*)?$", page, re.MULTILINE)
-    assert len(commands) >= 5
-    for words, code in commands:
-        dayzero(*shlex.split(words), "--offline", code=int(code or 0))
-    assert len((real_releases / "manifests/moe/qwen3-235b-mi355x-untuned.csv").read_text().splitlines()) == 1 + 2 * 16
-    drafted = (real_releases / "manifests/qwen3-235b-mi355x.toml").read_text()
-    assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted

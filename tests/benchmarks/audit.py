@@ -12,10 +12,10 @@ def run(folder):
     model = models.write_model(folder / "glm", models.GLM)
 
     def audit():
-        command("audit", model, "--offline", codes=(1,))
+        command("audit", model, "--static", "--offline", codes=(1,))
 
     cold, warm = timed(audit), median_time(audit, 3)
-    show("audit of GLM-5.2, cold and warm", f"{cold:.1f} s, {warm:.2f} s", "warm under 5 s", warm < 5)
+    show("audit --static of GLM-5.2, cold and warm", f"{cold:.1f} s, {warm:.2f} s", "warm under 5 s", warm < 5)
 
     seconds = {}
     for count in (10_000, 100_000):

@@ -8,9 +8,11 @@ from tests.helpers.repos import write_files
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 GLM = glm_config(["lm_head", *(f"model.layers.78.mlp.shared_experts.{name}" for name in PROJECTIONS)])
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -34,6 +36,7 @@ QWEN3_MOE = {
 }
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
     "hidden_size": 7168,
     "moe_intermediate_size": 2048,
     "num_hidden_layers": 61,
@@ -46,7 +49,9 @@ DEEPSEEK_V3 = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "num_attention_heads": 128,
-    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "quantization_config": FP8,
     **_COMMON,
 }
 MIXTRAL = {
@@ -72,6 +77,48 @@ KIMI_K25 = {
         "quantization_config": None,
     },
     "quantization_config": quark_config(["re:vision_tower.*", "re:mm_projector.*", "re:.*self_attn.*"]),
+}
+QWEN3_5 = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe",
+    "vision_config": {"out_hidden_size": 4096, "deepstack_visual_indexes": []},
+    "text_config": {
+        "hidden_size": 4096,
+        "num_hidden_layers": 60,
+        "mtp_num_hidden_layers": 1,
+        "full_attention_interval": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 64,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+        "vocab_size": 248320,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        **_COMMON,
+    },
+}
+MINIMAX_M2 = {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "model_type": "minimax_m2",
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "scoring_func": "sigmoid",
+    "use_routing_bias": True,
+    "use_qk_norm": True,
+    "vocab_size": 200064,
+    "quantization_config": FP8,
+    **_COMMON,
 }
 
 

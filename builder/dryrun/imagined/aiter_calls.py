@@ -9,6 +9,7 @@ from .events import emit, here, state
 from .recorder import Name, listeners
 
 _HAS_A_TABLE = re.compile(r"fused_moe|mm|.*gemm.*")
+_PLANS_ATTENTION = re.compile(r"get_\w+_metadata_info\w*")  # takes only sizes, and refuses those that it cannot serve
 layer: dict[str, Any] = {}  # the innermost linear or MoE layer that is running
 
 
@@ -23,9 +24,11 @@ def described(value: Any) -> Any:
 
 
 def _listen(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if path.startswith("aiter.") and _HAS_A_TABLE.fullmatch(path.rpartition(".")[2]):
+    name = path.rpartition(".")[2]
+    event = "aiter" if _HAS_A_TABLE.fullmatch(name) else "aiter-plan" if _PLANS_ATTENTION.fullmatch(name) else None
+    if path.startswith("aiter.") and event:
         values = [described(value) for value in (*args, *kwargs.values())]
-        emit("aiter", function=path, values=values, keywords=list(kwargs), role=state.role, layer=layer, **here())
+        emit(event, function=path, values=values, keywords=list(kwargs), role=state.role, layer=layer, **here())
 
 
 def install() -> None:

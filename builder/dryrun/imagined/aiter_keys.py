@@ -4,8 +4,10 @@ import enum
 import functools
 import importlib
 import inspect
+import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -146,8 +148,30 @@ def _ask(call: dict[str, Any], tokens: int) -> None:
     # The weights follow the activations: two of them for a MoE, and one for a GEMM.
     weights = (1, 2) if call["function"].endswith("fused_moe") else (1,)
     rebuilt = [_rebuilt(value, None if place in weights else (recorded, tokens)) for place, value in enumerate(values)]
+    _call(call, rebuilt)
+
+
+def _call(call: dict[str, Any], values: list[Any]) -> None:
     count = len(values) - len(call["keywords"])
-    _named(call["function"])(*rebuilt[:count], **dict(zip(call["keywords"], rebuilt[count:], strict=True)))
+    _named(call["function"])(*values[:count], **dict(zip(call["keywords"], values[count:], strict=True)))
+
+
+def _try_plan(index: int, call: dict[str, Any]) -> None:
+    try:
+        _call(call, [_rebuilt(value, None) for value in call["values"]])
+    except _KernelReached:
+        pass
+    except AssertionError as error:
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        rule = linecache.getline(frame.f_code.co_filename, line).strip()
+        sizes = [f"{name} = {value}" for name, value in frame.f_locals.items() if re.search(rf"\b{name}\b", rule)]
+        emit("keys", call=index, refusal=f"{str(error) or rule} ({', '.join(sizes)})".removesuffix(" ()"))
+    except Exception as error:
+        emit("keys", call=index, failure=_in_a_line(error))
+
+
+def _in_a_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 @functools.cache
@@ -171,7 +195,7 @@ def _answer(index: int, call: dict[str, Any]) -> None:
             pass
         except Exception as error:
             if not _lookups:
-                emit("keys", call=index, failure=" ".join(f"{type(error).__name__}: {error}".split())[:300])
+                emit("keys", call=index, failure=_in_a_line(error))
                 return
         if _lookups:
             is_found = any(lookup["found"] for lookup in _lookups)
@@ -185,5 +209,5 @@ def run() -> None:
     importlib.import_module("aiter")
     state.stage = "keys"
     for index, call in enumerate(state.job["calls"]):
-        _answer(index, call)
+        (_try_plan if call["event"] == "aiter-plan" else _answer)(index, call)
     emit("finished")

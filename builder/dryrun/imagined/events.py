@@ -4,6 +4,7 @@ import dis
 import json
 import linecache
 import os
+import re
 import sys
 import traceback
 from types import FrameType
@@ -106,7 +107,16 @@ def _kind_of(error: BaseException) -> str:
         return "refusal"
     if not in_sglang(last.tb_frame.f_code.co_filename):
         return "ours"
-    return "broken-code" if type(error) is NameError else "crash"
+    return "broken-code" if type(error) is NameError or _unpacks_its_own(error) else "crash"
+
+
+def _unpacks_its_own(error: BaseException) -> bool:
+    """An object of one of sglang's classes is no stand-in of ours, so the node would fail on it too."""
+    found = re.match(r"cannot unpack non-iterable (\w+) object", str(error))
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("sglang.")]
+    return bool(found) and any(
+        getattr(vars(module).get(found[1]), "__module__", None) == module.__name__ for module in modules if found
+    )
 
 
 def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:

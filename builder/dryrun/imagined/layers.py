@@ -128,11 +128,23 @@ def _attention(module: Any, forward: Callable[..., Any], q: Any, k: Any, *args: 
     return _activations(module.tp_q_head_num * module.v_head_dim) if isinstance(result, Unknown) else result
 
 
+def _rotary(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """It gives back the query and the key, rotated."""
+    result = forward(*args, **kwargs)
+    return args[1:3] if is_unknown(result) and len(args) >= 3 else result
+
+
 def _plain(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-_WAYS: dict[str, Callable[..., Any]] = {"linear": _linear, "moe": _moe, "attention": _attention}
+def _way_of(module: Any) -> Callable[..., Any]:
+    by_kind: dict[str | None, Callable[..., Any]] = {"linear": _linear, "moe": _moe, "attention": _attention}
+    if kind_of(module) in by_kind:
+        return by_kind[kind_of(module)]
+    if "Norm" in type(module).__name__:
+        return _norm
+    return _rotary if "Rotary" in type(module).__name__ else _plain
 
 
 def _signature(layer: Any) -> Any:
@@ -171,8 +183,7 @@ class Watched:
         return self._results.get(family, Unknown())
 
     def _guarded(self, module: Any, name: str) -> Callable[..., Any]:
-        forward, kind = module.forward, kind_of(module)
-        run: Callable[..., Any] = _WAYS.get(kind or "", _norm if "Norm" in type(module).__name__ else _plain)
+        forward, kind, run = module.forward, kind_of(module), _way_of(module)
 
         @functools.wraps(forward)
         def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -86,5 +86,6 @@ def install() -> None:
             "triton.runtime.driver.active.get_current_target": lambda: target,
             "flydsl.__version__": "99",  # later than any that aiter asks for
             "tilelang.__version__": "0.1.8",
+            "torchao.__version__": "0.9.0",
         }
     )
