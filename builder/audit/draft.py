@@ -124,9 +124,10 @@ def _with_base(manifest: Manifest, recipe: Manifest, wishes: Wishes, notes: list
         notes.append(f"the base is still {base}; set base.image to one for {manifest.gpu}")
     if base == recipe.base or pin == recipe.pins["sglang"] or wishes.has_own_aiter:
         return replace(manifest, base=base)
-    aiter = manifest.pins["aiter"]
-    notes.append(f"aiter is the new base's own, and the keys here are from {aiter.label}; --aiter pins one")
-    return replace(manifest, base=base, pins={**manifest.pins, "aiter": aiter.in_base()})
+    notes.append("aiter is the new base's own; --aiter pins another")
+    pins = {**manifest.pins, "aiter": manifest.pins["aiter"].in_base()}
+    # The tables were chosen for the other aiter, and a source build needs a commit of it.
+    return replace(manifest, base=base, pins=pins, tables=(), source_base=None, source_packages=())
 
 
 def draft_recipe(
@@ -144,6 +145,7 @@ def draft_recipe(
     prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, context, set_up=True)
     stock = PatchedTree(inputs.tree("sglang"))
     patched = stock.with_patches(_usable_patches(recipe, inputs, prover, notes))
+    inputs = inputs.with_manifest(_with_base(inputs.manifest, recipe.manifest, wishes, notes))
     if wishes.dry and model != inputs.manifest.model:  # the variables were set for another model
         inputs = inputs.with_manifest(replace(inputs.manifest, env={}))
     profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, wishes, notes)}
@@ -191,7 +193,6 @@ def draft_recipe(
     is_quilt = any(patch.strip is not None or number_of(patch.name) is None for patch in patches)
     if is_quilt or not patches:
         result.files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
-    manifest = _with_base(manifest, recipe.manifest, wishes, notes)
     if wishes.dry:
         audit.shape = shapes.shape_behind(audit.coverage, manifest)
         if audit.keys_to_tune and not audit.shape:

@@ -49,8 +49,8 @@ def dry_audit(
 
 def _model_of(built: Event) -> Model:
     layers = {
-        name: Layer(name, kind, quantised=not scheme.startswith(("Unquantized", "NoneType")), scheme=scheme)
-        for name, kind, scheme, _ in built["layers"]
+        name: Layer(name, kind, quantised=is_quantised, scheme=scheme)
+        for name, kind, scheme, is_quantised, _ in built["layers"]
     }
     fused = {name: parts for name, parts in built["fused_projections"].items() if isinstance(parts, list)}
     shared = max((count or 0 for *_, count in built["layers"]), default=0)

@@ -21,7 +21,7 @@ def on_gpu(inputs: Inputs, name: str | None) -> Inputs:
     old, base = _IN_UPSTREAMS_TAGS[manifest.gpu], manifest.base
     if old in base:
         base = base.partition("@")[0].replace(old, _IN_UPSTREAMS_TAGS[gpu])
-    # The rows that it requires are for the other GPU.
+    # Its tables, and the rows that it requires, are for the other GPU.
     return inputs.with_manifest(
-        replace(manifest, gpu=gpu, compute_units=COMPUTE_UNITS[gpu], base=base, required_tokens={})
+        replace(manifest, gpu=gpu, compute_units=COMPUTE_UNITS[gpu], base=base, tables=(), required_tokens={})
     )

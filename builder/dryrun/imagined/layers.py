@@ -36,9 +36,14 @@ def _scheme_of(module: Any) -> str:
     return type(getattr(module, "scheme", None) or getattr(module, "quant_method", None)).__name__
 
 
+def _loads_quantised(module: Any) -> bool:
+    """By its weights, since some schemes take plain ones and quantise them after loading."""
+    return any(weight.itemsize == 1 or not weight.dtype.is_floating_point for weight in module.parameters(False))
+
+
 def describe(model: Any) -> None:
     layers = [
-        [name, kind, _scheme_of(module), getattr(module, "num_fused_shared_experts", 0)]
+        [name, kind, _scheme_of(module), _loads_quantised(module), getattr(module, "num_fused_shared_experts", 0)]
         for name, module in model.named_modules()
         if (kind := kind_of(module)) in ("linear", "moe")
     ]

@@ -85,6 +85,7 @@ def install() -> None:
             "triton.next_power_of_2": lambda n: 1 << max(int(n) - 1, 0).bit_length(),
             "triton.runtime.driver.active.get_current_target": lambda: target,
             "flydsl.__version__": "99",  # later than any that aiter asks for
+            "flydsl.utils.smem_allocator.SMEM_CAPACITY_MAP": {"gfx942": 64 << 10, "gfx950": 160 << 10},
             "tilelang.__version__": "0.1.8",
             "torchao.__version__": "0.9.0",
         }

@@ -41,6 +41,11 @@ def _mxfp4(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x.new_empty((*rows, width // 2), dtype=torch.uint8), x.new_empty((*rows, width // 32), dtype=torch.uint8)
 
 
+class _Rope(Unknown):
+    def __call__(self, *args: Any, **_: Any) -> Any:
+        return args[1:3] if len(args) >= 3 else Unknown()
+
+
 def _constant(value: Any) -> Any:
     if type(value) in (int, float, str):
         return type("constexpr", (type(value),), {"value": value})(value)
@@ -65,6 +70,8 @@ def _answer(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _quantised
     if name == "get_fp8_e4m3_dtype":
         return _fp8()
+    if name == "get_rope":
+        return _Rope()
     if name == "constexpr" and args:
         return _constant(args[0])
     if not values or not isinstance(first := values[0], torch.Tensor):

@@ -187,6 +187,11 @@ def _load_jit(_: Any) -> Callable[..., Any]:
     return load_jit
 
 
+def _make_cpp_args(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Nothing is compiled, so any value serves for a template's argument that is not known."""
+    return lambda *args: make(*(1 if isinstance(value, Unknown) else value for value in args))
+
+
 def _get_moe_configs(find: Callable[..., Any]) -> Callable[..., Any]:
     def get_moe_configs(*args: Any, **kwargs: Any) -> Any:
         found = find(*args, **kwargs)
@@ -251,6 +256,7 @@ def install() -> None:
         AttentionBackend=_attention_backend,
         GroupCoordinator=_without("use_pynccl", "use_custom_allreduce", "use_message_queue_broadcaster"),
         load_jit=_load_jit,
+        make_cpp_args=_make_cpp_args,
         get_moe_configs=_get_moe_configs,
         get_config_file_name=_get_config_file_name,
         get_batch_sizes_to_capture=_one_batch_size,

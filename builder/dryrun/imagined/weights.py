@@ -1,5 +1,6 @@
 """sglang's own `load_weights`, on tensors that have the stored shapes and types and no values."""
 
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,6 @@ _TYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _read: set[str] = set()
-_current = {"tensor": ""}
 
 
 def _watch(name: str, operands: list[torch.Tensor], changed: Any) -> None:
@@ -40,8 +40,17 @@ def stored(*_: Any, **__: Any) -> Iterator[tuple[str, torch.Tensor]]:
         if dtype == "F4":  # safetensors counts values, and torch pairs of them
             shape = [*shape[:-1], shape[-1] // 2]
         tensor = torch.empty(shape, dtype=getattr(torch, _TYPES[dtype]), device="cpu")
-        tensor.untyped_storage().stored_as = _current["tensor"] = name
+        tensor.untyped_storage().stored_as = name
         yield name, tensor
+
+
+def _tensor_at(error: Exception) -> str:
+    """The stored tensor in the innermost function that failed. The last one handed out may be far ahead of it."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values():
+            if isinstance(value, torch.Tensor) and hasattr(storage := value.untyped_storage(), "stored_as"):
+                return str(storage.stored_as)
+    return ""
 
 
 def watch_loading(model: Any) -> None:
@@ -55,7 +64,7 @@ def watch_loading(model: Any) -> None:
         try:
             result = load(*args, **kwargs)
         except Exception as error:
-            report(error, tensor=_current["tensor"])
+            report(error, tensor=_tensor_at(error))
             finish()
         tensors.watchers.remove(_watch)
         empty = [
