@@ -194,7 +194,7 @@ def draft_recipe(
     if is_quilt or not patches:
         result.files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
     if wishes.dry:
-        audit.shape = shapes.shape_behind(audit.coverage, manifest)
+        audit.shape = shapes.shape_behind(audit.coverage, checkpoint, manifest)
         if audit.keys_to_tune and not audit.shape:
             notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
     result.files[path] = _manifest_text(manifest, audit, model, _useful_tables(inputs, audit, notes), folder, workspace)

@@ -12,6 +12,7 @@ from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import RunFacts, Settings, launch_of
 from builder.dryrun.faults import read_run
 from builder.dryrun.findings import Finding
+from builder.dryrun.gpus import CARDS
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun, Event
 from builder.dryrun.runner import DryRunner
@@ -43,8 +44,22 @@ def dry_audit(
     _audit_kernels(audit, inputs)
     if checkpoint.quantization:
         audit.findings += {finding.message: finding for finding in _quant_findings(audit)}.values()
+    if not CARDS[inputs.manifest.gpu].has_fp4:
+        _remark_on_fp4(audit, CARDS[inputs.manifest.gpu].model)
     untuned.audit_tables(audit, inputs, runner, stock)
     return audit
+
+
+def _remark_on_fp4(audit: Audit, card: str) -> None:
+    for run in audit.runs:
+        layers = [layer for built in run.all("model") for layer in built["layers"]]
+        schemes = ", ".join(sorted({scheme for _, _, scheme, *_ in layers if "fp4" in scheme.lower()}))
+        about = f"{run.profile.name}: an {card} cannot multiply in FP4"
+        if any("float4" in str(call["values"]) for call in run.all("aiter")):
+            audit.notes.append(f"{about}, and yet this sglang hands aiter the FP4 weights as they are stored")
+            audit.unchecked.append(f"{run.profile.name}: whether aiter has a kernel for FP4 weights on an {card}")
+        elif schemes:
+            audit.notes.append(f"{about}: sglang runs those layers as {schemes}, without aiter's FP4 kernels")
 
 
 def _model_of(built: Event) -> Model:

@@ -31,7 +31,16 @@ class LayoutSearch:
         """One for a single stream on the whole node, and one of replicas where the weights leave room for them."""
         checkpoint = self._model.checkpoint
         args = (*_WATCHDOG, *(("--revision", checkpoint.revision) if checkpoint.revision else ()))
-        args += ("--trust-remote-code",) if "auto_map" in checkpoint.config else ()
+        if "auto_map" in checkpoint.config:
+            args += ("--trust-remote-code",)
+            self._notes.append("the profiles pass --trust-remote-code, since the config names code of the model's own")
+        if not any(
+            part.get(key) for part in (checkpoint.config, checkpoint.language) for key in ("dtype", "torch_dtype")
+        ):
+            args += ("--dtype", "bfloat16")
+            self._notes.append(
+                "the profiles ask for bfloat16: the config names no dtype, and sglang would take float16"
+            )
         first = Profile("single-stream", GPUS_IN_A_NODE, args=args)
         first = replace(first, args=(*self._parsers(first), *args), speculation=self._speculation(first))
         run = self._first_that_starts(first)

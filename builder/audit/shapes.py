@@ -13,6 +13,7 @@ from builder.tables.lookup import Coverage, lookup_key
 from builder.tables.rules import JUNE_2026_RULES
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_PADDINGS = (None, 128, 256)
 _QUANT_KINDS = ("none", "mxfp4", "fp8-block", "fp8-channel", "fp8-tensor")
 
 
@@ -71,7 +72,9 @@ def shape_of(checkpoint: Checkpoint, model: Model | None) -> MoeShape | None:
     )
 
 
-def shape_behind(coverage: Sequence[tuple[str, Coverage]], manifest: Manifest) -> MoeShape | None:
+def shape_behind(
+    coverage: Sequence[tuple[str, Coverage]], checkpoint: Checkpoint, manifest: Manifest
+) -> MoeShape | None:
     """The [moe.shape] that gives exactly the recorded keys of each profile's first MoE layers, if one does."""
     layouts = list({layout.profile.name: layout for _, layout in reversed(coverage)}.values())
     if not layouts:
@@ -79,10 +82,13 @@ def shape_behind(coverage: Sequence[tuple[str, Coverage]], manifest: Manifest) -
     profile, key = layouts[0].profile, key_json(layouts[0].buckets[0].key)
     model_dim, inter_dim, experts, topk = (int(key[name]) for name in ("model_dim", "inter_dim", "expert", "topk"))
     activation, dtype = (str(key[name]).rpartition(".")[2] for name in ("act_type", "dtype"))
-    for quant, fused in product(_QUANT_KINDS, (experts % 2, 1 - experts % 2)):
-        sizes = (inter_dim * profile.tp // profile.ep, (experts - fused) * profile.ep, topk - fused)
-        shape = MoeShape(model_dim, *sizes, quant, fused, activation, dtype)
-        if all(
+    recorded = inter_dim * profile.tp // profile.ep
+    stored = checkpoint.number("moe_intermediate_size", "intermediate_size") or recorded
+    widths = [*((stored, step) for step in _PADDINGS), (recorded, None)]
+    for (width, step), quant, fused in product(widths, _QUANT_KINDS, (experts % 2, 1 - experts % 2)):
+        sizes = (width, (experts - fused) * profile.ep, topk - fused)
+        shape = MoeShape(model_dim, *sizes, quant, fused, activation, dtype, step)
+        if all(fits(shape, layout.profile) for layout in layouts) and all(
             bucket.key
             == lookup_key(shape, layout.profile, manifest.gpu, manifest.compute_units, bucket.tokens, JUNE_2026_RULES)
             for layout in layouts

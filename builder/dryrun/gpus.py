@@ -9,9 +9,10 @@ GPUS_IN_A_NODE = 8
 class Card(NamedTuple):
     model: str
     memory: int
+    has_fp4: bool
 
 
-CARDS = {"gfx950": Card("MI355X", 288 * GIB), "gfx942": Card("MI300X", 192 * GIB)}
+CARDS = {"gfx950": Card("MI355X", 288 * GIB, True), "gfx942": Card("MI300X", 192 * GIB, False)}
 # From upstream's docker/rocm.Dockerfile, as in dockerfiles/source.Dockerfile.
 IMAGE_ENV = {
     "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",

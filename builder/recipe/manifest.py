@@ -132,6 +132,11 @@ class MoeShape:
     fused_shared_experts: int = 0
     activation: str = "Silu"
     dtype: str = "bfloat16"
+    pad_to: int | None = None  # sglang rounds each GPU's part of inter_dim up to a multiple of this
+
+    def inter_dim_on(self, profile: "Profile") -> int:
+        part, step = self.inter_dim // (profile.tp // profile.ep), self.pad_to or 1
+        return -(-part // step) * step
 
 
 @dataclass(frozen=True)

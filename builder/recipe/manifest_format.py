@@ -82,6 +82,7 @@ class _Shape(Section):
     experts: Count | None = None
     topk: Count | None = None
     fused_shared_experts: CountOrZero | None = None
+    pad_to: Count | None = None
     quant: _Quant | None = None
     activation: _Name | None = None
     dtype: Literal["bfloat16", "float16"] | None = None

@@ -10,6 +10,7 @@ class Upstream(NamedTuple):
     distribution: str  # its name on the package index
     official_path: str  # the import package's folder in upstream's ROCm image
     marker: str  # a folder that only the real package has
+    read_at_import: tuple[str, ...] = ()  # files outside the package, from the folder above it
 
 
 SGLANG = Upstream(
@@ -21,7 +22,13 @@ SGLANG = Upstream(
     "srt",
 )
 AITER = Upstream(
-    "aiter", "https://github.com/ROCm/aiter", "aiter", "amd-aiter", "/sgl-workspace/aiter/aiter", "configs"
+    "aiter",
+    "https://github.com/ROCm/aiter",
+    "aiter",
+    "amd-aiter",
+    "/sgl-workspace/aiter/aiter",
+    "configs",
+    ("csrc/include/aiter_enum.h", "aiter_meta/csrc/include/aiter_enum.h"),
 )
 UPSTREAMS = {upstream.name: upstream for upstream in (SGLANG, AITER)}
 

@@ -25,7 +25,7 @@ def lookup_key(shape: MoeShape, profile: Profile, gpu: str, compute_units: int, 
         compute_units,
         rules.bucket(tokens),
         shape.model_dim,
-        shape.inter_dim // (profile.tp // profile.ep),
+        shape.inter_dim_on(profile),
         shape.experts // profile.ep + fused,
         shape.topk
         + fused

@@ -7,6 +7,7 @@ from builder.audit.includes import IncludeScanner
 from builder.proofs.quark import quark_config
 from tests.helpers import models, releases
 from tests.helpers.cli import dayzero
+from tests.helpers.dry_runs import of_kind
 from tests.helpers.images import SGLANG_AT, Built
 from tests.helpers.models import write_model
 from tests.helpers.tools import amd_data
@@ -23,10 +24,6 @@ def audit(real_releases, tmp_path):
         ).json
 
     return run
-
-
-def of_kind(report, kind):
-    return [finding for finding in report["findings"] if finding["kind"] == kind]
 
 
 def shapes(report):

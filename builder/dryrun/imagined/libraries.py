@@ -13,7 +13,10 @@ from .recorder import KNOWN, named
 
 # What upstream's docker/rocm.Dockerfile installs for the GPU.
 RECORDED = frozenset(
-    ("aiter", "triton", "sgl_kernel", "tilelang", "flydsl", "torchao", "amdsmi", "mori", "fast_hadamard_transform")
+    (
+        *("aiter", "triton", "triton_kernels", "sgl_kernel", "tilelang", "flydsl", "torchao", "amdsmi", "mori"),
+        "fast_hadamard_transform",
+    )
 )
 _SLOW_TO_IMPORT = "aiter.ops.flydsl.gemm_kernels"  # it lists its kernels for 15 s, and holds no lookup
 _AITER_COMPILED = re.compile(r"csrc|module_\w+")

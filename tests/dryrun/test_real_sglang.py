@@ -1,0 +1,153 @@
+"""A sample of dry runs on real sglang. `nox -s benchmark -- dryrun` runs the whole matrix."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from builder.proofs.quark import quark_config
+from builder.recipe.workspace import find_workspace
+from tests.helpers import checkpoints, dry_runs, models, releases
+from tests.helpers.cli import dayzero
+from tests.helpers.dry_runs import moe_keys, of_kind
+from tests.helpers.models import write_model
+from tests.helpers.repos import write_files
+from tests.helpers.tools import PROJECT
+
+pytestmark = pytest.mark.upstream
+SMALL_LLAMA = {**models.LLAMA, "num_hidden_layers": 2}
+SHIPPED = {
+    "deepseek-r1-mi300x": (models.DEEPSEEK_V3, [(7168, 256, 257, 9)]),
+    "minimax-m2.5-mi355x": (models.MINIMAX_M2, [(3072, 256, 256, 8), (3072, 768, 256, 8)]),
+    "qwen3.5-397b-a17b-mi355x": (models.QWEN3_5, [(4096, 128, 513, 11)]),
+}
+
+
+@pytest.fixture(autouse=True)
+def workspace(shipped, tmp_path, monkeypatch):
+    for name, value in dry_runs.settings_for(tmp_path / "wheels", "0.5.14", "0.5.23").items():
+        monkeypatch.setenv(name, value)
+    return shipped
+
+
+@pytest.fixture(scope="module")
+def aiter():
+    return f'path = "{releases.aiter_tree().package_folder.parent}"'
+
+
+@pytest.fixture
+def recipe(workspace, aiter):
+    def write(*args, **options):
+        write_files(workspace, {"manifests/own.toml": dry_runs.recipe_text("0.5.14", aiter, args, **options)})
+        return "own"
+
+    return write
+
+
+@pytest.fixture
+def audit(workspace):
+    """The environment is made with the network, and the audit has none: its base is at a real registry."""
+
+    def run(model, manifest, *options, code=1):
+        dry_runs.make_environment(find_workspace().load(manifest).pins["sglang"].release)
+        return dayzero("audit", model, "-m", manifest, *options, "--offline", "--json", code=code).json
+
+    return run
+
+
+def test_stock_0_5_14_calls_the_kernel_and_crashes_on_glms_mtp_weights(audit, tmp_path):
+    report = audit(checkpoints.write_glm(tmp_path / "glm"), "glm-5.2-mi355x", "--stock", "--profile", "single-stream")
+    (crash,), (kernel,) = of_kind(report, "start-up"), of_kind(report, "cuda-only-kernel")
+    assert (crash["stage"], crash["role"]) == ("load", "draft") and "(at model.layers.4." in crash["message"]
+    assert kernel["kernel"] == "elementwise/fused_metadata_copy.cuh"
+    assert kernel["kernel"] in report["dry_runs"][0]["jit_kernels"]
+    assert of_kind(report, "quant-prefix") and of_kind(report, "moe-untuned")
+
+
+def test_the_default_recipe_loads_and_starts(audit, tmp_path):
+    report = audit(checkpoints.write_glm(tmp_path / "glm"), "glm-5.2-mi355x")
+    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}  # its table is out of reach
+    assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [
+        (True, ["draft", "target"]),
+        (True, ["target"]),
+    ]
+    assert moe_keys(report) == [(6144, 256, 257, 9), (6144, 512, 257, 9)]
+
+
+def test_no_shipped_recipe_is_left_out(workspace):
+    assert {path.stem for path in workspace.glob("manifests/*.toml")} == {"glm-5.2-mi355x", *SHIPPED}
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_recipe_starts_and_builds(audit, tmp_path, name):
+    config, keys = SHIPPED[name]
+    report = audit(write_model(tmp_path / "model", config), name)
+    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}  # its aiter is out of reach
+    assert all(run["started"] and run["passes"] for run in report["dry_runs"])
+    assert moe_keys(report) == keys
+    assert dayzero("build", name, "--partial", "--offline", "--no-dry-run", "--json").json["kind"] == "layer-only"
+
+
+def test_sglang_pads_the_experts_and_aiters_own_code_makes_the_key(audit, recipe, tmp_path):
+    config = {**models.MINIMAX_M2, "quantization_config": quark_config(["lm_head", "re:.*(gate|self_attn.*)$"])}
+    report = audit(write_model(tmp_path / "model", config), recipe())
+    assert moe_keys(report, "q_type") == [(3072, 256, 256, 8, "QuantType.per_1x32")]
+    assert not any(lookup["assumed"] for lookup in report["moe_lookups"])
+    static = audit(tmp_path / "model", "own", "--static")
+    assert moe_keys(static) == [(3072, 192, 256, 8)] and all(lookup["assumed"] for lookup in static["moe_lookups"])
+
+
+def test_skipped_weights_a_dead_variable_and_a_missing_file(audit, recipe, tmp_path):
+    tensors = checkpoints.llama_tensors(SMALL_LLAMA)
+    del tensors["model.layers.1.mlp.down_proj.weight"]
+    model = checkpoints.write_checkpoint(tmp_path / "model", SMALL_LLAMA, tensors)
+    report = audit(model, recipe("--chat-template", "/templates/own.jinja", env={"SGLANG_USE_AITTER": "1"}))
+    assert [finding["tensors"] for finding in of_kind(report, "skipped-weights")] == [
+        ["target model.layers.N.mlp.down_proj.weight"]
+    ]
+    variable, file = of_kind(report, "launch-args")
+    assert variable["remedy"].endswith("perhaps SGLANG_USE_AITER") and file["path"] == "/templates/own.jinja"
+
+
+def test_a_build_stops_at_a_flag_that_sglang_refuses(recipe):
+    dry_runs.make_environment("0.5.14")
+    build = ["build", recipe("--tool-call-parser", "nameless"), "--partial", "--offline"]
+    assert "invalid choice: 'nameless'" in dayzero(*build, code=1).err
+    assert re.search(r"dry run +not.run +--no-dry-run", dayzero(*build, "--no-dry-run").out)
+
+
+def test_an_interpreter_without_torch_checks_nothing_and_blames_nobody(audit, recipe, tmp_path):
+    report = audit(write_model(tmp_path / "model", SMALL_LLAMA), recipe(), "--python", sys.executable, code=3)
+    assert report["findings"] == [] and "No module named 'torch'" in report["not_checked"][0]
+
+
+def test_a_run_is_stopped_at_its_limit_of_memory(audit, recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("builder.dryrun.runner.MAX_BYTES", 64 << 20)
+    report = audit(write_model(tmp_path / "model", SMALL_LLAMA), recipe(), code=3)
+    assert "limit of 64 MiB" in report["not_checked"][0]
+
+
+def test_new_answers_a_refusal_and_leaves_out_the_patches_of_other_models(workspace, tmp_path):
+    dry_runs.make_environment("0.5.14")
+    config = {**models.QWEN3_5, "text_config": {**models.QWEN3_5["text_config"], "mtp_num_hidden_layers": 0}}
+    report = dayzero("new", write_model(tmp_path / "next", config), "--gpu", "MI300X", "--offline", "--json").json
+    manifest = find_workspace().load("next-mi300x")
+    assert any("extra_buffer needs CUDA" in note for note in report["notes"])
+    assert "--disable-radix-cache" in manifest.profiles["single-stream"].args
+    assert (report["patches"], manifest.gpu, manifest.base[-5:]) == ([], "gfx942", "mi30x")
+    assert all(run["started"] for run in report["dry_runs"])
+
+
+def test_the_commands_of_the_new_model_page(workspace):
+    dry_runs.make_environment("0.5.14")
+    page = (PROJECT / "docs/new-model.md").read_text()
+    write_files(workspace, {"qwen3-235b/config.json": re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]})
+    commands = re.findall(r"^dayzero (.*?)(?:\s+# exit (\d).*)?$", page, re.MULTILINE)
+    assert len(commands) >= 5
+    for words, code in commands:
+        dayzero(*shlex.split(words), "--offline", code=int(code or 0))
+    assert (workspace / "manifests/moe/qwen3-235b-mi355x-untuned.csv").is_file()
+    drafted = (workspace / "manifests/qwen3-235b-mi355x.toml").read_text()
+    assert "inter_dim = 1536" in drafted and "pad_to = 128" in drafted
+    assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
