@@ -126,7 +126,7 @@ class LayoutSearch:
 
     def _replicas(self, first: DryRun) -> list[Profile]:
         room = CARDS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
-        whole = first.by_role("weights").get("target", {}).get("bytes", 0) * first.profile.tp
+        whole = max((e["bytes"] for e in first.all("weights") if e["role"] == "target"), default=0) * first.profile.tp
         for tp in (1, 2, 4):
             if not whole or tp > first.profile.tp or whole / tp > room:
                 continue

@@ -31,8 +31,9 @@ class DryRun:
 
     @property
     def weight_bytes(self) -> int:
-        """On one GPU."""
-        return sum(event["bytes"] for event in self.by_role("weights").values())
+        """On one GPU: as loaded or as prepared, whichever is more."""
+        events = self.all("weights")
+        return sum(max(e["bytes"] for e in events if e["role"] == role) for role in self.by_role("weights"))
 
     @property
     def has_started(self) -> bool:

@@ -10,7 +10,7 @@ class Upstream(NamedTuple):
     distribution: str  # its name on the package index
     official_path: str  # the import package's folder in upstream's ROCm image
     marker: str  # a folder that only the real package has
-    read_at_import: tuple[str, ...] = ()  # files outside the package, from the folder above it
+    header_folders: tuple[str, ...] = ()  # beside the package; importing it with no GPU takes their enums
 
 
 SGLANG = Upstream(
@@ -28,7 +28,7 @@ AITER = Upstream(
     "amd-aiter",
     "/sgl-workspace/aiter/aiter",
     "configs",
-    ("csrc/include/aiter_enum.h", "aiter_meta/csrc/include/aiter_enum.h"),
+    ("csrc/include", "aiter_meta/csrc/include"),
 )
 UPSTREAMS = {upstream.name: upstream for upstream in (SGLANG, AITER)}
 

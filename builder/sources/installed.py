@@ -117,9 +117,11 @@ def image_tree(upstream: Upstream, image: Image, name: str, told: Mapping[str, s
         for path, node in filesystem.walk(installed.path):
             if state := state_of(node):
                 write_state(folder / upstream.package / posixpath.relpath(path, installed.path), state)
-        for name_beside in upstream.read_at_import:
-            if (beside := filesystem.read(f"{posixpath.dirname(installed.path)}/{name_beside}")) is not None:
-                write_state(folder / name_beside, FileState(beside))
+        above = posixpath.dirname(installed.path)
+        for headers in upstream.header_folders:
+            for path, node in filesystem.walk(f"{above}/{headers}"):
+                if (data := node.read()) is not None:
+                    write_state(folder / posixpath.relpath(path, above), FileState(data))
         (folder / ".commit").write_text(installed.commit or "")
 
     identity = f"image-{content_key(hex_of(image.digest), upstream, told.get(upstream.name))}"

@@ -69,9 +69,9 @@ class SourceTree:
         )
         ignored = shutil.ignore_patterns(".git", "__pycache__")
         shutil.copytree(source, target, symlinks=True, ignore=ignored, dirs_exist_ok=True, copy_function=shutil.copy)
-        for name in self.upstream.read_at_import:
-            if (file := self.package_folder.parent / name).is_file():
-                write_state(folder / name, FileState(file.read_bytes()))
+        for name in self.upstream.header_folders if self.package_only else ():
+            if (headers := self.package_folder.parent / name).is_dir():
+                shutil.copytree(headers, folder / name, symlinks=True, copy_function=shutil.copy)
         for path, state in sorted((changes or {}).items(), key=lambda change: change[1] is not None):
             write_state(folder / path, state)
 

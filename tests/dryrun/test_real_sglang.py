@@ -3,11 +3,13 @@
 import re
 import shlex
 import sys
+import zipfile
 
 import pytest
 
 from builder.proofs.quark import quark_config
 from builder.recipe.workspace import find_workspace
+from builder.sources.wheels import fetch_wheel
 from tests.helpers import checkpoints, dry_runs, models, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.dry_runs import moe_keys, of_kind
@@ -32,8 +34,13 @@ def workspace(shipped, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def aiter():
-    return f'path = "{releases.aiter_tree().package_folder.parent}"'
+def aiter(tmp_path_factory):
+    """The one published aiter package, with its headers."""
+    folder = tmp_path_factory.mktemp("aiter")
+    with zipfile.ZipFile(fetch_wheel(releases.AITER_WHEEL, releases.CONTEXT)) as wheel:
+        wanted = re.compile(r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/include/\w+\.h")
+        wheel.extractall(folder, filter(wanted.fullmatch, wheel.namelist()))
+    return f'path = "{folder}"'
 
 
 @pytest.fixture

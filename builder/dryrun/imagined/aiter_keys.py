@@ -79,11 +79,16 @@ class _Compiled(enum.Enum):
 
 @functools.cache
 def _enum(name: str) -> Any:
-    """One of the compiled module's enums, with the members that aiter's Python names. Keys hold only their names."""
-    member = re.compile(rf"\b{name}\.([A-Za-z]\w*)".encode())
-    sources = (file.read_bytes() for file in Path(state.job["packages"]["aiter"]).rglob("*.py"))
-    names = {found.decode() for source in sources for found in member.findall(source)} - {"name", "value"}
-    return _Compiled(name, sorted(names | {"No"}), start=0)  # type: ignore[call-arg]
+    """One of the compiled module's enums, from the header that it is compiled from."""
+    root = Path(state.job["packages"]["aiter"]).parent
+    for header in (*root.glob("csrc/include/*.h"), *root.glob("aiter_meta/csrc/include/*.h")):
+        text = re.sub(r"//.*", "", header.read_text(encoding="utf-8", errors="replace"))
+        if body := re.search(rf"enum class {name}\b[^{{;]*{{([^}}]*)}}", text):
+            members, value = {}, -1
+            for member, given in re.findall(r"(\w+)\s*(?:=\s*(-?\d+))?\s*(?:,|$)", body[1].strip()):
+                members[member] = value = int(given) if given else value + 1
+            return _Compiled(name, members)  # type: ignore[call-arg]
+    raise LookupError(f"aiter's csrc/include has no enum {name}")
 
 
 def _padded_m(m: int, n: int, k: int, level: int) -> int:

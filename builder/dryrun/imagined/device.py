@@ -22,7 +22,7 @@ _NO_EFFECT = (
     *("set_device", "synchronize", "empty_cache", "init", "_lazy_init", "set_stream", "manual_seed", "manual_seed_all"),
     *("reset_peak_memory_stats", "ipc_collect", "set_rng_state", "set_sync_debug_mode"),
 )
-_COLLECTIVES = ("all_reduce", "broadcast", "barrier", "monitored_barrier", "broadcast_object_list", "reduce", "gather")
+_COLLECTIVES = ("all_reduce", "broadcast", "barrier", "monitored_barrier", "broadcast_object_list", "reduce")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -120,6 +120,9 @@ def _imagine_ranks() -> None:
         for part in into:
             part.copy_(tensor)
 
+    def gather(tensor: Any, gather_list: list[Any] | None = None, *_: Any, **__: Any) -> None:
+        gather_tensors(gather_list or [], tensor)
+
     def gather_into(output_tensor: Any, input_tensor: Any, *_: Any, **__: Any) -> None:
         if isinstance(input_tensor, torch.Tensor) and input_tensor.numel():
             output_tensor.view(-1, input_tensor.numel()).copy_(input_tensor.reshape(1, -1))
@@ -130,7 +133,7 @@ def _imagine_ranks() -> None:
     dist.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
     for name in (*_COLLECTIVES, "reduce_scatter", "reduce_scatter_tensor", "all_to_all_single", "all_to_all"):
         setattr(dist, name, _always(_Idle()))
-    dist.all_gather_object, dist.all_gather = gather_objects, gather_tensors
+    dist.all_gather_object, dist.all_gather, dist.gather = gather_objects, gather_tensors, gather
     dist.all_gather_into_tensor = dist.all_gather_single = gather_into
 
 
