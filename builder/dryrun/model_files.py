@@ -10,7 +10,7 @@ from typing import Any
 
 from builder.errors import BadInput, NotFound, Unavailable
 from builder.proofs.quark import completed_quark
-from builder.sources.checkpoint import INDEX, MAX_CONFIG_SIZE, MAX_INDEX_SIZE, Checkpoint, headers_in
+from builder.sources.checkpoint import INDEX, MAX_CONFIG_SIZE, MAX_INDEX_SIZE, Checkpoint, headers_in, weights_key
 from builder.sources.hub import read_from_hub, read_headers
 from builder.support.context import Context
 from builder.support.files import content_key, parse_json_object, read_limited, sha256
@@ -100,15 +100,19 @@ def _hub_shapes(checkpoint: Checkpoint, hub_id: str, context: Context) -> Shapes
     return {name: (dtype, shape) for name, (dtype, shape) in sorted(known.items())}
 
 
-def _folder_shapes(checkpoint: Checkpoint) -> Shapes:
+def _folder_shapes(checkpoint: Checkpoint, context: Context) -> Shapes:
     folder = Path(checkpoint.file).parent
+    if checkpoint.tensors and (known := context.cache.recall("headers", weights_key(folder))):
+        return {name: (dtype, shape) for name, (dtype, shape) in sorted(known.items())}
     entries = headers_in(folder) if checkpoint.tensors else {}
     if not entries or len(entries) < len(checkpoint.tensors or ()):
         raise Unavailable(f"{'not all' if entries else 'no'} safetensors files are beside {checkpoint.file}")
     for name, entry in entries.items():
         if not isinstance(entry.get("shape"), list) or not all(type(size) is int for size in entry["shape"]):
             raise BadInput(f"the safetensors header of {name} in {folder} has no shape", hint="download it again")
-    return _thinned({name: (entry["dtype"], entry["shape"]) for name, entry in sorted(entries.items())})
+    shapes = _thinned({name: (entry["dtype"], entry["shape"]) for name, entry in sorted(entries.items())})
+    context.cache.remember("headers", weights_key(folder), shapes)
+    return shapes
 
 
 def _thinned(shapes: Shapes) -> Shapes:
@@ -132,7 +136,9 @@ def model_files(
     has_untrusted_code = bool(modules) and not code
     try:
         shapes = (
-            _hub_shapes(checkpoint, checkpoint.hub_id, context) if checkpoint.hub_id else _folder_shapes(checkpoint)
+            _hub_shapes(checkpoint, checkpoint.hub_id, context)
+            if checkpoint.hub_id
+            else _folder_shapes(checkpoint, context)
         )
     except Unavailable as error:
         return ModelFiles(checkpoint, files, None, error.message, has_untrusted_code)

@@ -11,7 +11,7 @@ from typing import Any
 from builder.errors import BadInput, NotFound, Unavailable
 from builder.sources.hub import read_from_hub
 from builder.support.context import Context
-from builder.support.files import MB, decode_text, parse_json_object, read_limited
+from builder.support.files import MB, content_key, decode_text, parse_json_object, read_limited
 
 MAX_CONFIG_SIZE = 32 * MB
 MAX_INDEX_SIZE = 256 * MB
@@ -86,11 +86,22 @@ def headers_in(folder: Path) -> dict[str, Any]:
     return entries
 
 
-def _tensors_in(folder: Path) -> dict[str, str] | None:
+def weights_key(folder: Path) -> str:
+    """It changes when a file of weights does. Their headers list a hundred thousand tensors, which is slow to read."""
+    files = [file for file in sorted(folder.glob("*.safetensors*")) if file.is_file()]
+    return content_key([(str(file.absolute()), (at := file.stat()).st_size, at.st_ctime_ns) for file in files])
+
+
+def _tensors_in(folder: Path, context: Context) -> dict[str, str] | None:
+    if (known := context.cache.recall("tensors", key := weights_key(folder))) is not None:
+        return dict(zip(known[0].split("\0"), known[1].split("\0"), strict=True))
     tensors: dict[str, str] = {}
     if (folder / INDEX).is_file():
         tensors = _indexed(read_limited(folder / INDEX, MAX_INDEX_SIZE), folder / INDEX)
-    return tensors | {name: str(entry["dtype"]) for name, entry in headers_in(folder).items()} or None
+    tensors |= {name: str(entry["dtype"]) for name, entry in headers_in(folder).items()}
+    if tensors and "\0" not in "".join([*tensors, *tensors.values()]):
+        context.cache.remember("tensors", key, ["\0".join(tensors), "\0".join(tensors.values())])
+    return tensors or None
 
 
 def _indexed(data: bytes, name: object) -> dict[str, str]:
@@ -102,7 +113,7 @@ def load_checkpoint(model: str, context: Context) -> Checkpoint:
     if os.path.exists(path):
         file = path / "config.json" if path.is_dir() else path
         name, label, data = os.path.abspath(file.parent), str(file), read_limited(file, MAX_CONFIG_SIZE)
-        tensors = _tensors_in(file.parent) if file.name == "config.json" else None
+        tensors = _tensors_in(file.parent, context) if file.name == "config.json" else None
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", model) and not model.endswith(".json"):
         name, label, hub_id = model.partition("@")[0], f"{model}/config.json", model
         try:

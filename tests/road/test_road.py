@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests.helpers import checkpoints
 from tests.road.road import road_in
 
 pytestmark = [pytest.mark.engine, pytest.mark.upstream]
@@ -77,6 +78,16 @@ def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
     failed = {check["name"]: check["detail"] for check in road.try_speculation()["checks"] if check["result"] == "fail"}
     assert list(failed) == ["depth-4/starts", "depth-4/log"]
     assert all("RuntimeError: 0 active drivers" in detail for detail in failed.values())
+
+
+def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(road):
+    model, manifest = checkpoints.write_glm(road.folder / "glm"), road.folder / "manifests/imagined.toml"
+    manifest.write_text('extends = "glm-5.2-mi355x"\nenv = { SGLANG_USE_CPU_ENGINE = "0", SGLANG_USE_AITER = "1" }\n')
+    options = ["-m", manifest, "--profile", "single-stream", "--image", f"docker-daemon:{road.image}", "--offline"]
+    said = road.run("dayzero", "audit", model, *options, "--json", codes=(1,))
+    report = json.loads(said[said.index("{") :])
+    assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
+    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
 
 
 def test_bench_measures_a_snapshot_named_by_a_relative_path(road):
