@@ -10,6 +10,11 @@ CONTENT_KINDS = {
     "serve-profiles": "builder.contents.serve_profiles:ServeProfiles",
     "scripts": "builder.contents.scripts:Scripts",
     "gpu-checks": "builder.contents.gpu_checks:GpuChecks",
+    # Each of these has a layer of its own, and they lie in this order.
+    "python": "builder.contents.python_packages:PythonPackages",
+    "aiter-overlay": "builder.contents.overlay:Overlay",
+    "sglang-overlay": "builder.contents.overlay:Overlay",
+    "files": "builder.contents.files:PlainFiles",
 }
 
 # A subclass of builder.runners.site.Site, under the word that --runner takes.

@@ -61,6 +61,10 @@ RUN if [ -s packages.txt ]; then \
          python3 -m pip install --no-build-isolation -r packages.txt; \
     fi
 
+# [python] packages, [[files]], and patches to other packages.
+COPY extras /opt/dayzero/extras
+RUN python3 /opt/dayzero/steps.py install-extras /opt/dayzero/extras && rm -r /opt/dayzero/extras
+
 # Keep this the last install.
 RUN python3 /opt/dayzero/steps.py upgrade-triton triton==3.6.0
 

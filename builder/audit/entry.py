@@ -13,6 +13,7 @@ from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, p
 from builder.audit.other_gpu import on_gpu
 from builder.audit.published_command import profiles_from_command
 from builder.dryrun.model_files import model_files
+from builder.dryrun.own_contents import own_contents
 from builder.dryrun.places import Place
 from builder.dryrun.runner import DryRunner, choose_place
 from builder.errors import BadInput, Unavailable
@@ -82,7 +83,8 @@ def audit(
         left_out += [place] if place else []
     else:
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
-        runner = DryRunner(inputs.manifest, source, place, recipe.context)
+        own = None if stock else own_contents(inputs, place, left_out)
+        runner = DryRunner(inputs.manifest, source, place, recipe.context, own)
         result = dry_audit(files, inputs, runner, list(inputs.manifest.profiles.values()), stock=stock)
     result.unchecked += left_out
     if not stock:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from builder.bisect.blame import Blamer
@@ -125,6 +125,10 @@ def _preparer(
     work: Path,
 ) -> Preparer:
     template, context = ends[0].inputs.manifest, ends[0].inputs.context
+    other = ends[1].inputs.manifest  # what either end lays over its base, or lets through for that, any candidate may
+    allowed = [entry for entry in other.accept.findings if entry.kind in ("compiled-code", "replaces-rocm")]
+    accept = replace(template.accept, findings=tuple(dict.fromkeys([*template.accept.findings, *allowed])))
+    template = replace(template, overlays=template.overlays | other.overlays, accept=accept)
     prover = Prover(template.proofs, template.gpu, context, set_up=True) if request.proofs else None
     differing = {name for name in UPSTREAMS if candidates[0].swap_to(candidates[1], name)}
     differing |= {"aiter"} if candidates[0].swap_to(candidates[1], "tables") else set()

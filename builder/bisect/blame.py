@@ -12,7 +12,7 @@ from builder.recipe.upstreams import UPSTREAMS
 from builder.sources.history import History
 from builder.support.context import Context
 
-_KINDS = {"patches": "patch", "tables": "row", "settings": "setting"}
+_KINDS = {"packages": "package", "patches": "patch", "tables": "row", "settings": "setting"}
 
 
 @dataclass(frozen=True)

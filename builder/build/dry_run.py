@@ -26,13 +26,15 @@ def dry_run_profiles(inputs: Inputs, sglang: PatchedTree | None, build: Build, i
 def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
     from builder.dryrun.faults import read_run
     from builder.dryrun.model_files import model_files
+    from builder.dryrun.own_contents import own_contents
     from builder.dryrun.runner import DryRunner, ready_place
     from builder.sources.checkpoint import load_checkpoint
 
     manifest, context = inputs.manifest, inputs.context
     if (place := ready_place(sglang, context)) is None:
         return False
-    runner, findings, unchecked = DryRunner(manifest, sglang, place, context), [], []
+    findings, unchecked = [], list[str]()
+    runner = DryRunner(manifest, sglang, place, context, own_contents(inputs, place, unchecked))
     profiles = [profile for profile in manifest.profiles.values() if not profile.on_cpu]
     for revision in dict.fromkeys(profile.value_of("--revision") for profile in profiles):
         try:

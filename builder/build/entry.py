@@ -31,9 +31,13 @@ def build(
     smoke: bool = False,
     locked: bool = False,
     dry_run: bool = True,
+    overlay: bool = False,
 ) -> Build:
     """Make the image, deliver it, and add to the lock what was resolved on the way."""
     inputs = _with_base(recipe.at(sglang=sglang, aiter=aiter), base, method)
+    if overlay:
+        names = {name for name, ref in (("sglang", sglang), ("aiter", aiter)) if ref} or {"sglang"}
+        inputs = inputs.with_manifest(replace(inputs.manifest, overlays=inputs.manifest.overlays | names))
     layout, target = Path(os.path.abspath(out)) if out else None, parse_registry_reference(push) if push else None
     options = BuildOptions(method, layer_only, partial, layout, target, load, proofs, engine, dry_run)
     if locked:
@@ -75,6 +79,7 @@ def _require_locked(lock: Lock, stored: Lock | None, options: BuildOptions) -> N
     unused = {
         "source_base.digest" if options.method == "layer" else "base.digest",
         *(["base.digest"] if options.layer_only else []),
+        *(["python.packages"] if options.method == "source" else []),
     }
     open_values = [name for name in lock.unresolved if name not in unused]
     if stored != lock or open_values:

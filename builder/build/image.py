@@ -17,6 +17,7 @@ from builder.patching.patched_tree import PatchedTree
 from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
+from builder.sources.plain_files import files_of
 from builder.support.context import Context
 from builder.support.files import human_size
 
@@ -26,6 +27,7 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
     _check_options(options)
     check_accepted_kinds(inputs.manifest)
     own_checks_of(inputs.manifest)  # a broken one is told before anything is fetched
+    files_of(inputs.manifest)
     build = Build(inputs.manifest, options.method)
     if options.method == "source":
         from builder.build import source_method
@@ -39,7 +41,7 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
             inputs, options, build, patched, builder, workspace.dockerfile("source.Dockerfile")
         )
     else:
-        patched = patch_for_layer(inputs, build, options.partial)
+        patched = patch_for_layer(inputs, build, options.partial, options.layer_only)
         _check(inputs, patched, build, options)
         _deliver(build_layer(inputs, options, build, patched), inputs, options, build)
     save_record(build, inputs.context.cache)
@@ -106,6 +108,8 @@ def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) 
         from builder.engine.client import Engine
 
         base_ids = [inputs.image().config_descriptor.digest, inputs.image().digest] if has_base else []
-        reused, in_base = Engine().load(image, build.engine_name, context.progress, base_ids), len(image.layers) - 1
+        in_base = len(inputs.image().layers) if has_base else 0
+        earlier = [build.engine_name] if len(image.layers) > in_base + 1 else []  # it has our lower layers
+        reused = Engine().load(image, build.engine_name, context.progress, [*earlier, *base_ids])
         build.loaded = build.engine_name
         build.add("load", "ok", f"{build.engine_name}, reusing {min(reused, in_base)} of the base's {in_base} layers")

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from builder.build import stages
-from builder.build.layer_method import record_survey, survey_of
+from builder.build.layer_method import check_pins, foundation_of, question_on, record_survey, survey_of
 from builder.build.results import Build
 from builder.contents.kind import Ingredients, items_of
 from builder.errors import CheckFailed, Unavailable
-from builder.image.layer_files import question_for, swaps_in
-from builder.image.safety import check_base
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.patching.patched_tree import PatchedTree
@@ -23,7 +21,6 @@ from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 from builder.sources.remotes import resolve_ref
 from builder.sources.wheels import find_wheel
-from builder.tables.facts import flydsl_names
 
 
 @dataclass
@@ -53,6 +50,11 @@ def relock(inputs: Inputs, *, survey: bool = True) -> Relocked:
             digest = open_image(reference, inputs.context, UPSTREAM_FILES).digest
             if digest != inputs.lock.images[name].digest:
                 inputs.lock = inputs.lock.with_image(name, LockedImage(inputs.lock.images[name].image, digest))
+    if "base.digest" not in result.unreachable:
+        with _asking(result, "python.packages"):
+            if inputs.lock.python:
+                inputs.context.require_network("the newest versions of python.packages")
+            inputs.wheels(afresh=True)
     if survey and "base.digest" not in result.unreachable:
         with _asking(result, "base.survey"):
             survey_for_lock(inputs, {})
@@ -84,12 +86,14 @@ def survey_for_lock(inputs: Inputs, already_patched: Mapping[str, PatchedTree]) 
     manifest, notes = inputs.manifest, Build(inputs.manifest, "layer")
     trees = {name: already_patched.get(name) or stages.patch_upstream(inputs, name, notes) for name in manifest.pins}
     patched = {name: tree for name, tree in trees.items() if tree}
+    patched |= {
+        name: tree for name, tree in already_patched.items() if name not in manifest.pins
+    } or stages.patch_packages(inputs, notes, partial=False)
     tables = stages.load_tables(inputs, notes, partial=False)
-    contents = items_of(Ingredients(inputs, patched, tables), after_the_survey=False)
-    survey = survey_of(
-        inputs, question_for(contents, manifest, flydsl_names(t.table for t in tables) if tables else None)
-    )
-    check_base(survey, manifest.base, swaps_in(contents), manifest.pins, stages.pinned_commits(inputs))
+    made_of = Ingredients(inputs, patched, tables, below=foundation_of(inputs, notes).image)
+    contents = items_of(made_of, after_the_survey=False)
+    survey = survey_of(inputs, question_on(made_of.below, contents, made_of), made_of.below)
+    check_pins(survey, contents, inputs)
     record_survey(inputs, survey)
 
 

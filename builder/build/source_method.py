@@ -9,15 +9,18 @@ from builder.engine.buildah import Buildah
 from builder.engine.client import Engine
 from builder.errors import BadInput, Unavailable
 from builder.image.layer_files import question_for
-from builder.image.source_context import write_context
+from builder.image.lower_layers import hashes_for_a_label, label_of_records
+from builder.image.source_context import Extras, write_context
 from builder.image.survey import assumed_survey
 from builder.oci.layout import write_layout
 from builder.oci.reference import LocalReference
 from builder.oci.stores import open_image
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.constraints import Constraints, constraints_for, constraints_path
+from builder.recipe.python_section import requirement_of
 from builder.runners.engine_site import into_engine
 from builder.sources.inputs import Inputs
+from builder.sources.plain_files import files_of
 from builder.support.files import MB, read_limited
 from builder.support.progress import Progress
 from builder.tables.facts import flydsl_names
@@ -59,7 +62,7 @@ def patch_for_source(inputs: Inputs, build: Build) -> dict[str, PatchedTree]:
                 hint=f"pin {name} by commit, ref or checkout",
             )
         patched[name] = tree
-    return patched
+    return patched | stages.patch_packages(inputs, build, partial=False)
 
 
 def build_from_source(
@@ -84,10 +87,13 @@ def build_from_source(
     build.kind = "partial" if build.missing else "complete"
     missing = [entry.what for entry in build.missing]
     labels = stages.labels_of(build, made_of, contents, stages.pinned_commits(inputs), missing)
+    extras = _extras(inputs, patched, dockerfile, build)
+    labels |= label_of_records(build.facts.get("contents", {}))
     # The trees carry no git history for setuptools_scm to read a version from.
     arguments = {"GPU_ARCH": manifest.gpu} | {
         f"{name.upper()}_VERSION": tree.tree.version or f"0.0.0+g{(tree.tree.commit or 'local')[:9]}"
         for name, tree in patched.items()
+        if name in manifest.pins
     }
     with context.cache.scratch() as scratch:
         survey = assumed_survey(question_for(contents, manifest, names))
@@ -101,11 +107,33 @@ def build_from_source(
                 env=manifest.env,
                 labels=labels,
                 constraints=constraints,
+                extras=extras,
             )
         if isinstance(builder, Buildah):
             _with_buildah(builder, inputs, options, build, scratch, arguments)
         else:
             _with_engine(builder, inputs, options, build, scratch, arguments)
+
+
+def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, build: Build) -> Extras:
+    """The lock's packages are resolved for the layer's base, so here pip takes their versions and resolves the rest."""
+    locked, files, records = inputs.lock.python, files_of(inputs.manifest), dict[str, object]()
+    lines = [str(requirement_of(line, inputs.manifest.path)) for line in locked.asked] if locked else []
+    if locked and locked.base:
+        by_version = (line for line in lines if " @ " not in line)
+        lines = list(dict.fromkeys([*(wheel.line for wheel in locked.wheels), *by_version]))
+    if lines:
+        records["python"] = {"asked": lines}
+        build.add("packages", "warning", f"pip installs {', '.join(lines)}, with no check of their hashes")
+    if files:
+        records["files"] = {"files": hashes_for_a_label(files)}
+    if (records or patched.keys() - inputs.manifest.pins.keys()) and b"COPY extras" not in read_limited(dockerfile, MB):
+        raise BadInput(
+            f"{dockerfile} does not install the recipe's packages, files and patches to packages",
+            hint="delete it, so that dayzero's own is used, or merge that one into it",
+        )
+    build.facts |= {"contents": records} if records else {}
+    return Extras(lines, files)
 
 
 def _constraints(inputs: Inputs, dockerfile: Path, build: Build) -> Constraints:

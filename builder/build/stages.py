@@ -12,8 +12,9 @@ from builder.image.layer_files import Item, record_of_items
 from builder.image.survey import Survey
 from builder.patching.patched_tree import PatchedTree, apply_series
 from builder.patching.reach import reach_of
-from builder.patching.series import load_series
+from builder.patching.series import holds_patches, load_series
 from builder.recipe.lock import LockedSource
+from builder.recipe.python_section import python_section
 from builder.sources.inputs import Inputs
 from builder.sources.remotes import resolve_ref
 from builder.support.files import sha256
@@ -44,7 +45,7 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
     """The patched tree; None for an aiter that a layer has no need to fetch."""
     manifest = inputs.manifest
     series = load_series(manifest.series[name])
-    if not series.patches and not whole and name != "sglang":
+    if not series.patches and name != "sglang" and not (whole and name in manifest.pins):
         return None
     tree = inputs.tree(name, whole=whole)
     at_commit = f" ({tree.commit[:12]})" if tree.commit and not tree.commit.startswith(tree.label) else ""
@@ -72,6 +73,19 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
             notes.append(f"{patch.name} is left out: {reason}")
     notes += [f"{file} is left out: the series file does not list it" for file in series.unlisted]
     build.add("patches", "ok", f"{len(patched.applied)} applied to {name}", *notes)
+    return patched
+
+
+def patch_packages(inputs: Inputs, build: Build, partial: bool) -> dict[str, PatchedTree]:
+    """A folder of patches/ that the manifest does not name may be something else than a package's series."""
+    manifest, patched = inputs.manifest, {}
+    is_named = python_section(manifest.sections).patches is not None
+    for name in (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder)):
+        with optional(build, f"the package {name}", partial):
+            if not is_named and inputs.package_tree(name) is None:
+                build.add("patches", "warning", f"patches/{name} is not applied: the image has no package of that name")
+            elif tree := patch_upstream(inputs, name, build):
+                patched[name] = tree
     return patched
 
 

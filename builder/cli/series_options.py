@@ -19,6 +19,11 @@ def add_series_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-proofs", action="store_true", help="compare text only")
 
 
+def add_package_option(parser: argparse.ArgumentParser) -> None:
+    words = "another line for python.packages, such as transformers==5.12.1; may be repeated"
+    parser.add_argument("--package", dest="packages", metavar="REQUIREMENT", action="append", default=[], help=words)
+
+
 def status_lines(report: Sequence[Mapping[str, Any]]) -> list[str]:
     rows = []
     for entry in report:

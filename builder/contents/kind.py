@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from builder.image.layer_files import Item
 from builder.image.recorded import Recorded
+from builder.oci.model import Image
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.registry import CONTENT_KINDS, content_kind
 from builder.sources.inputs import Inputs
+from builder.support.files import sha256
 from builder.tables.bake import Baked, LoadedTable
 
 Record = TypeVar("Record")
@@ -24,12 +26,13 @@ class Ingredients(NamedTuple):
     patched: Mapping[str, PatchedTree]
     tables: Sequence[LoadedTable] = ()
     baked: Baked | None = None  # known once the base has been surveyed
+    below: Image | None = None  # the base with our lower layers, in a layer build that has one
 
 
 class ContentKind(ABC, Generic[Record]):
     """`Record` is what an image says of this content."""
 
-    settings: ClassVar[type | None] = None  # the type of its key in a manifest; the value is in `manifest.sections`
+    settings: ClassVar[Any] = None  # the type of its key in a manifest; the value is in `manifest.sections`
     follows_the_survey: ClassVar[bool] = False  # its item depends on what the base holds
     in_labels: ClassVar[tuple[str, ...]] = ()  # the sections of its identity that a source build shows too
 
@@ -51,6 +54,16 @@ class ContentKind(ABC, Generic[Record]):
 
     @abstractmethod
     def identity(self, record: Record) -> Identity: ...
+
+    def components(self, record: Record) -> list[dict[str, Any]]:
+        """For the SBOM, as CycloneDX has them."""
+        return []
+
+    def fingerprint(self, inputs: Inputs) -> object:
+        """By which `bisect` tells two recipes' settings apart: what they make, wherever their files lie."""
+        item = self.item(Ingredients(inputs, {})) or Item()
+        files = [(swap.name, swap.after and sha256(swap.after.data)) for swap in item.swaps]
+        return [*files, *((file.path, sha256(file.data)) for file in item.files)], dict(item.record)
 
     @abstractmethod
     def restore(self, record: Record, manifest: Manifest, folder: Path) -> Manifest:

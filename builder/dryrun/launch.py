@@ -45,6 +45,8 @@ def _lacking_files(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Iter
         if runner.place.holds_the_sources:
             if run.all("files") and path not in run.last("files")["present"]:
                 yield flag, path
+        elif any(PurePosixPath(place).is_relative_to(path) for place in runner.own.files):
+            continue
         elif path.startswith(_UPSTREAMS_CHECKOUTS):
             unchecked.append(f"{profile.name}: whether the base has {path}; `audit --image` looks")
         else:
@@ -72,7 +74,7 @@ def launch_findings(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Ite
             1,
             f"{profile.name}: {flag} names {path}, which the recipe does not put into the image",
             "the server does not start",
-            "correct the name; if the base has the file or it is mounted, say so under [[accept.findings]]",
+            "correct the name, or add the file under [[files]]; if the base has the file or it is mounted, say so under [[accept.findings]]",
             {**facts, "path": path},
         )
 

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from builder.errors import BadInput
 from builder.recipe.manifest import Manifest
+from builder.sources.index import pip_environment
 from builder.support import process
 from builder.support.context import Context
 from builder.support.files import content_key
@@ -41,6 +44,12 @@ class Interpreter:
     def identity(self) -> str:
         installed = self._python.parent.parent.glob("lib/python3*/site-packages/*.dist-info")
         return content_key(str(self._python), sorted(folder.name for folder in installed))
+
+    def install(self, wheels: Sequence[str], target: Path) -> process.Finished:
+        """Into a folder of their own, with nothing that they require."""
+        options = ["--no-deps", "--no-compile", "--no-input", "--only-binary=:all:", "--ignore-requires-python"]
+        command = [sys.executable, "-m", "pip", "--python", str(self._python), "install", "--target", str(target)]
+        return process.run([*command, *options, *wheels], env=pip_environment())
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
         command: process.Command = [self._python, "-s", "-E", "-m", "imagined"]

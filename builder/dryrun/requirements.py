@@ -11,15 +11,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from builder.errors import Unavailable
+from builder.sources.gpu_packages import FOR_A_GPU
 from builder.sources.tree import SourceTree
 from builder.sources.wheels import fetch_wheel, find_wheel
 from builder.support.context import Context
 
-# A ROCm image lacks these, or the dry run records their calls.
-_FOR_A_GPU = re.compile(
-    r"nvidia-|nvshmem|cuda-|flashinfer|flash-attn|quack-|humming-|tokenspeed|tilelang|triton|torchao|torch-memory"
-    r"|sgl(ang)?-(kernel|deep-|fa\d|flash)"
-)
 # Large, and of no use before a real request comes.
 _NOT_NEEDED = re.compile(r"(datasets|modelscope|py-spy|torchaudio|torchcodec|decord2|av|outlines|kernels|numba|build)$")
 # sglang imports these without naming them, and aiter reads its tables with pandas.
@@ -62,7 +58,7 @@ def needs_from(pythons: str, lines: list[str]) -> Needs:
             continue
         if name == "torch":
             torch = next((clause.version for clause in requirement.specifier if clause.operator == "=="), None)
-        elif name != "torchvision" and not _FOR_A_GPU.match(name) and not _NOT_NEEDED.match(name):
+        elif name != "torchvision" and not FOR_A_GPU.match(name) and not _NOT_NEEDED.match(name):
             requirement.marker = None
             packages.append(str(requirement))
     python = next((version for version in _PYTHONS if version in SpecifierSet(pythons)), _PYTHONS[-1])

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from builder.dryrun.environment import environment_for, ready_environment
 from builder.dryrun.gpus import CARDS, GIB, GPUS_IN_A_NODE, IMAGE_ENV
 from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.own_contents import OwnContents
 from builder.dryrun.places import EVENTS, InImage, Interpreter, Place
 from builder.dryrun.record import DryRun, Event
 from builder.dryrun.requirements import needs_of
@@ -66,8 +67,11 @@ def paths_in(profile: Profile) -> list[str]:
 
 
 class DryRunner:
-    def __init__(self, manifest: Manifest, source: PatchedTree, place: Place, context: Context) -> None:
-        self.manifest, self.source, self.place, self.context = manifest, source, place, context
+    def __init__(
+        self, manifest: Manifest, source: PatchedTree, place: Place, context: Context, own: OwnContents | None = None
+    ) -> None:
+        self.manifest, self.place, self.context, self.own = manifest, place, context, own or OwnContents()
+        self.source = source.changed(self.own.in_sglang) if self.own.in_sglang else source
 
     def run_all(self, model: ModelFiles | None, profiles: Sequence[Profile], until: Until = "served") -> list[DryRun]:
         at_once = min(os.cpu_count() or 1, _MAX_AT_ONCE)
@@ -120,6 +124,7 @@ class DryRunner:
         gpu |= {"compute_units": manifest.compute_units, "count": job.get("gpus", 1)}
         env = {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV}
         job = {**job, "gpu": gpu, "env": env, "max_bytes": MAX_BYTES, "keeps_environment": self.place.holds_the_sources}
+        job |= {"sites": list(self.own.sites), "own_packages": list(self.own.packages)}
         key = content_key(code_hash("dryrun/imagined"), self.place.identity, content, job, model and model.identity)
         if content and (known := cache.recall("dry-run", key)) is not None:
             return list(known)

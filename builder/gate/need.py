@@ -27,6 +27,7 @@ GATE_EDITION = 2
 AUDIT_KINDS = (
     *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
+    *("compiled-code", "replaces-rocm"),  # these two are the build's
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from builder.image.layer_files import Item, layer_entries
 from builder.image.survey import Survey
-from builder.oci.layer import gzip_stored, write_tar
+from builder.oci.layer import packed, write_tar
 from builder.oci.model import Image, append_layer, digest_of, empty_image
 
 
@@ -16,4 +16,4 @@ def assemble(
         env = {**env, **item.environment(base.environment, survey)}
     tar = write_tar(layer_entries(contents, survey))
     comment = "dayzero build: patches, tuned MoE tables and serve profiles"
-    return append_layer(base, gzip_stored(tar), digest_of(tar), labels=labels, env=env, comment=comment)
+    return append_layer(base, packed(tar), digest_of(tar), labels=labels, env=env, comment=comment)

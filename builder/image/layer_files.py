@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from builder.errors import BadInput
+from builder.image.aiter_modules import stale_by_patches
 from builder.image.survey import NEW_FOLDER_MODE, Question, Survey
 from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
 from builder.patching.patched_tree import PatchedTree
@@ -21,7 +22,7 @@ HOME = "/dayzero"
 CONTENTS_FORMAT = 1
 BAKED_FILE = f"aiter/{BAKED_PATH}"
 _PYTHONS = ("310", "311", "312", "313", "314")
-_JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
+JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
 
 
 class FileSwap(NamedTuple):
@@ -62,7 +63,12 @@ def question_for(contents: Iterable[Item], manifest: Manifest, kernel_names: lis
     aiter = {
         s.name.removeprefix("aiter/"): s.after.data if s.after else None for s in swaps if s.name.startswith("aiter/")
     }
-    return Question(tuple(sorted(files)), manifest.package_paths, manifest.compute_units, kernel_names, aiter)
+    trees = {name: tree for item in contents for name, tree in item.trees.items()}
+    stale = stale_by_patches(trees["aiter"]) if "aiter" in trees else None
+    is_on_the_base = any(tree.tree.kind == "image" for name, tree in trees.items() if name not in manifest.pins)
+    base_packages = tuple(manifest.patched_packages) if is_on_the_base else ()
+    asked = (tuple(sorted(files)), manifest.package_paths, manifest.compute_units, kernel_names, aiter)
+    return Question(*asked, stale or {}, base_packages)
 
 
 def own_files(contents: Iterable[Item], survey: Survey, *, empties_caches: bool = True) -> list[LayerEntry]:
@@ -120,9 +126,10 @@ def layer_entries(contents: Iterable[Item], survey: Survey, *, empties_caches: b
     stale = sorted({f"{posixpath.dirname(path)}/__pycache__" for path in modules})
     if empties_caches:  # fuse-overlayfs 1.10 can lose sight of an opaque folder, but not of these
         entries += [whiteout(pyc) for path in modules for pyc in _bytecode_of(path)]
-    if any(swap.name.startswith("sglang/") and swap.name.endswith(_JIT_SUFFIXES) for swap in swaps):
+    if any(swap.name.startswith("sglang/") and swap.name.endswith(JIT_SUFFIXES) for swap in swaps):
         stale += survey.jit_builds  # any kernel may include the file that changed
-    for folder in stale:
+    entries += map(whiteout, survey.stale_modules)
+    for folder in (*stale, *survey.stale_builds):
         entries += _emptied(folder, survey) if empties_caches else [whiteout(folder)]
     # An engine gives a folder that the top layer leaves implicit default permissions, so the base's are repeated.
     known = _folders_above(entries).intersection(survey.folders)

@@ -3,21 +3,25 @@
 import io
 import json
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from builder.errors import BadInput, CheckFailed
 from builder.image.labels import LABELS_FORMAT
 from builder.image.layer_files import BAKED_FILE, HOME
+from builder.image.lower_layers import RECORDS_LABEL
 from builder.image.scripts import FIRST_VERSION, SCRIPTS_LABEL
 from builder.image.survey import Survey
-from builder.oci.model import Image
+from builder.oci.layer import LayerEntry
+from builder.oci.model import Descriptor, Image, manifest_for
 from builder.recipe.manifest import Pin
 from builder.records.builds import KIND_LABEL
-from builder.support.files import MB
+from builder.sources.image_files import LOWER_LAYERS_LABEL
+from builder.support.files import MB, canonical_json
 
-MAX_LAYER_SIZE = 512 * MB
+MAX_LAYER_SIZE = 1024 * MB
 
 
 def table_hash(table: dict[str, Any]) -> str:
@@ -32,6 +36,14 @@ _DESCRIBED_BY: dict[str, Callable[[Any], object]] = {
 
 def files_in(archive: tarfile.TarFile) -> dict[str, bytes]:
     return {f"/{m.name}": stream.read() for m in archive if m.isfile() and (stream := archive.extractfile(m))}
+
+
+def entry_of(archive: tarfile.TarFile, member: tarfile.TarInfo) -> LayerEntry:
+    entry = LayerEntry(f"/{member.name}", "folder", b"", member.mode, member.uid, member.gid)
+    if member.issym():
+        return entry._replace(kind="symlink", data=member.linkname.encode(errors="surrogateescape"))
+    stream = archive.extractfile(member) if member.isfile() else None
+    return entry._replace(kind="file", data=stream.read()) if stream else entry
 
 
 class Recorded:
@@ -75,18 +87,60 @@ class Recorded:
         """The files of our layer by absolute path; none for an image that was built another way."""
         if not self.has_layer:
             return {}
-        layer = self.image.layers[-1]
+        with self._opened(self.image.layers[-1], "the top layer") as archive:
+            return files_in(archive)
+
+    @contextmanager
+    def _opened(self, layer: Descriptor, what: str) -> Iterator[tarfile.TarFile]:
         try:
             if layer.size > MAX_LAYER_SIZE:
                 raise tarfile.TarError("it is too large")
             with tarfile.open(fileobj=io.BytesIO(b"".join(self.image.read_blob(layer)))) as archive:
                 if sum(member.size for member in archive) > MAX_LAYER_SIZE:
                     raise tarfile.TarError("it is too large")
-                return files_in(archive)
+                yield archive
         except (tarfile.TarError, EOFError, OSError) as error:
             raise CheckFailed(
-                f"the top layer of {self.name} is not dayzero's: {error}", hint="build and publish it again"
+                f"{what} of {self.name} is not dayzero's: {error}", hint="build and publish it again"
             ) from error
+
+    @cached_property
+    def lower_layers(self) -> list[str]:
+        """The kinds of content whose layers lie between the base and our top layer, lowest first."""
+
+        def is_sound(names: Any) -> bool:
+            return isinstance(names, list) and len(set(names) & self.records.keys()) == len(names) < len(
+                self.image.layers
+            )
+
+        label = self.image.labels.get(LOWER_LAYERS_LABEL)
+        return self._json(label, f"the label {LOWER_LAYERS_LABEL}", is_sound) if label else []
+
+    @cached_property
+    def records(self) -> dict[str, Mapping[str, Any]]:
+        """Of the kinds of content that have a layer of their own."""
+
+        def is_sound(records: Any) -> bool:
+            return all(isinstance(record, dict) for record in records.values())
+
+        return dict(self._json(self.image.labels.get(RECORDS_LABEL, "{}"), f"the label {RECORDS_LABEL}", is_sound))
+
+    @property
+    def base_layer_count(self) -> int:
+        return len(self.image.layers) - 1 - len(self.lower_layers)
+
+    def up_to(self, count: int) -> Image:
+        """Its lowest layers, as an image to read files from."""
+        image = self.image
+        config = canonical_json({**image.config, "rootfs": {"type": "layers", "diff_ids": image.diff_ids[:count]}})
+        return Image(manifest_for(image.family, config, image.manifest["layers"][:count]), config, image.store)
+
+    def lower_entries(self, name: str) -> list[LayerEntry]:
+        if name not in self.lower_layers:
+            return []
+        layer = self.image.layers[self.base_layer_count + self.lower_layers.index(name)]
+        with self._opened(layer, f"the layer of {name}") as archive:
+            return [entry_of(archive, member) for member in archive]
 
     def document(self, name: str) -> dict[str, Any]:
         return dict(self._json(self.files.get(f"{HOME}/{name}", b"{}"), name, lambda value: isinstance(value, dict)))

@@ -6,19 +6,32 @@ from collections.abc import Iterable, Mapping
 from packaging.version import InvalidVersion, Version
 
 from builder.errors import BadInput, CheckFailed
+from builder.image.aiter_modules import needs_compiling, stale_by_patches
 from builder.image.layer_files import FileSwap
 from builder.image.survey import Survey
 from builder.oci.model import Image
 from builder.patching.patched_tree import PatchedTree
-from builder.patching.reach import reach_of
+from builder.patching.reach import is_aiter_kernel, reach_of
 from builder.recipe.manifest import Pin
 from builder.records.builds import KIND_LABEL
 from builder.sources.installed import Installed
 
 
 def refuse_compiled_changes(patched: PatchedTree) -> None:
+    upstream = patched.tree.upstream
+    # aiter compiles its kernels where they lie, but only its own settings tell which modules must go for that.
+    can_rebuild = stale_by_patches(patched) is not None
     for applied in patched.applied:
-        if compiled := [path for path in applied.paths if reach_of(patched.tree.upstream, path) == "compiled"]:
+        if absent := [path for path in applied.absent if is_aiter_kernel(upstream, path)]:
+            raise BadInput(
+                f"{applied.patch.path} changes aiter's kernels, which this {patched.tree.kind} does not hold",
+                details=absent,
+                hint="pin aiter by the commit that the base holds",
+            )
+        compiled = [path for path in applied.paths if reach_of(upstream, path) == "compiled"]
+        if compiled := [
+            p for p in compiled if not is_aiter_kernel(upstream, p) or (needs_compiling(p) and not can_rebuild)
+        ]:
             raise BadInput(
                 f"{applied.patch.path} changes code that is compiled ahead of time, which a layer cannot rebuild",
                 details=compiled,
@@ -56,10 +69,11 @@ def check_base(
     pins: Mapping[str, Pin],
     commits: Mapping[str, str | None],
 ) -> list[str]:
-    """Raise on any mismatch. Returns the packages whose version the base gives no way to confirm."""
+    """Raise on any mismatch. `pins` are those that the base itself must hold. Returns the packages whose version the base gives no way to confirm."""
     wrong, unconfirmed, culprit = [], [], "sglang"
     for package, installed in survey.packages.items():
-        pin = pins[package]
+        if (pin := pins.get(package)) is None:
+            continue
         verdict = compare_with_pin(installed, pin, commits.get(package)) if pin.is_remote else True
         if verdict is None:
             unconfirmed.append(package)
@@ -77,6 +91,7 @@ def check_base(
         raise CheckFailed(
             f"the base {name} does not match the pinned sources",
             details=wrong,
-            hint=f"use a base of the pinned version; or, to patch what this base holds, make from_base = true the source in [{culprit}]",
+            hint=f"use a base of the pinned version; or, in [{culprit}], set overlay = true to lay the pin over this "
+            "base, or make from_base = true the source to patch what it holds",
         )
     return unconfirmed

@@ -2,16 +2,37 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 from builder.errors import BadInput
-from builder.image.layer_files import HOME, Item, own_files, swaps_in
+from builder.image.layer_files import HOME, FileSwap, Item, own_files, swaps_in
 from builder.image.survey import Survey
 from builder.recipe.constraints import Constraints
 from builder.recipe.upstreams import UPSTREAMS
 from builder.sources.tree import FileState, write_state
-from builder.support.files import MB, decode_verbatim, encode_verbatim, read_limited
+from builder.support.files import MB, decode_verbatim, encode_verbatim, read_limited, readable_json
 
 _MAX_LINE = 65_535
+
+
+class Extras(NamedTuple):
+    """What goes in after sglang and aiter are built."""
+
+    packages: Sequence[str] = ()
+    files: Mapping[str, FileState] = MappingProxyType({})
+
+
+def _write_extras(folder: Path, extras: Extras, swaps: Iterable[FileSwap]) -> None:
+    """Numbered files and a list of their places, since a COPY of a tree would change the owners of the base's folders."""
+    steps = [{"path": path} for path in extras.files]
+    states: list[FileState | None] = list(extras.files.values())
+    for swap in (swap for swap in swaps if swap.name.partition("/")[0] not in UPSTREAMS):
+        steps.append({"name": swap.name, "before": swap.before or ""})
+        states.append(swap.after)
+    for number, state in enumerate(states):
+        write_state(folder / str(number), state)
+    write_state(folder / "extras.json", FileState(readable_json({"packages": extras.packages, "files": steps})))
 
 
 def _quoted(text: str) -> str:
@@ -29,8 +50,10 @@ def write_context(
     env: Mapping[str, str],
     labels: Mapping[str, str],
     constraints: Constraints | None = None,
+    extras: Extras | None = None,
 ) -> None:
-    for name, patched in (pair for item in contents for pair in item.trees.items()):
+    _write_extras(folder / "extras", extras or Extras(), swaps_in(contents))
+    for name, patched in (pair for item in contents for pair in item.trees.items() if pair[0] in UPSTREAMS):
         patched.tree.copy_to(folder / name, patched.changes)
     for swap in swaps_in(item for item in contents if not item.trees):
         name, _, inside = swap.name.partition("/")

@@ -1,9 +1,13 @@
 """The steps of source.Dockerfile that need Python. It runs inside the build, on Python 3.10."""
 
+import hashlib
 import importlib
 import importlib.metadata
+import importlib.util
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,11 +22,47 @@ def _installed() -> dict[str, str]:
     return {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
 
 
+def _held() -> str:
+    """Constraints for the base's ROCm builds, or a dependency could replace them with CUDA ones."""
+    builds = ("torch", "torchvision", "torchaudio", *_TRITONS)
+    return "".join(f"{name}=={version}\n" for name, version in sorted(_installed().items()) if name in builds)
+
+
 def hold_base() -> None:
-    """Print constraints for the base's ROCm builds, or a dependency could replace them with CUDA ones."""
-    for name, version in sorted(_installed().items()):
-        if name in ("torch", "torchvision", "torchaudio", *_TRITONS):
-            sys.stdout.write(f"{name}=={version}\n")
+    sys.stdout.write(_held())
+
+
+def _patched_place(name: str, before: str) -> Path:
+    package, _, inside = name.partition("/")
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        sys.exit(f"error: the recipe patches {package}, which is not installed")
+    place = Path(spec.origin).parent / inside
+    if (hashlib.sha256(place.read_bytes()).hexdigest() if place.is_file() else "") != before:
+        sys.exit(f"error: {place} is not the file that the patches were made against; pin {package} in python.packages")
+    for owner in importlib.metadata.packages_distributions().get(package, ()) if not before else ():
+        for record in (file for file in importlib.metadata.files(owner) or () if file.match("*.dist-info/RECORD")):
+            with open(str(record.locate()), "a", encoding="utf-8") as rows:  # or pip would leave the new file behind
+                rows.write(f"{name},,\n")
+    return place
+
+
+def install_extras(folder: str) -> None:
+    """The recipe's packages, which may override its constraints; then its files, and its patches to packages."""
+    extras = json.loads(Path(folder, "extras.json").read_bytes())
+    if extras["packages"]:
+        (held := Path(folder, "held.txt")).write_text(_held())
+        command = [sys.executable, "-m", "pip", "install", *extras["packages"]]
+        subprocess.run(command, check=True, env={**os.environ, "PIP_CONSTRAINT": str(held)})
+        importlib.invalidate_caches()
+    for number, file in enumerate(extras["files"]):
+        place = Path(file["path"]) if "path" in file else _patched_place(file["name"], file["before"])
+        place.unlink(missing_ok=True)
+        for bytecode in (place.parent / "__pycache__").glob(f"{place.stem}.*.pyc"):
+            bytecode.unlink()
+        if os.path.lexists(new := Path(folder, str(number))):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(new, place, follow_symlinks=False)
 
 
 def upgrade_triton(requirement: str) -> None:

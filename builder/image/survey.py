@@ -1,15 +1,18 @@
 """What a layer must know about its base. It is learned once, and kept in the lock."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from builder.errors import CheckFailed
+from builder.image.aiter_modules import stale_builds
+from builder.oci.filesystem import LayerStack
 from builder.oci.model import Image
 from builder.recipe.upstreams import UPSTREAMS
+from builder.sources.base_python import require_python
 from builder.sources.image_files import JIT_CACHE_PREFIX, ImageFilesystem
-from builder.sources.installed import Installed, locate_packages, state_of
+from builder.sources.installed import Installed, locate_packages, refuse_older_copies, state_of
 from builder.support.context import Context
 from builder.support.files import content_key, sha256
 from builder.support.formats import as_stored
@@ -28,11 +31,16 @@ class Question:
     compute_units: int
     kernel_names: list[str] | None = None  # None when no table is baked
     patched_aiter: Mapping[str, bytes | None] = field(default_factory=dict)
+    stale_modules: Mapping[str, bool] = field(default_factory=dict)  # for each of aiter's, if its kernels are patched
+    base_packages: tuple[str, ...] = ()  # installed packages whose patches are made on the base's own files
+    lower_layers: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
         patched = {name: None if data is None else sha256(data) for name, data in self.patched_aiter.items()}
-        return content_key(_SURVEY_VERSION, self.files, self.told_paths, self.compute_units, self.kernel_names, patched)
+        asked = (self.files, self.told_paths, self.compute_units, self.kernel_names, patched)
+        more = (self.stale_modules, self.lower_layers)  # left out where empty, so that a released lock still fits
+        return content_key(_SURVEY_VERSION, *asked, *(more if any(more) else ()))
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,11 @@ class Survey:
     folders: Mapping[str, list[int]]  # mode, uid and gid of each folder above something that we write
     jit_builds: list[str]
     moe: Mapping[str, Any] | None = None
+    stale_modules: Sequence[str] = ()  # aiter's prebuilt modules that the patches outdate
+    stale_builds: Sequence[str] = ()  # and the folders that they were built in
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value or not key.startswith("stale_")}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Survey":
@@ -66,7 +76,9 @@ def assumed_survey(question: Question) -> Survey:
         name: Installed(question.told_paths.get(name, upstream.official_path), None, None)
         for name, upstream in UPSTREAMS.items()
     }
-    files = {name: FoundFile(_place(name, packages), None) for name in question.files}
+    others = {name.partition("/")[0] for name in question.files} - packages.keys()
+    packages |= {name: Installed(f"/site-packages/{name}", None, None) for name in sorted(others)}
+    files = {name: FoundFile(posixpath.normpath(_place(name, packages)), None) for name in question.files}
     return Survey(question.key, packages, files, {}, [])
 
 
@@ -75,28 +87,42 @@ def _place(name: str, packages: Mapping[str, Installed]) -> str:
     return f"{packages[package].path}/{inside}"
 
 
+def jit_builds_in(filesystem: LayerStack) -> list[str]:
+    """sglang's cached kernels."""
+    builds = (path for path, _ in filesystem.walk() if posixpath.basename(path).startswith(JIT_CACHE_PREFIX))
+    return sorted(path for path in builds if JIT_CACHE_PREFIX not in posixpath.dirname(path))
+
+
 def survey_base(base: Image, name: str, question: Question, context: Context) -> Survey:
     key = content_key(base.digest, question.key)
     if known := context.cache.recall("survey", key):
         return Survey.from_json(known)
-    filesystem = ImageFilesystem(base, context)
     needed = {"sglang", *(file.partition("/")[0] for file in question.files)}
-    packages = locate_packages(
-        filesystem, [UPSTREAMS[package] for package in sorted(needed)], question.told_paths, name
-    )
+    others = sorted(needed - UPSTREAMS.keys())
+    is_whole = bool(others or question.stale_modules)
+    filesystem = ImageFilesystem(base, context, packages=question.base_packages, whole=is_whole)
+    upstreams = [UPSTREAMS[package] for package in sorted(needed) if package in UPSTREAMS]
+    packages = locate_packages(filesystem, upstreams, question.told_paths, name)
+    for package in others:
+        packages[package] = Installed(str(require_python(filesystem, name).folder_of(package)), None, None)
+    stale = stale_builds(question.stale_modules, filesystem, packages["aiter"].path if "aiter" in packages else "")
+    if kernels := [file for file in question.files if file.startswith("aiter/../")]:
+        filesystem.take_in(filesystem.resolve(_place(file, packages)) for file in kernels)
     moe = (
         None if question.kernel_names is None else _survey_tables(filesystem, packages["aiter"].path, question, context)
     )
-    jit_builds = sorted(
-        path
-        for path, _ in filesystem.walk()
-        if posixpath.basename(path).startswith(JIT_CACHE_PREFIX) and JIT_CACHE_PREFIX not in posixpath.dirname(path)
-    )
+    jit_builds = jit_builds_in(filesystem)
     folders: dict[str, list[int]] = {}
     files = {file: _survey_file(filesystem, _place(file, packages), folders) for file in question.files}
-    for build in jit_builds:
+    for build in (*jit_builds, *stale.modules, *stale.folders):
         _survey_folders(filesystem, posixpath.dirname(build), folders)
-    survey = Survey(question.key, packages, files, folders, jit_builds, moe)
+    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale)
+    untold = [UPSTREAMS[package] for package in packages if package in UPSTREAMS and package not in question.told_paths]
+    if unread := refuse_older_copies(filesystem, untold, name):
+        context.progress.say(
+            f"not checked: whether the base's {unread} older layers hold another sglang or aiter; "
+            "the gate's patched-files check shows which one Python imports"
+        )
     context.cache.remember("survey", key, survey.to_json())
     return survey
 
@@ -123,6 +149,8 @@ def _survey_file(filesystem: ImageFilesystem, spelled: str, folders: dict[str, l
     node = filesystem.find(path, follow=False)
     if node is None:
         return FoundFile(path, None, *owner)
+    if node.entry and node.entry.sha256:
+        return FoundFile(path, node.entry.sha256, node.entry.uid, node.entry.gid)
     state = state_of(node)
     if state is None or node.entry is None:
         raise CheckFailed(f"{path} in the base is not a file that can be compared", hint="use --method source")

@@ -53,6 +53,9 @@ class ArchiveStore:
     def has(self, name: str) -> bool:
         return name in self._members
 
+    def holds(self, descriptor: Descriptor) -> bool:
+        return descriptor.digest in self._member_of_digest or self.has(blob_name(descriptor.digest))
+
     def _member(self, name: str) -> tarfile.TarInfo:
         member = self._members.get(posixpath.normpath(name))
         if member is not None and (member.issym() or member.islnk()):

@@ -97,6 +97,10 @@ class DaemonStore:
                 self._on_disk = read_saved(ArchiveStore(archive), None, str(self._reference))
             return self._on_disk
 
+    def holds(self, descriptor: Descriptor) -> bool:
+        """Without another export."""
+        return self._context.cache.blob_path(hex_of(descriptor.digest)).is_file()
+
     def read_document(self, descriptor: Descriptor) -> bytes:
         return b"".join(self.read_blob(descriptor))
 

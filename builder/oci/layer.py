@@ -7,11 +7,16 @@ import zlib
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from builder.errors import Unavailable
+from builder.support.files import sha256
+
 WHITEOUT = ".wh."
 OPAQUE_WHITEOUT = ".wh..wh..opq"
 # 1980-01-01: the earliest time that zip can hold, and not zero, which build tools read as "missing".
 FIXED_TIME = 315532800
 _STORED_BLOCK_SIZE = 0xFFFF
+MAX_STORED_SIZE = 512 * 1024
+_LEVEL, _SAMPLE_SHA256 = 6, "e8333aca8750f7cbbd4b3c4791e901666d968e986522b1f128bd71d241a15a3f"
 
 
 class LayerEntry(NamedTuple):
@@ -53,3 +58,18 @@ def gzip_stored(data: bytes) -> bytes:
         parts += [struct.pack("<BHH", is_last, len(block), len(block) ^ 0xFFFF), block]
     parts.append(struct.pack("<II", zlib.crc32(data), len(data) & 0xFFFFFFFF))
     return b"".join(parts)
+
+
+def packed(tar: bytes) -> bytes:
+    """A layer's blob. A large one is compressed by one pinned build of libdeflate, which is checked first."""
+    if len(tar) <= MAX_STORED_SIZE:
+        return gzip_stored(tar)
+    import deflate
+
+    sample = b"".join(b"%d %d\n" % (number, number * number % 977) for number in range(20_000))
+    if sha256(bytes(deflate.gzip_compress(sample, _LEVEL))) != _SAMPLE_SHA256:
+        raise Unavailable(
+            "this machine's `deflate` package compresses to other bytes, so the image would get another digest",
+            hint="install the version that dayzero pins, from its wheel",
+        )
+    return bytes(deflate.gzip_compress(tar, _LEVEL))

@@ -1,37 +1,43 @@
 """Streaming one layer into a cached list of its entries, with the content of the few files we may need."""
 
-import gzip
 import hashlib
 import json
 import posixpath
-import tarfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from builder.errors import BadInput
 from builder.oci.layer import WHITEOUT
 from builder.oci.model import Descriptor, Image, hex_of
+from builder.oci.tar_stream import FILE, FOLDER, HARD_LINK, SYMLINK, UNREADABLE, TarStream
 from builder.support.context import Context
-from builder.support.files import MB, chunks_of
+from builder.support.files import MB
 from builder.support.seals import find_sealed, sealed_folder
-from builder.support.streams import as_file, counted
+from builder.support.streams import counted
 
 MAX_KEPT_FILE = 32 * MB
-_UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+Kind = Literal["file", "folder", "symlink", "other"]
+_KINDS: dict[bytes, Kind] = {FILE: "file", HARD_LINK: "file", b"S": "file", FOLDER: "folder", SYMLINK: "symlink"}
+_NOT_KEPT = -1
 
 
 class Entry(NamedTuple):
     path: str  # absolute, as the layer spells it
-    kind: Literal["file", "folder", "symlink", "other"]
+    kind: Kind
     mode: int
     uid: int
     gid: int
     link: str = ""
-    sha256: str = ""  # with offset and size, only for files whose content was kept
+    sha256: str = ""  # only of files whose content was kept, or that were hashed
     offset: int = 0
     size: int = 0
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.sha256) and self.offset != _NOT_KEPT
 
 
 class Interest(NamedTuple):
@@ -41,6 +47,12 @@ class Interest(NamedTuple):
     sought: str  # in words
     lists: Callable[[str], bool]
     keeps_content: Callable[[str], bool]  # of those that it lists
+    hashes: Callable[[str], bool] = lambda path: False  # of the others
+
+
+@lru_cache(maxsize=256)
+def _wanted_in(file: Path, changed_at: int) -> list[Entry]:
+    return [Entry(*fields) for fields in json.loads(file.read_bytes())]
 
 
 class ScannedLayer:
@@ -49,9 +61,18 @@ class ScannedLayer:
 
     def entries(self, *, of_interest: bool) -> Iterator[Entry]:
         """Entries of interest (with every link and whiteout), or all the others."""
-        with (self._folder / ("wanted.jsonl" if of_interest else "others.jsonl")).open() as lines:
-            for line in lines:
-                yield Entry(*json.loads(line))
+        if not of_interest:
+            return self.others((), ("/",))
+        file = self._folder / "wanted.json"
+        return iter(_wanted_in(file, file.stat().st_mtime_ns))
+
+    def others(self, paths: Collection[str], prefixes: tuple[str, ...]) -> Iterator[Entry]:
+        """Those of the other entries that have one of these paths or beginnings."""
+        fields = iter((self._folder / "others").read_bytes().decode(errors="surrogateescape").split("\0"))
+        for path, rest in zip(fields, fields, strict=False):
+            if path in paths or path.startswith(prefixes):
+                kind, mode, uid, gid, sha256 = rest.split(" ")
+                yield Entry(path, kind, int(mode), int(uid), int(gid), "", sha256, _NOT_KEPT)  # type: ignore[arg-type]
 
     def read(self, entry: Entry) -> bytes:
         with (self._folder / "content").open("rb") as content:
@@ -68,17 +89,22 @@ def has_scan(layer: Descriptor, context: Context, interest: Interest) -> bool:
 
 
 def scanned_layer(image: Image, layer: Descriptor, context: Context, interest: Interest) -> ScannedLayer:
-    def fill(folder: Path) -> None:
+    def scan(folder: Path, link_targets: Collection[str]) -> set[str]:
         with context.progress.task(f"reading base layer {layer.digest[7:19]}", layer.size) as advance:
             chunks = counted(image.read_blob(layer), advance)
             try:
-                _record(_members(chunks), folder, interest)
-            except _UNREADABLE as error:
+                missed = _record(chunks, folder, interest, link_targets)
+            except UNREADABLE as error:
                 _drain(chunks)  # a wrong digest is the better explanation, when there is one
                 raise BadInput(
                     f"layer {layer.digest} is not a readable tar: {error}", hint="copy the image again"
                 ) from error
             _drain(chunks)
+        return missed
+
+    def fill(folder: Path) -> None:
+        if missed := scan(folder, ()):
+            scan(folder, missed)
 
     return ScannedLayer(sealed_folder(context, "layers", _cache_key(layer.digest, interest), fill))
 
@@ -95,10 +121,9 @@ def scan_in_passing(chunks: Iterable[bytes], context: Context, interest: Interes
     passing = hashed()
     with context.cache.scratch() as scratch:
         try:
-            if interest:
-                _record(_members(passing), scratch, interest)
-            scanned = list(scratch.iterdir())
-        except _UNREADABLE:  # if it is a layer that a survey needs, `scanned_layer` says what is wrong with it
+            is_whole = interest and not _record(passing, scratch, interest, ())
+            scanned = list(scratch.iterdir()) if is_whole else []
+        except UNREADABLE:  # if it is a layer that a survey needs, `scanned_layer` says what is wrong with it
             scanned = []
         _drain(passing)
         digest = f"sha256:{hasher.hexdigest()}"
@@ -114,59 +139,37 @@ def _drain(chunks: Iterator[bytes]) -> None:
         pass
 
 
-def _from_zstd(packed: IO[bytes]) -> Iterator[bytes]:
-    import zstandard
-
-    try:
-        yield from chunks_of(zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True))
-    except zstandard.ZstdError as error:
-        raise tarfile.ReadError(str(error)) from error
-
-
-def _members(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    raw = as_file(chunks)
-    magic = raw.peek(4)[:4]
-    stream = cast(IO[bytes], raw)
-    if not magic:
-        return
-    if magic.startswith(b"\x1f\x8b"):
-        stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
-    elif magic == b"\x28\xb5\x2f\xfd":
-        stream = cast(IO[bytes], as_file(_from_zstd(stream)))
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=64 * 1024) as archive:
-        while (member := archive.next()) is not None:
-            yield archive, member
-            archive.members.clear()  # type: ignore[attr-defined]  # or memory grows with the layer
-
-
 def _absolute(name: str) -> str:
-    return posixpath.normpath("/" + name.lstrip("/"))
+    path = "/" + name.strip("/")
+    return posixpath.normpath(path) if "/." in path or "//" in path else path
 
 
-def _record(members: Iterable[tuple[tarfile.TarFile, tarfile.TarInfo]], folder: Path, interest: Interest) -> None:
-    kept: dict[str, Entry] = {}
+def _record(chunks: Iterator[bytes], folder: Path, interest: Interest, link_targets: Collection[str]) -> set[str]:
+    """Returns the files that had gone by unread when a hard link showed that their content is wanted."""
+    known: dict[str, Entry] = {}
+    wanted, missed = list[Entry](), set[str]()
     with (
+        closing(TarStream(chunks)) as archive,
         (folder / "content").open("wb") as content,
-        (folder / "wanted.jsonl").open("w") as wanted,
-        (folder / "others.jsonl").open("w") as others,
+        (folder / "others").open("w", encoding="utf-8", errors="surrogateescape", newline="") as others,
     ):
-        for archive, member in members:
-            path = _absolute(member.name)
-            interesting = interest.lists(path)
-            entry = Entry(path, "other", member.mode & 0o7777, member.uid, member.gid)
-            if member.isdir():
-                entry = entry._replace(kind="folder")
-            elif member.issym():
-                entry = entry._replace(kind="symlink", link=member.linkname)
-            elif member.islnk():
-                entry = kept.get(_absolute(member.linkname), entry._replace(kind="file"))._replace(path=path)
-            elif member.isfile():
-                entry = entry._replace(kind="file")
-                if interesting and member.size <= MAX_KEPT_FILE and interest.keeps_content(path):
-                    digest, offset = hashlib.sha256(), content.tell()
-                    for chunk in chunks_of(cast(IO[bytes], archive.extractfile(member))):
-                        digest.update(chunk)
-                        content.write(chunk)
-                    entry = kept[path] = entry._replace(sha256=digest.hexdigest(), offset=offset, size=member.size)
-            shapes_tree = member.issym() or posixpath.basename(path).startswith(WHITEOUT)
-            (wanted if interesting or shapes_tree else others).write(json.dumps(entry) + "\n")
+        for member in archive:
+            path, kind = _absolute(member.name), _KINDS.get(member.type, "other")
+            is_listed = interest.lists(path)
+            is_kept = (is_listed and interest.keeps_content(path)) or path in link_targets
+            entry = Entry(path, kind, member.mode, member.uid, member.gid, member.link if kind == "symlink" else "")
+            if member.type == HARD_LINK:
+                entry = known.get(target := _absolute(member.link), entry)._replace(path=path)
+                if is_kept and not entry.has_content:
+                    missed.add(target)
+            elif member.type == FILE and member.size <= MAX_KEPT_FILE and (is_kept or interest.hashes(path)):
+                data, offset = archive.content(member), content.tell() if is_kept else _NOT_KEPT
+                content.write(data if is_kept else b"")
+                digest = hashlib.sha256(data).hexdigest()
+                entry = known[path] = entry._replace(sha256=digest, offset=offset, size=member.size)
+            if is_listed or kind == "symlink" or f"/{WHITEOUT}" in path:
+                wanted.append(entry)
+            else:
+                others.write(f"{path}\0{kind} {entry.mode} {entry.uid} {entry.gid} {entry.sha256}\0")
+    (folder / "wanted.json").write_text(json.dumps(wanted))
+    return missed

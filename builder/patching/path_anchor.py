@@ -46,7 +46,8 @@ def find_anchor(patch: Patch, commit: Commit, tree: SourceTree, read: Callable[[
     """The reading of the paths that fits the tree best; git's own reading wins a tie."""
     folders = tree.upstream.package.split("/")
     prefixes = ["".join(f"{folder}/" for folder in folders[:depth]) for depth in range(len(folders) + 1)]
-    prefixes.append(f"{tree.upstream.package}/{tree.upstream.marker}/")
+    if tree.upstream.marker:
+        prefixes.append(f"{tree.upstream.package}/{tree.upstream.marker}/")
     spelled = [side for change in commit.changes for side in (change.old_path, change.new_path) if side]
     if patch.strip is not None:
         strips = [patch.strip]

@@ -7,6 +7,7 @@ from builder.recipe.upstreams import Upstream
 
 Reach = Literal["runtime", "compiled", "inert"]
 
+AITER_BUILD_SETTINGS = "aiter/jit/optCompilerConfig.json"
 _COMPILED_IN_PACKAGE = re.compile(
     r"python/sglang/kernels/aot/|aiter/jit/optCompilerConfig\.json$|.*\.(rs|so|co|hsaco)$|.*/Cargo\.(toml|lock)$"
 )
@@ -24,7 +25,12 @@ def reach_of(upstream: Upstream, path: str) -> Reach:
     """
     if path.startswith(f"{upstream.package}/"):
         return "compiled" if _COMPILED_IN_PACKAGE.match(path) else "runtime"
-    return "inert" if _INERT.match(path) else "compiled"
+    return "inert" if _INERT.match(path if upstream.git else path.removeprefix("src/")) else "compiled"
+
+
+def is_aiter_kernel(upstream: Upstream, path: str) -> bool:
+    """Whether aiter's JIT compiles or loads it where it lies, so that a layer can change it after all."""
+    return upstream.name == "aiter" and path.startswith(("csrc/", "hsa/", "gradlib/", AITER_BUILD_SETTINGS))
 
 
 def is_known_outside_package(path: str) -> bool:

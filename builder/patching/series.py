@@ -58,6 +58,10 @@ def next_number(patches: Iterable[Patch]) -> int:
     return max((number_of(patch.name) or 0 for patch in patches), default=0) + 1
 
 
+def holds_patches(folder: Path) -> bool:
+    return any(file.suffix.lower() in _SUFFIXES or file.name == QUILT_FILE for file in folder.glob("[!.]*"))
+
+
 def load_series(choice: SeriesChoice) -> Series:
     folder = choice.folder
     files = sorted(

@@ -1,7 +1,7 @@
 """`dayzero rebase`, with `--continue`, `--skip` and `--abort`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -56,18 +56,22 @@ def rebase(
     made_for: str | None = None,
     proofs: bool = True,
     summary: str | Path | None = None,
+    packages: Sequence[str] = (),
 ) -> RebaseResult:
     """Move the pins and carry the patches. The workspace changes only if all of them carry; then open it again."""
     refs = {name: ref for name, ref in (("sglang", sglang), ("aiter", aiter)) if ref}
-    if not refs:
-        raise BadInput("rebase needs a target", hint="pass --sglang REF or --aiter REF; `latest` is the newest release")
+    if not refs and (not packages or patches or made_for):
+        raise BadInput(
+            "rebase needs a target",
+            hint="pass --sglang REF, --aiter REF or --package LINE; `latest` is the newest release",
+        )
     with _own_folder(recipe) as folder:
         if waiting := Pending.load(folder):
             raise BadInput(
                 f"a rebase is already in progress in {waiting.work_tree}",
                 hint="finish it with --continue, or drop it with --abort",
             )
-        name, series = next(iter(refs)), os.path.abspath(patches) if patches else None
+        name, series = next(iter(refs), "sglang"), os.path.abspath(patches) if patches else None
         series_only = series not in (None, str(recipe.manifest.series[name].folder))
         if not series_only:
             recipe.workspace.require_writable()
@@ -76,6 +80,7 @@ def rebase(
         )
         request: RebaseRequest = {
             **destination,
+            "packages": [] if series_only else list(packages),
             "upstream": name,
             "patches": series,
             "from": made_for,

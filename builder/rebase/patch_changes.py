@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +16,21 @@ from builder.rebase.refresh import file_bytes
 from builder.rebase.series_inputs import at_ref, series_inputs
 from builder.rebase.series_merge import CarryJob, carry
 from builder.rebase.workrepo import WorkRepo
-from builder.recipe.upstreams import UPSTREAMS
+from builder.recipe.manifest import Pin, SeriesChoice
+from builder.recipe.python_section import python_section
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 from builder.support.suggest import did_you_mean
 
 
 def _open_series(recipe: Recipe, upstream: str, patches: str | Path | None) -> tuple[Inputs, Series]:
-    if upstream not in UPSTREAMS:
-        raise BadInput(f"there is no upstream {upstream!r}", hint=did_you_mean(upstream, UPSTREAMS))
+    if upstream not in recipe.manifest.series:
+        manifest = recipe.manifest
+        is_free = upstream.isidentifier() and python_section(manifest.sections).patches is None
+        if not is_free or get_close_matches(upstream, manifest.series, 1, 0.8) or upstream in ("proofs", "checks"):
+            raise BadInput(f"there is no upstream {upstream!r}", hint=did_you_mean(upstream, manifest.series))
+        series = {**manifest.series, upstream: SeriesChoice(recipe.workspace.root / "patches" / upstream)}
+        recipe = recipe._replace(inputs=recipe.inputs.with_manifest(replace(manifest, series=series)))
     if not patches:
         recipe.workspace.require_writable()
     inputs = series_inputs(recipe, upstream, patches, None)
@@ -90,7 +98,7 @@ def patch_import(
     """Add a file, a commit or a pull request to the end of the series."""
     inputs, series = _open_series(recipe, upstream, patches)
     manifest, tree, origin = inputs.manifest, inputs.tree(upstream), os.fspath(origin)
-    foreign = foreign_patch.fetch_foreign(origin, manifest.pins[upstream], recipe.context)
+    foreign = foreign_patch.fetch_foreign(origin, manifest.pins.get(upstream) or Pin(tree.upstream, ""), recipe.context)
     patch, data = parse_patch(foreign.data, Path(origin.rpartition("/")[2])), foreign.data
     current = apply_series(tree, series.chosen(manifest.gpu, tree.version))
     review: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from builder.errors import BadInput
 from builder.proofs.model import Verdict
 from builder.proofs.runner import Proven
-from builder.rebase.series_inputs import at_ref, prover_for, series_inputs
+from builder.rebase.series_inputs import at_packages, at_ref, packages_with_patches, prover_for, series_inputs
 from builder.rebase.status import job_for, prove_on, status_of
 from builder.recipe.upstreams import UPSTREAMS
 from builder.sources.index import list_releases
@@ -58,6 +58,7 @@ def patch_status(
     patches: str | Path | None = None,
     made_for: str | None = None,
     proofs: bool = True,
+    packages: Sequence[str] = (),
 ) -> PatchStatus:
     """How each patch stands against the pins, or against these refs and ranges of releases."""
     refs = {
@@ -66,6 +67,9 @@ def patch_status(
     names = [name for name in refs if refs[name]] or (["sglang"] if patches or made_for else list(refs))
     old = series_inputs(recipe, names[0], patches, made_for)
     prover = prover_for(old) if proofs else None
+    is_plain = not (sglang or aiter or patches or made_for)
+    others = packages_with_patches(old) if packages or is_plain else []
+    names = [] if packages and is_plain else names
     reports: dict[str, list[dict[str, Any]]] = {}
     notes = []
     for name in names:
@@ -75,9 +79,14 @@ def patch_status(
                 label = ref or new.manifest.pins[name].label
                 reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, recipe.context)]
                 notes += [f"{file} is left out: the series file does not list it" for file in job.series.unlisted]
+    moved = at_packages(old, packages)
+    for name in others:
+        if job := job_for(old, moved, name, prover):
+            label = job.new.tree.label
+            reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, recipe.context)]
     entries = [entry for report in reports.values() for entry in report]
     # A matrix is a survey, and old or future releases are expected to conflict.
-    is_matrix = len({entry["ref"] for entry in entries}) > len(names)
+    is_matrix = len({entry["ref"] for entry in entries}) > len(names) + len(others)
     has_failed = not is_matrix and any(entry["state"] in ("conflict", "blocked") for entry in entries)
     return PatchStatus(reports, list(dict.fromkeys(notes)), "fail" if has_failed else "pass")
 
@@ -104,7 +113,7 @@ def prove(
     """Run each patch's proof without and with it."""
     old = series_inputs(recipe, "sglang", patches, None)
     prover, result = prover_for(old), ProofResults([], [])
-    for name, ref in (("sglang", sglang), ("aiter", aiter)):
+    for name, ref in (("sglang", sglang), ("aiter", aiter), *((name, None) for name in packages_with_patches(old))):
         if job := job_for(old, at_ref(old, name, ref), name, prover):
             result.proofs.extend(prove_on(job, prover, recipe.context))
             result.without_proof.extend(patch.name for patch in job.series.patches if not prover.proof_of(patch, name))

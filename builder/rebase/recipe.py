@@ -13,13 +13,15 @@ from builder.build.lock import survey_for_lock
 from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
 from builder.proofs.runner import Prover
 from builder.rebase.refresh import file_bytes
+from builder.rebase.series_inputs import at_packages, packages_with_patches
 from builder.rebase.series_merge import Carried, CarryJob, carry
 from builder.rebase.seriesfiles import FileChanges, after_rebase
-from builder.rebase.state import Destination, Pending
+from builder.rebase.state import Destination, Pending, RebaseRequest
 from builder.rebase.status import job_for, status_of
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.manifest_writer import edited_manifest, pin_values
+from builder.recipe.python_section import python_section
 from builder.recipe.upstreams import AITER
 from builder.recipe.workspace import Workspace
 from builder.sources.fetch import exact_pin
@@ -54,7 +56,8 @@ def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, s
         if pin.image and not series_only and base in (None, pin.image):
             base, pins[name] = pin.image, pin.in_base()
     if not series_only:
-        base = base or base_for(manifest, pins.get("sglang"), notes)
+        if base is None and "sglang" not in manifest.overlays:  # an overlay is for staying on a base
+            base = base_for(manifest, pins.get("sglang"), notes)
         if base:
             pins = _follow_base(inputs.varied(*pins.values(), base=base), pins, notes)
     return {"pins": {name: pin_values(pin) for name, pin in pins.items()}, "base": base, "notes": notes}
@@ -115,18 +118,46 @@ def _target(inputs: Inputs, request: Destination) -> Inputs:
     return inputs.varied(*pins, base=request["base"])
 
 
+def _moving_packages(old: Inputs, new: Inputs, request: RebaseRequest, notes: list[str]) -> list[str]:
+    """The patched packages that a new base or new lines may change."""
+    if request["series_only"] or not (request["base"] or request.get("packages")):
+        return []
+    try:
+        new.wheels()
+        return [name for name in packages_with_patches(old) if new.tree(name)]
+    except Unavailable as error:
+        if request.get("packages"):
+            raise
+        notes.append(f"python.packages and the patches to packages were not tried on the new base: {error.message}")
+        return []
+
+
+def _name_series(
+    changes: dict[str, dict[str, Any]], inputs: Inputs, name: str, folder: Path, workspace: Workspace
+) -> None:
+    manifest = inputs.manifest
+    if name in manifest.pins:
+        changes[name]["patches"] = os.path.relpath(folder, workspace.root)
+        return
+    folders = {
+        each: os.path.relpath(manifest.series[each].folder, workspace.root) for each in packages_with_patches(inputs)
+    }
+    changes.setdefault("python", {}).setdefault("patches", folders)[name] = os.path.relpath(folder, workspace.root)
+
+
 def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pending, prover: Prover | None) -> Rebased:
     """`old` is what the series was made for. Nothing is written to the workspace here."""
     request, context = pending.request, inputs.context
-    new = _target(old, request)
+    new = at_packages(_target(old, request), packages := request.get("packages", []))
     moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
     title = f"Rebase {inputs.manifest.name} onto " + " and ".join(
-        f"{n} {new.manifest.pins[n].label}" for n in request["pins"]
+        [*(f"{n} {new.manifest.pins[n].label}" for n in request["pins"]), *packages]
     )
+    moves += [f"python.packages: {line}" for line in packages]
     result = Rebased(title, moves + ([f"base: {request['base']}"] if request["base"] else []), list(request["notes"]))
 
     carried: dict[str, tuple[CarryJob, Carried]] = {}
-    for name in request["pins"]:
+    for name in (*request["pins"], *_moving_packages(old, new, request, result.notes)):
         job = job_for(old, new, name, prover)
         if job is None:
             continue
@@ -163,11 +194,13 @@ def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pendi
             and (others := _other_users(workspace, inputs.manifest, name))
         ):
             folder = _free_folder(folder.with_name(f"{name}-{inputs.manifest.name}"))
-            changes[name]["patches"] = os.path.relpath(folder, workspace.root)
+            _name_series(changes, inputs, name, folder, workspace)
             result.notes.append(
-                f"{', '.join(others)} still need the old series, so the new one is in {changes[name]['patches']}"
+                f"{', '.join(others)} still need the old series, so the new one is in {os.path.relpath(folder, workspace.root)}"
             )
         result.files |= after_rebase(job.series, folder, fresh, retired)
+    if packages:
+        changes.setdefault("python", {})["packages"] = python_section(new.manifest.sections).packages
     if not request["series_only"]:
         _finish_recipe(new, changes, {name: outcome for name, (_, outcome) in carried.items()}, request, result)
     result.files = {
@@ -222,8 +255,14 @@ def _other_users(workspace: Workspace, manifest: Manifest, name: str) -> list[st
             other = workspace.load(str(path))
         except DayzeroError:
             continue
-        follows = manifest.path in other.parents and other.pins[name] == manifest.pins[name]
-        if path != manifest.path and not follows and other.series[name].folder == manifest.series[name].folder:
+        is_alike = (
+            other.pins[name] == manifest.pins[name]
+            if name in manifest.pins
+            else other.sections.get("python") == manifest.sections.get("python")
+        )
+        follows = manifest.path in other.parents and is_alike
+        is_shared = name in other.series and other.series[name].folder == manifest.series[name].folder
+        if path != manifest.path and not follows and is_shared:
             users.append(other.name)
     return users
 

@@ -1,12 +1,16 @@
 """A recipe with other patches, or at another source, for the commands that compare a series with an upstream."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from builder.errors import BadInput
+from builder.patching.series import holds_patches
 from builder.proofs.runner import Prover
 from builder.recipe.manifest import SeriesChoice
+from builder.recipe.python_section import check_packages, python_section, with_packages
 from builder.sources.fetch import exact_pin
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
@@ -35,7 +39,25 @@ def series_inputs(recipe: Recipe, name: str, patches: str | Path | None, made_fo
     return at_ref(inputs, name, made_for)
 
 
+def at_packages(inputs: Inputs, lines: Sequence[str]) -> Inputs:
+    """The recipe with these lines in python.packages."""
+    if not lines:
+        return inputs
+    manifest = inputs.manifest
+    section = with_packages(python_section(manifest.sections), list(lines))
+    check_packages(section, manifest.path)
+    return inputs.with_manifest(replace(manifest, sections={**manifest.sections, "python": section}))
+
+
+def packages_with_patches(inputs: Inputs) -> list[str]:
+    manifest = inputs.manifest
+    names = (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder))
+    return [name for name in names if python_section(manifest.sections).patches or inputs.package_tree(name)]
+
+
 def at_ref(inputs: Inputs, name: str, ref: str | None) -> Inputs:
+    if ref and name not in inputs.manifest.pins:
+        return at_packages(inputs, [ref if re.search("[=<>@]", ref) else f"{name}=={ref}"])
     return inputs.varied(exact_pin(inputs.manifest.pins[name], ref, inputs.context)) if ref else inputs
 
 

@@ -38,7 +38,11 @@ class Destination(TypedDict):
 _MadeFor = TypedDict("_MadeFor", {"from": str | None})
 
 
-class RebaseRequest(Destination, _MadeFor):
+class _Packages(TypedDict, total=False):
+    packages: list[str]  # new lines for python.packages
+
+
+class RebaseRequest(Destination, _MadeFor, _Packages):
     upstream: str  # the one that `patches` and `from` are about
     patches: str | None
     series_only: bool  # someone else's patches, so the manifest stays

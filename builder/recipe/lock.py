@@ -1,6 +1,7 @@
 """The lock beside a manifest: what its refs, releases and tags stood for. Unknown values are null."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from builder.oci.reference import DIGEST, LocalReference, parse_reference
 from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.python_section import python_section
 from builder.recipe.workspace import Workspace
 from builder.support.cache import Cache
 from builder.support.files import content_key, readable_json, write_atomic
@@ -23,6 +25,36 @@ _RELOCK = "restore it from git, or delete it and run: dayzero lock"
 class Wheel:
     filename: Annotated[str, text("a wheel's name", r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl")]
     sha256: Annotated[str, text("a SHA-256", r"[0-9a-f]{64}")]
+
+
+@dataclass(frozen=True)
+class LockedWheel(Wheel):
+    url: str | None = None  # where it is not from the index
+    commit: Annotated[str, text("a commit", r"[0-9a-f]{40}")] | None = None
+    built_with: Annotated[str, text("a tool and its version", r"[\w-]+==[\w.]+")] | None = None
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[-_.]+", "-", self.filename.split("-")[0]).lower()
+
+    @property
+    def version(self) -> str:
+        return self.filename.split("-")[1]
+
+    @property
+    def line(self) -> str:
+        """The requirement that only this wheel meets."""
+        if self.url and self.commit:
+            address, mark, fragment = self.url.partition("#")
+            return f"{self.name} @ {re.sub(r'(://[^/]*/[^@]*)@.*', lambda found: found[1], address)}@{self.commit}{mark}{fragment}"
+        return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+
+
+@dataclass(frozen=True)
+class LockedPackages:
+    asked: tuple[str, ...]
+    base: str | None = None  # the digest of the image that they were resolved for; None until then
+    wheels: tuple[LockedWheel, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +75,7 @@ class LockedImage:
 class Lock:
     sources: Mapping[str, LockedSource] = field(default_factory=dict)
     images: Mapping[str, LockedImage] = field(default_factory=dict)
+    python: LockedPackages | None = None
 
     def with_source(self, name: str, source: LockedSource) -> "Lock":
         return replace(self, sources={**self.sources, name: source})
@@ -57,6 +90,9 @@ class Lock:
             values[f"{name}.commit"] = source.commit
             if "release" in source.asked:
                 values[f"{name}.wheel"] = source.wheel.sha256 if source.wheel else None
+        if self.python:
+            values |= {f"python.{wheel.name}": f"{wheel.version} {wheel.sha256}" for wheel in self.python.wheels}
+            values |= {} if self.python.base else {"python.packages": None}
         return values | {f"{name}.digest": image.digest for name, image in self.images.items()}
 
     @property
@@ -64,7 +100,8 @@ class Lock:
         return sorted(name for name, value in self.values().items() if value is None)
 
     def to_bytes(self) -> bytes:
-        return readable_json({"format": LOCK_FORMAT, **asdict(self), "unresolved": self.unresolved})
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return readable_json({"format": LOCK_FORMAT, **given, "unresolved": self.unresolved})
 
 
 def lock_path(manifest_path: Path) -> Path:
@@ -93,11 +130,12 @@ def _portable(image: str, manifest: Manifest) -> str:
 class _LockFile(Struct):
     sources: dict[str, LockedSource]
     images: dict[str, LockedImage]
+    python: LockedPackages | None = None
 
 
 def read_lock(path: Path) -> Lock:
     stored = read_stored(path, _LockFile, newest=LOCK_FORMAT, hint=_RELOCK)
-    return Lock(stored.sources, stored.images)
+    return Lock(stored.sources, stored.images, stored.python)
 
 
 def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
@@ -114,6 +152,10 @@ def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
         spelled = _portable(image, manifest)
         images = (other.images[name] for other in known if name in other.images)
         lock = lock.with_image(name, next((i for i in images if i.image == spelled), LockedImage(spelled)))
+    if packages := tuple(python_section(manifest.sections).packages):
+        base = lock.images["base"].digest
+        fitting = (o.python for o in known if o.python and (o.python.asked, o.python.base) == (packages, base))
+        lock = replace(lock, python=next(fitting, LockedPackages(packages)))
     return lock
 
 

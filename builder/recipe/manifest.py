@@ -192,6 +192,16 @@ class Manifest:
     accept: Accept = field(default_factory=Accept)
     gpu_checks: Path | None = None  # the workspace's folder of them
     sections: Mapping[str, Any] = field(default_factory=dict)  # the settings of content kinds, by the kind's name
+    overlays: frozenset[str] = frozenset()  # the upstreams with `overlay = true`
+
+    def is_overlaid(self, upstream: str) -> bool:
+        pin = self.pins[upstream]
+        return bool(pin.path) or (upstream in self.overlays and not pin.from_base)
+
+    @property
+    def patched_packages(self) -> list[str]:
+        """The installed packages that have a series, by import name."""
+        return [name for name in self.series if name not in self.pins]
 
 
 class Served(Protocol):

@@ -34,6 +34,7 @@ class _Upstream(Section):
     path: Line | None = None
     image: Line | None = None
     from_base: bool | None = None
+    overlay: bool | None = None
     version: _Version | None = None
     patches: Line | None = None
     skip_patches: list[Line] | None = None

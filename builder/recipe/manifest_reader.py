@@ -11,6 +11,7 @@ from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
 from builder.recipe.manifest import Limits, Manifest, MoeShape, Pin, Profile, SeriesChoice, Speculation, TablePin
 from builder.recipe.manifest_format import MANIFEST_FORMAT, ManifestFile
+from builder.recipe.python_section import check_packages, patch_folders, python_section
 from builder.recipe.shipped import CHECKS_FOLDER, check_files
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import COMPUTE_UNITS, UPSTREAMS, Upstream
@@ -44,6 +45,11 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
     profiles = {name: _profile(name, entry, path) for name, entry in data.get("profiles", {}).items()}
     if "shape" in moe:
         _require(moe["shape"], path, "moe.shape.", "model_dim", "inter_dim", "experts", "topk", "quant")
+    series = {name: _series(name, data[name], path, workspace_root) for name in UPSTREAMS}
+    check_packages(python := python_section(data), path)
+    for name, folder in patch_folders(python, path, workspace_root).items():
+        if SeriesChoice(folder) not in (replace(choice, skip=()) for choice in series.values()):
+            series[name] = SeriesChoice(folder)
     manifest = Manifest(
         name=path.stem,
         path=path,
@@ -52,7 +58,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         gpu=data["gpu"],
         compute_units=data.get("compute_units", COMPUTE_UNITS[data["gpu"]]),
         pins={name: _pin(upstream, data[name], path) for name, upstream in UPSTREAMS.items()},
-        series={name: _series(name, data[name], path, workspace_root) for name in UPSTREAMS},
+        series=series,
         proofs=workspace_root / "patches" / "proofs",
         base=data["base"]["image"],
         package_paths={n: data["base"][f"{n}_path"].rstrip("/") for n in UPSTREAMS if f"{n}_path" in data["base"]},
@@ -69,6 +75,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         accept=accept_from(data.get("accept", {}), path),
         gpu_checks=workspace_root / CHECKS_FOLDER,
         sections={name: data[name] for name in CONTENT_KINDS if name in data},
+        overlays=frozenset(name for name in UPSTREAMS if data[name].get("overlay")),
     )
     _check_skips(manifest)
     _check_moe(manifest)
@@ -94,7 +101,7 @@ def _read_chain(path: Path, workspace_root: Path) -> list[tuple[Path, dict[str, 
                 hint="upgrade dayzero",
             )
         _refuse_secrets(data, path, "")  # first, since the schema's errors show the value
-        sections = _take_sections(data, path)
+        sections = _take_sections(data, path, workspace_root)
         as_written(data, ManifestFile, path)
         accept_from(data.get("accept", {}), path)  # so that an error names this file, and not a child
         _anchor_paths(data, path)
@@ -116,13 +123,14 @@ def _read_chain(path: Path, workspace_root: Path) -> list[tuple[Path, dict[str, 
         path = Path(os.path.normpath(parent))
 
 
-def _take_sections(data: dict[str, Any], path: Path) -> dict[str, Any]:
+def _take_sections(data: dict[str, Any], path: Path, workspace_root: Path) -> dict[str, Any]:
     """Take out the settings of content kinds, each as the type that its kind declares."""
 
     def beside_the_manifest(kind: type, value: Any) -> Path:
         if kind is not Path or not isinstance(value, str):
             raise TypeError
-        return Path(_anchored(value, path))
+        beside, from_the_root = (Path(_anchored(value, each)) for each in (path, workspace_root / path.name))
+        return from_the_root if from_the_root.exists() and not beside.exists() else beside
 
     forms = {name: content_kind(name).settings for name in CONTENT_KINDS if name in data}
     return {

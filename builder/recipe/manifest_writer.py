@@ -50,6 +50,7 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         name: {
             "git": pin.git,
             **pin_values(pin),
+            "overlay": name in manifest.overlays or None,
             "patches": os.path.relpath(manifest.series[name].folder, workspace_root),
             "skip_patches": manifest.series[name].skip,
         }

@@ -32,6 +32,12 @@ AITER = Upstream(
 )
 UPSTREAMS = {upstream.name: upstream for upstream in (SGLANG, AITER)}
 
+
+def installed_package(name: str, distribution: str = "") -> Upstream:
+    """Any other package, laid out as most repositories have it, so that their patches' paths fit."""
+    return Upstream(name, "", f"src/{name}", distribution or name, "", "")
+
+
 # The key of a row in aiter's tuned MoE tables.
 MOE_KEY_COLUMNS = (
     *("cu_num", "token", "model_dim", "inter_dim", "expert", "topk"),

@@ -3,6 +3,9 @@
 import base64
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from builder.contents.image_recipe import recipe_in
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded, table_hash
 from builder.oci.model import hex_of
@@ -12,6 +15,10 @@ from builder.records.attached import PROVENANCE_TYPE, SBOM_TYPE
 from builder.support.files import readable_json
 
 _LICENCES = {"sglang": "Apache-2.0", "aiter": "MIT"}
+
+
+def _components(recorded: Recorded) -> list[dict[str, Any]]:
+    return [each for kind, record in recipe_in(recorded) for each in kind.components(record)]
 
 
 def provenance(recorded: Recorded, repository: str, base_manifest: bytes | None) -> Attachment:
@@ -33,6 +40,11 @@ def provenance(recorded: Recorded, repository: str, base_manifest: bytes | None)
         for p in recorded.listed("patches")
     ]
     inputs += [{"name": table["name"], "digest": {"sha256": table_hash(table)}} for table in recorded.listed("tables")]
+    for each in _components(recorded):
+        digest = {"digest": {"sha256": each["hashes"][0]["content"]}} if "hashes" in each else {}
+        inputs += (
+            [{"name": each["name"], **digest, **({"uri": each["purl"]} if "purl" in each else {})}] if digest else []
+        )
     definition = {
         "buildType": f"urn:dayzero:build:{recorded.label('method')}:v1",
         "externalParameters": {name: recorded.label(name) for name in ("manifest", "model", "gpu", "kind")},
@@ -68,15 +80,23 @@ def sbom(recorded: Recorded, repository: str) -> Attachment:
         )
         return {"type": "unofficial", **diff, "resolves": [{"type": "defect", "name": patch["name"]}]}
 
-    components: list[dict[str, Any]] = []
-    for name in UPSTREAMS:
-        stock = {
+    stocks: list[dict[str, Any]] = [
+        {
             "type": "library",
             "name": name,
             "version": recorded.version_of(name),
-            "licenses": [{"license": {"id": _LICENCES[name]}}],
+            "licenses": [{"license": {"id": licence}}],
         }
-        patches = [described(patch) for patch in recorded.listed("patches") if patch["upstream"] == name]
+        for name, licence in _LICENCES.items()
+    ]
+    stocks += _components(recorded)
+    patched = {canonicalize_name(patch["upstream"]) for patch in recorded.listed("patches")}
+    stocks += [{"type": "library", "name": name} for name in sorted(patched - {stock["name"] for stock in stocks})]
+    components = []
+    for stock in stocks:
+        patches = [
+            described(p) for p in recorded.listed("patches") if canonicalize_name(p["upstream"]) == stock["name"]
+        ]
         components.append({**stock, "pedigree": {"ancestors": [stock], "patches": patches}} if patches else stock)
     components += [
         {"type": "data", "name": table["name"], "hashes": hashes(table_hash(table))}

@@ -14,8 +14,8 @@ from builder.gate.standing import standing_of
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded
 from builder.image.scripts import SCRIPT_PATHS, is_known
-from builder.oci.layer import gzip_stored
-from builder.oci.model import digest_of
+from builder.oci.layer import gzip_stored, packed
+from builder.oci.model import Image, digest_of
 from builder.oci.reference import Reference, RegistryReference, parse_reference
 from builder.oci.registry import RegistryStore
 from builder.oci.stores import open_image
@@ -26,7 +26,7 @@ from builder.records.reports import local_reports
 from builder.release.cosign import Cosign, access_to
 from builder.release.evidence import subject_of
 from builder.release.protection import is_candidate
-from builder.release.rebuilt_layer import files_that_differ, rebuild_layer
+from builder.release.rebuilt_layer import files_that_differ, rebuild_layer, rebuild_lower_layers
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 from builder.support.context import Context
@@ -166,13 +166,21 @@ def _check_base(recorded: Recorded, base: str, evidence: list[Evidence]) -> Chec
             manifest = base64.b64decode(
                 each.document["predicate"]["buildDefinition"]["resolvedDependencies"][0]["content"]
             )
-            is_same = json.loads(manifest)["layers"] == recorded.image.manifest["layers"][:-1]
+            is_same = json.loads(manifest)["layers"] == recorded.image.manifest["layers"][: recorded.base_layer_count]
         except (KeyError, IndexError, TypeError, ValueError):
             continue
+        except CheckFailed as error:
+            return Check("base", "fail", error.message)
         return judged("base", is_same and digest_of(manifest) == base, f"the layers below ours must be those of {base}")
     return Check(
         "base", "not-run", "no provenance holds the base's manifest; publish from the machine that built the image"
     )
+
+
+def _is_layer(image: Image, place: int, tar: bytes) -> bool:
+    """An engine gives layers back unpacked, and a large one of an earlier dayzero is not compressed."""
+    blobs = (digest_of(pack(tar)) for pack in (bytes, gzip_stored, packed))
+    return digest_of(tar) == image.diff_ids[place] and image.layers[place].digest in blobs
 
 
 def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
@@ -180,16 +188,19 @@ def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
         return Check("layer", "not-run", "a source build is not reproducible")
     notes: list[str] = []
     try:
+        for place, (name, lower) in enumerate(rebuild_lower_layers(recorded, inputs, notes), recorded.base_layer_count):
+            if not _is_layer(recorded.image, place, lower):
+                return Check("layer", "fail", f"its layer of {name} is not what its record and sources make")
+            notes.append(f"its layer of {name} is the same")
         tar = rebuild_layer(recorded, inputs, notes)
     except Unavailable as error:
         return Check("layer", "not-run", error.message)
     except (CheckFailed, BadInput) as error:
         return Check("layer", "fail", error.message)
-    rebuilt, image = digest_of(gzip_stored(tar)), recorded.image
-    if image.layers[-1].digest == image.diff_ids[-1]:  # an engine gives layers back unpacked
-        rebuilt = digest_of(tar)
-    if (rebuilt, digest_of(tar)) == (image.layers[-1].digest, image.diff_ids[-1]):
-        return Check("layer", "pass", "; ".join([f"rebuilt as {rebuilt}", *notes]))
+    image = recorded.image
+    if _is_layer(image, -1, tar):
+        return Check("layer", "pass", "; ".join([f"rebuilt as {image.layers[-1].digest}", *notes]))
+    rebuilt = digest_of(packed(tar))
     paths = files_that_differ(recorded, tar)
     if not is_known(version := recorded.scripts_version) and paths and set(paths) <= set(SCRIPT_PATHS):
         return Check("layer", "not-run", f"its scripts are of version {version}, which this dayzero does not know")

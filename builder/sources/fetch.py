@@ -26,6 +26,8 @@ def pin_for_ref(pin: Pin, ref: str, context: Context) -> Pin:
         from builder.sources.index import list_releases
 
         ref = list_releases(pin.upstream.distribution, context)[-1]
+    if pull := re.fullmatch(r"(https://[^/]+/[^/]+/[^/]+)/pull/(\d+)(/\w*)?", ref):
+        return replace(blank, git=pull[1], ref=f"pull/{pull[2]}/head")
     if ref.startswith("image:"):
         return replace(blank, image=ref.removeprefix("image:"))
     # A recipe that pins no release keeps to git, so there v1.2 is a tag like any other.
@@ -101,6 +103,9 @@ def exact_pin(pin: Pin, ref: str, context: Context) -> Pin:
     if wanted.ref and wanted is not pin:
         tagged = RELEASE.fullmatch(wanted.ref)
         return Pin(
-            pin.upstream, pin.git, resolve_ref(pin.git, wanted.ref, context), version=tagged[1] if tagged else None
+            pin.upstream,
+            wanted.git,
+            resolve_ref(wanted.git, wanted.ref, context),
+            version=tagged[1] if tagged else None,
         )
     return wanted

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
@@ -21,17 +22,17 @@ _PLATFORMS = (*(f"manylinux_2_{minor}_x86_64" for minor in range(39, 16, -1)), "
 _NETWORK_FAULT = re.compile(r"Retrying|Could not fetch URL|timed out|ConnectionError|ProxyError|HTTP error", re.I)
 
 
-def _pip(*arguments: str | Path, python: str, platforms: tuple[str, ...], timeout: float) -> process.Finished:
-    env = {
-        "PIP_CONSTRAINT": os.devnull,
-        "PIP_REQUIRE_HASHES": "0",
-        "PIP_REQUIRE_VIRTUALENV": "0",
-        "PIP_QUIET": "0",
-    }
-    if (
-        uv_index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    ) and "PIP_INDEX_URL" not in os.environ:
+def pip_environment() -> dict[str, str]:
+    env = {"PIP_CONSTRAINT": os.devnull, "PIP_REQUIRE_HASHES": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_QUIET": "0"}
+    uv_index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+    if uv_index and "PIP_INDEX_URL" not in os.environ:
         env["PIP_INDEX_URL"] = uv_index
+    return env
+
+
+def _pip(
+    *arguments: str | Path, python: str, platforms: tuple[str, ...], timeout: float, any_python: bool = True
+) -> process.Finished:
     target = [
         f"--python-version={python}",
         "--implementation=cp",
@@ -39,8 +40,8 @@ def _pip(*arguments: str | Path, python: str, platforms: tuple[str, ...], timeou
     ]
     quiet = ["--no-input", "--disable-pip-version-check", "--no-color"]
     limits = [f"--timeout={timeout / 2}", "--retries=1"]
-    options = ["--only-binary=:all:", "--ignore-requires-python", *target, *quiet, *limits]
-    return process.run([sys.executable, "-m", "pip", *arguments, *options], env=env)
+    options = ["--only-binary=:all:", *["--ignore-requires-python"] * any_python, *target, *quiet, *limits]
+    return process.run([sys.executable, "-m", "pip", *arguments, *options], env=pip_environment())
 
 
 def _failure(finished: process.Finished, wanted: str) -> Unavailable:
@@ -56,6 +57,31 @@ def _failure(finished: process.Finished, wanted: str) -> Unavailable:
     )
 
 
+def download_for(
+    requirement: str,
+    python: str,
+    platforms: tuple[str, ...],
+    folder: Path,
+    context: Context,
+    *,
+    any_python: bool = False,
+) -> Path:
+    """The best wheel for that interpreter, from the index or a mirror."""
+    if " @ " in requirement:
+        context.require_network(requirement)
+    links = [f"--find-links={mirror}" for mirror in context.mirrors] + ["--no-index"] * context.offline
+    request: tuple[str | Path, ...] = ("download", "--no-deps", "--no-cache-dir", *links, "--dest", folder, requirement)
+    for timeout in (connect_timeout(), 6 * stall_timeout()):
+        finished = _pip(*request, python=python, platforms=platforms, timeout=timeout, any_python=any_python)
+        if finished.returncode == 0:
+            return next(folder.glob("*.whl"))
+        if "requires a different Python" in finished.stderr:
+            raise NotFound(f"{requirement} is not for Python {python}", hint="choose another version")
+        if "Collecting" not in finished.stdout:  # otherwise the index is there, only slow
+            break
+    raise _failure(finished, requirement.replace("==", " "))
+
+
 def download_wheel(distribution: str, release: str, context: Context, filename: str | None = None) -> Wheel:
     """Put a release's wheel into the cache. The caller compares its hash with the pin."""
     wanted = f"{distribution} {release}"
@@ -66,13 +92,9 @@ def download_wheel(distribution: str, release: str, context: Context, filename: 
         if tags[0].interpreter.startswith("cp"):
             python, platforms = tags[0].interpreter[2:], tuple(tag.platform for tag in tags)
     with context.cache.scratch() as folder, context.progress.task(f"downloading the wheel of {wanted}"):
-        request = ("download", "--no-deps", "--no-cache-dir", "--dest", folder, f"{distribution}=={release}")
-        finished = _pip(*request, python=python, platforms=platforms, timeout=connect_timeout())
-        if finished.returncode != 0 and "Collecting" in finished.stdout:  # the index is there, only slow
-            finished = _pip(*request, python=python, platforms=platforms, timeout=6 * stall_timeout())
-        if finished.returncode != 0:
-            raise _failure(finished, wanted)
-        (file,) = folder.glob("*.whl")
+        file = download_for(
+            f"{distribution}=={release}", python, platforms, folder, replace(context, mirrors=()), any_python=True
+        )
         wheel = Wheel(file.name, sha256_file(file))
         context.cache.add_blob(wheel.sha256, file_chunks(file), file.name)
     return wheel

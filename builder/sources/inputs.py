@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
-from builder.errors import CheckFailed
+from builder.errors import BadInput, CheckFailed
 from builder.oci.model import Image
 from builder.oci.reference import Reference, RegistryReference, parse_reference
 from builder.oci.stores import open_image
-from builder.recipe.lock import Lock, fit_lock, wanted_images
+from builder.recipe.lock import Lock, LockedPackages, LockedWheel, fit_lock, wanted_images
 from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.python_section import requirement_of
+from builder.sources.base_python import require_python
 from builder.sources.fetch import Way, fetch_remote
-from builder.sources.image_files import UPSTREAM_FILES
-from builder.sources.installed import image_tree
+from builder.sources.image_files import UPSTREAM_FILES, ImageFilesystem
+from builder.sources.installed import image_tree, package_tree
 from builder.sources.tree import SourceTree, folder_tree
 from builder.support.context import Context
 
@@ -49,8 +51,45 @@ class Inputs:
             self._images[name] = image
         return self._images[name]
 
+    def wheels(self, *, afresh: bool = False) -> tuple[LockedWheel, ...]:
+        """What python.packages comes to on this base."""
+        if (locked := self.lock.python) is None:
+            return ()
+        if afresh or locked.base is None or locked.base != self.lock.images["base"].digest:
+            from builder.sources.resolver import resolve
+
+            manifest, base = self.manifest, self.image()
+            python = require_python(ImageFilesystem(base, self.context, whole=True), manifest.base)
+            asked = [requirement_of(line, manifest.path) for line in locked.asked]
+            wheels = resolve(
+                asked,
+                python,
+                lambda name: bool(manifest.accept.reason_for_finding("replaces-rocm", name)),
+                self.context,
+            )
+            self.lock = replace(self.lock, python=(locked := LockedPackages(locked.asked, base.digest, tuple(wheels))))
+        return locked.wheels
+
+    def package_tree(self, name: str) -> SourceTree | None:
+        """An import package as the image will have it before our patches: from python.packages, or else the base's."""
+        from builder.sources.package_wheels import tree_in_wheels
+
+        if tree := tree_in_wheels(name, self.wheels(), self.context):
+            return tree
+        return package_tree(name, self.image(), self.manifest.base, self.manifest.patched_packages, self.context)
+
+    def label_of(self, name: str) -> str:
+        return self.manifest.pins[name].label if name in self.manifest.pins else self.tree(name).label
+
     def tree(self, name: str, *, whole: bool = False) -> SourceTree:
         """An upstream's source. `whole` asks for the full repository with its submodules."""
+        if name not in self.manifest.pins:
+            if (tree := self.package_tree(name)) is None:
+                raise BadInput(
+                    f"{self.manifest.base} has no package {name} in its site-packages",
+                    hint="use the name that Python imports, or add the package to python.packages",
+                )
+            return tree
         pin = self.manifest.pins[name]
         if pin.path:
             tree = folder_tree(pin.upstream, pin.path)

@@ -9,7 +9,8 @@ from pathlib import Path
 from builder.errors import CheckFailed
 from builder.oci.filesystem import FileNode
 from builder.oci.model import Image, hex_of
-from builder.recipe.upstreams import AITER, Upstream
+from builder.recipe.upstreams import AITER, Upstream, installed_package
+from builder.sources.base_python import python_of
 from builder.sources.image_files import ImageFilesystem
 from builder.sources.tree import (
     EXECUTABLE,
@@ -73,8 +74,12 @@ def locate_packages(
     def is_found(upstream: Upstream) -> bool:
         return any(_is_whole(filesystem, upstream, path) for path in places(upstream))
 
-    while not all(map(is_found, upstreams)) and filesystem.read_deeper():
-        pass
+    # Only a layer with one of these can complete a package, and looking costs a replay of all that was read.
+    anchors = ("/.git/description", "/configs/tuned_fmoe.csv", *(f"/{each.name}/__init__.py" for each in upstreams))
+    anchors += tuple(f"/{part}" for path in told.values() for part in ("__init__.py", *path.split("/")[1:]))
+    is_done = filesystem.layers_read > 0 and all(map(is_found, upstreams))
+    while not is_done and filesystem.read_deeper():
+        is_done = filesystem.deepest_lists(anchors) and all(map(is_found, upstreams))
     found = {}
     for upstream in upstreams:
         paths = places(upstream)
@@ -88,6 +93,16 @@ def locate_packages(
         version = version_in(filesystem.read(f"{paths[0]}/_version.py"))
         found[upstream.name] = Installed(paths[0], _head_commit(filesystem, _checkout_of(upstream, paths[0])), version)
     return found
+
+
+def refuse_older_copies(filesystem: ImageFilesystem, upstreams: Sequence[Upstream], name: str) -> int:
+    """Look for another copy in the older layers that need no download. Returns how many layers stay unread."""
+    anchors, may_have_one = tuple(f"/{upstream.name}/__init__.py" for upstream in upstreams), False
+    while upstreams and filesystem.read_deeper_at_hand():
+        may_have_one = may_have_one or filesystem.deepest_lists(anchors)
+    if may_have_one:
+        locate_packages(filesystem, upstreams, {}, name)
+    return len(filesystem.image.layers) - filesystem.layers_read if upstreams else 0
 
 
 def _head_commit(filesystem: ImageFilesystem, checkout: str) -> str | None:
@@ -108,6 +123,27 @@ def state_of(node: FileNode) -> FileState | None:
     if node.entry is None or data is None:
         return None
     return FileState(data, EXECUTABLE if node.entry.mode & 0o100 else REGULAR)
+
+
+def package_tree(package: str, image: Image, name: str, others: Sequence[str], context: Context) -> SourceTree | None:
+    """An installed package's own files; None if there is none. `others` will be wanted too, so one reading serves all."""
+
+    def fill(folder: Path) -> None:
+        filesystem = ImageFilesystem(image, context, packages=[package, *others], whole=True)
+        python = python_of(filesystem)
+        if python and (installed := python.folder_of(package)):
+            for path, node in filesystem.walk(installed):
+                if state := state_of(node):
+                    write_state(folder / upstream.package / posixpath.relpath(path, installed), state)
+            owner = python.owner_of(package)
+            (folder / ".version").write_text(owner.version if owner else "")
+
+    upstream, identity = installed_package(package), f"image-{content_key(hex_of(image.digest), package)}"
+    root = sealed_folder(context, "trees", identity, fill)
+    if not (root / upstream.package).is_dir():
+        return None
+    version = (root / ".version").read_text() or None
+    return SourceTree(upstream, root, "image", identity, f"{version or ''} in {name}".strip(), None, version, True)
 
 
 def image_tree(upstream: Upstream, image: Image, name: str, told: Mapping[str, str], context: Context) -> SourceTree:

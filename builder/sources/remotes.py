@@ -89,6 +89,29 @@ def fetch_commit(
     return sealed_folder(context, "trees", f"git-{commit}{variant}", fill)
 
 
+def submodule_commits(url: str, commit: str, context: Context) -> dict[str, str]:
+    """By path. Only the commit's trees are fetched."""
+    if (known := context.cache.recall("submodules", commit)) is None:
+        source = reachable_source(url, commit, context)
+        with context.cache.scratch() as folder, git_failure(NotFound, f"cannot fetch commit {commit}", "check the URL"):
+            git = git_in(folder)
+            git.init("--quiet", "--template=")
+            git.remote("add", "--", "origin", source)
+            git.fetch(
+                "--quiet",
+                "--depth=1",
+                "--no-tags",
+                *["--filter=blob:none"] * (not local_folder(source)),
+                "origin",
+                commit,
+            )
+            links = [
+                line.split("\t") for line in git.ls_tree("-r", "-z", commit).split("\0") if line.startswith("160000")
+            ]
+        context.cache.remember("submodules", commit, known := {path: words.split()[2] for words, path in links})
+    return dict(known)
+
+
 def _check_out(url: str, commit: str, folder: Path, context: Context, submodules: bool, only: Sequence[str]) -> None:
     source = reachable_source(url, commit, context)
     git = git_in(folder)

@@ -74,6 +74,7 @@ def wheel_tree(upstream: Upstream, wheel: Wheel, context: Context, commit: str |
     def fill(folder: Path) -> None:
         unpack_wheel(fetch_wheel(wheel, context), wheel.filename, f"{upstream.name}/", folder / upstream.package)
 
-    identity, release = f"wheel-{wheel.sha256}", wheel.filename.split("-")[1]
+    part = "" if upstream.git else f"-{upstream.name}"  # another package's wheel may hold several
+    identity, release = f"wheel-{wheel.sha256}{part}", wheel.filename.split("-")[1]
     root = sealed_folder(context, "trees", identity, fill)
     return SourceTree(upstream, root, "wheel", identity, release, commit, release, package_only=True)

@@ -43,6 +43,11 @@ def redact(text: str) -> str:
     return _ASSIGNED.sub(hidden, _ISSUED.sub("(hidden)", _QUERY.sub(r"\1", redact_userinfo(text))))
 
 
+def holds_an_issued_secret(text: str) -> bool:
+    """By form alone, for files: a script may well say `password=$1`."""
+    return _ISSUED.search(text) is not None
+
+
 def has_url_credentials(text: str) -> bool:
     return _USERINFO.search(text) is not None
 

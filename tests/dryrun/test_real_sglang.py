@@ -13,7 +13,9 @@ from builder.sources.wheels import fetch_wheel
 from tests.helpers import checkpoints, dry_runs, models, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.dry_runs import moe_keys, of_kind
+from tests.helpers.images import make_layout
 from tests.helpers.models import write_model
+from tests.helpers.python_base import SETTINGS, python_layer, write_wheel
 from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT
 
@@ -115,6 +117,15 @@ def test_skipped_weights_a_dead_variable_and_a_missing_file(audit, recipe, tmp_p
     ]
     variable, file = of_kind(report, "launch-args")
     assert variable["remedy"].endswith("perhaps SGLANG_USE_AITER") and file["path"] == "/templates/own.jinja"
+
+
+def test_a_package_that_breaks_sglangs_import_is_found_without_a_gpu(audit, recipe, workspace, tmp_path):
+    write_wheel(tmp_path / "wheels", "orjson", "99.0", {"orjson.py": "from orjson import dumps"})
+    base = make_layout(tmp_path / "base", [python_layer()], settings=SETTINGS)
+    text = f'extends = "{recipe()}"\nbase.image = "{base}"\npython.packages = ["orjson==99.0"]\n'
+    write_files(workspace, {"manifests/upgraded.toml": text})
+    (finding,) = audit(write_model(tmp_path / "model", SMALL_LLAMA), "upgraded")["findings"]
+    assert finding["kind"] == "start-up" and "cannot import name 'dumps'" in finding["message"]
 
 
 def test_a_build_stops_at_a_flag_that_sglang_refuses(recipe):

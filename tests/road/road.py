@@ -38,6 +38,27 @@ args = ["--device", "cpu", "--max-total-tokens", "8192"]
 speculation = {{ algorithm = "STANDALONE", steps = 4, topk = 1, draft_tokens = 5 }}
 args = ["--device", "cpu", "--max-total-tokens", "8192", "--speculative-draft-model-path", "{model}"]
 """
+# Day 0: a later sglang than the base's, with the packages that it needs, a patch to one of them, and a chat template.
+NEXT_RECIPE = """
+extends = "{parent}"
+base.image = "{base}"
+sglang = {{ release = "0.5.15", overlay = true, skip_patches = ["0001", "0002"] }}
+files = [{{ from = "plain.jinja", to = "/templates/" }}]
+
+[python]
+packages = ["transformers==5.12.1", "apache-tvm-ffi==0.1.11", "zstandard"]
+patches = {{ transformers = "patches/for-transformers" }}
+
+[profiles.cpu]
+args = ["--device", "cpu", "--max-total-tokens", "8192", "--chat-template", "/templates/plain.jinja"]
+"""
+TRANSFORMERS_PATCH = """diff --git a/src/transformers/day0.py b/src/transformers/day0.py
+new file mode 100644
+--- /dev/null
++++ b/src/transformers/day0.py
+@@ -0,0 +1 @@
++ADDED_BY_A_PATCH = True
+"""
 _AMD_DEVICES = " --device /dev/kfd --device /dev/dri"
 
 
@@ -97,8 +118,17 @@ class Road:
         print(f"({sum(passed) / 1000:.0f} kB passed between dayzero and the engine)")
         return said, sum(passed)
 
+    def build_next(self, name):
+        files = {
+            f"manifests/{name}.toml": NEXT_RECIPE.format(parent=self.docker.name, base=self.base),
+            "manifests/plain.jinja": "{% for message in messages %}{{ message.content }}{% endfor %}",
+            "patches/for-transformers/0001-add-a-module.patch": TRANSFORMERS_PATCH,
+        }
+        write_files(self.folder, files)
+        return self.run("dayzero", "build", name, "--load")
+
     @contextlib.contextmanager
-    def served(self):
+    def served(self, image=None):
         """The README's command, less the AMD devices. Yields the container's name and the server's address."""
         port, name = free_port(), f"{self.docker.name}-server"
         command = readme_run_command()
@@ -106,7 +136,7 @@ class Road:
             _AMD_DEVICES: f" --detach --name {name}",
             "-p 30000:": f"-p 127.0.0.1:{port}:",
             "~/.cache/huggingface": shlex.quote(str(MODEL_CACHE)),
-            "localhost/dayzero:glm-5.2-mi355x single-stream": f"{self.image} cpu",
+            "localhost/dayzero:glm-5.2-mi355x single-stream": f"{image or self.image} cpu",
         }.items():
             assert old in command, f"the README's command no longer has {old}"
             command = command.replace(old, new)
@@ -130,6 +160,13 @@ class Road:
             text = session.post(f"{url}/generate", json=body, timeout=300).json()["text"]
         print(repr(text))
         return text
+
+    def chat(self, url):
+        body = {"model": MODEL, "messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 8}
+        with requests.Session() as session:
+            session.trust_env = False
+            reply = session.post(f"{url}/v1/chat/completions", json=body, timeout=300).json()
+        return reply["choices"][0]["message"]["content"]
 
     def smoke(self):
         short = ["--long-context", "200", "--soak-seconds", "0", "--soak-clients", "2"]

@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
-from tests.helpers import checkpoints
+from tests.helpers import checkpoints, releases
+from tests.helpers.images import SGLANG_AT
+from tests.helpers.tools import sh
 from tests.road.road import road_in
 
 pytestmark = [pytest.mark.engine, pytest.mark.upstream]
@@ -15,6 +18,11 @@ pytestmark = [pytest.mark.engine, pytest.mark.upstream]
 SHOWS_THE_PATCH = """
 import sglang.srt.models.deepseek_nextn as module
 print(module.__file__, *module.DeepseekV3ForCausalLMNextN.__init__.__code__.co_names)
+"""
+HASHES_THE_SOURCES = """
+import hashlib, pathlib
+files = sorted(str(f) for f in pathlib.Path().rglob("*") if f.is_file() and f.suffix not in (".pyc", ".so"))
+print(len(files), hashlib.sha256(repr([(f, open(f, "rb").read()) for f in files]).encode()).hexdigest())
 """
 PARSES_EACH_PROFILE = """
 import argparse, json
@@ -107,6 +115,36 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
     assert f"Digest: {road.digest}" in road.run("docker", "pull", candidate)
     assert "verdict: pass" in road.dayzero("verify", candidate)
     assert "some checks are missing" in road.dayzero("promote", candidate, codes=(1,))
+
+
+def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_template(road):
+    def inside(image, script):
+        return road.run("docker", "run", "--rm", "--workdir=/", image, "bash", "-c", script, codes=(0, 1))
+
+    def complaints(image):
+        return {re.sub(r"^sglang \S+|[<>=]=[\w.]+", "", line) for line in inside(image, "pip check").splitlines()}
+
+    name = f"{road.docker.name}-next"
+    image, said = f"localhost/dayzero:{name}", road.build_next(name)
+    assert "sglang/srt/grpc/_core.cpython-311" in said and 'add "' not in said
+    assert complaints(image) <= complaints(road.base)
+
+    hashed = inside(image, f"cd /{SGLANG_AT} && python3 -c '{HASHES_THE_SOURCES}'")
+    wheel = sh(sys.executable, "-c", HASHES_THE_SOURCES, cwd=releases.sglang_tree("0.5.15").package_folder)
+    assert hashed == wheel
+    uninstall = (
+        "pip uninstall -qy transformers 2>/dev/null; ls -d /opt/venv/{bin,lib/python3.10/site-packages}/transformers*"
+    )
+    left = inside(image, f"python3 -c 'import transformers.day0' && {uninstall}")
+    assert left.count("No such file") == 2, left
+
+    with road.served(image) as (container, url):
+        assert road.ask(url).startswith(" Paris")
+        assert road.chat(url).startswith(" Paris")  # only the recipe's template makes a plain prompt of it
+        assert "where Python imports them" in road.run("docker", "exec", container, "/dayzero/overlay", "check")
+    layout = re.search(r"oci:\S+", said[said.index("\nimage ") :])[0]
+    verified = road.run("dayzero", "verify", layout, "-m", name, codes=(3,))
+    assert re.search(r"layer +pass.*python is the same.*sglang-overlay is the same.*files is the same", verified)
 
 
 def test_the_base_as_the_engine_holds_it_gives_the_same_layer(road):

@@ -18,6 +18,7 @@ from builder.oci.stores import open_image
 from builder.recipe.manifest import Pin
 from builder.records.builds import record_of
 from builder.sources.inputs import Inputs
+from builder.sources.installed import image_tree
 from builder.support.context import Context
 from builder.support.files import canonical_json
 from builder.tables.facts import TABLE_LIST_VARIABLE
@@ -31,7 +32,7 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
             hint="name the manifest that it was built from",
         )
     folder = own.context.cache.root / "images" / f"recipe-{hex_of(recorded.image.digest)}"
-    manifest = replace(own.manifest, sections={})
+    manifest = replace(own.manifest, sections={}, overlays=frozenset())
     with sound_record(recorded):
         for kind, record in recipe_in(recorded):
             manifest = kind.restore(record, manifest, folder)
@@ -47,15 +48,21 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
             name=recorded.label("manifest") or own.manifest.name,
             model=str(recorded.label("model")),
             gpu=str(recorded.label("gpu")),
-            pins={name: _pin(recorded, pin) for name, pin in own.manifest.pins.items()},
+            pins={name: _pin(recorded, pin, own.context) for name, pin in own.manifest.pins.items()},
             base=base,
             env={name: value for name, value in _environment(recorded).items() if base_env.get(name) != value},
         )
     )
 
 
-def _pin(recorded: Recorded, own: Pin) -> Pin:
-    pin = recorded.pin(own)
+def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
+    pin, name = recorded.pin(own), own.upstream.name
+    if recorded.label(f"{name}.from") and f"{name}-overlay" in recorded.lower_layers:  # only the image has it now
+        told = {package: held.path for package, held in recorded.survey.packages.items()}
+        below = recorded.up_to(len(recorded.image.layers) - 1)
+        return Pin(
+            own.upstream, pin.git, path=image_tree(own.upstream, below, recorded.name, told, context).package_folder
+        )
     return pin.in_base() if recorded.label(f"{own.upstream.name}.from") or not (pin.commit or pin.release) else pin
 
 
@@ -88,13 +95,14 @@ def _base(recorded: Recorded, other: Recorded | None, context: Context) -> tuple
 def _without_our_layer(recorded: Recorded, env: Mapping[str, str], context: Context) -> str:
     image = recorded.image
     config = json.loads(image.config_bytes)
-    config["rootfs"]["diff_ids"].pop()
-    config["history"] = (config.get("history") or [])[:-1]
+    ours_from = -1 - len(recorded.lower_layers)
+    del config["rootfs"]["diff_ids"][ours_from:]
+    config["history"] = (config.get("history") or [])[:ours_from]
     config["config"]["Env"] = [f"{name}={value}" for name, value in env.items()]
     ours = ("dayzero.", BASE_DIGEST_LABEL)
     config["config"]["Labels"] = {name: value for name, value in image.labels.items() if not name.startswith(ours)}
     data = canonical_json(config)
-    base = Image(manifest_for(image.family, data, image.manifest["layers"][:-1]), data, image.store)
+    base = Image(manifest_for(image.family, data, image.manifest["layers"][:ours_from]), data, image.store)
     layout = context.cache.root / "images" / hex_of(base.digest)
     write_layout(base, layout, "base", context.progress, base_at=recorded.name)
     return f"oci:{layout}"

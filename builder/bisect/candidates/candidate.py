@@ -11,7 +11,7 @@ from builder.support.files import content_key
 from builder.support.secrets import redact
 
 # Sources come first: the good end's patches carry forward to them, while the bad end's may not carry back.
-COMPONENTS = ("sglang", "aiter", "base", "patches", "tables", "settings")
+COMPONENTS = ("sglang", "aiter", "base", "packages", "patches", "tables", "settings")
 
 
 class Slot(NamedTuple):

@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from packaging.utils import canonicalize_name
+
 from builder.bisect.candidates.base_images import Holdings, on_one_line
 from builder.bisect.candidates.candidate import BASE, WHOLE_TABLES, Base, Candidate, Part, Slot, source_part
 from builder.bisect.candidates.good_and_bad import End
 from builder.build.stages import resolve_moving_refs
-from builder.contents.kind import Ingredients
 from builder.errors import CheckFailed, Unavailable
-from builder.image.layer_files import Item
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.patching.model import Patch
-from builder.patching.series import load_series, without_number
+from builder.patching.series import holds_patches, load_series, without_number
 from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.python_section import PythonSection
 from builder.registry import content_kind
+from builder.sources.base_python import requirements_in
 from builder.sources.inputs import Inputs
+from builder.sources.package_wheels import text_in, wheel_file
 from builder.support.files import content_key, read_limited, sha256
 from builder.tables.bake import LoadedTable, load_table
 from builder.tables.table import MAX_TABLE_SIZE, MEASURES, Row
@@ -38,10 +41,12 @@ def take_apart(good: End, bad: End, holdings: Holdings, *, images: bool, stock: 
     sides = [_sources(end) | (_base(end) if has_base else {}) for end in ends]
     if has_base:
         _let_sources_follow_the_base(sides, ends, holdings)
-    for side, patches, tables in [] if stock else zip(sides, _patches(ends), _tables(ends), strict=True):
+    for side, patches, tables in [] if stock else zip(sides, _patches(ends, images), _tables(ends), strict=True):
         side.update(patches | tables)
     for side, end in zip(sides, ends, strict=True):
-        side.update(_settings(end.inputs.manifest) | _other_contents(end.inputs) if images else {})
+        side.update(
+            _settings(end.inputs.manifest) | _other_contents(end.inputs) | _packages(end.inputs) if images else {}
+        )
     return Candidate(sides[0]), Candidate(sides[1])
 
 
@@ -84,10 +89,34 @@ def _let_sources_follow_the_base(sides: list[Parts], ends: Sequence[End], holdin
                 side[Slot(name)] = source_part(pin.in_base())
 
 
-def _patches(ends: Sequence[End]) -> list[Parts]:
+def _has_series(inputs: Inputs, name: str, images: bool) -> bool:
+    """Other packages than the two upstreams are only in an image."""
+    if name in inputs.manifest.pins:
+        return True
+    return images and holds_patches(inputs.manifest.series[name].folder) and inputs.package_tree(name) is not None
+
+
+def _packages(inputs: Inputs) -> Parts:
+    """Each wheel by itself, and before those that require it: one that only came along can then be tried alone."""
+    waiting, parts = {wheel.name: wheel for wheel in inputs.wheels()}, dict[Slot, Part]()
+
+    def add(name: str) -> None:
+        if wheel := waiting.pop(name, None):
+            for requirement in requirements_in(text_in(wheel_file(wheel, inputs.context), "METADATA")):
+                add(canonicalize_name(requirement.name))
+            parts[Slot("packages", name)] = Part(wheel.sha256, f"{name} {wheel.version}", wheel.line, wheel.url)
+
+    for name in list(waiting):
+        add(name)
+    return parts
+
+
+def _patches(ends: Sequence[End], images: bool) -> list[Parts]:
     sides: list[Parts] = [{}, {}]
     for side, end in zip(sides, ends, strict=True):
         for upstream, choice in end.inputs.manifest.series.items():
+            if not _has_series(end.made_for, upstream, images):
+                continue
             series = load_series(choice)
             for patch in (patch for patch in series.patches if patch.name not in series.skipped):
                 slot = Slot("patches", f"{upstream}/{without_number(patch.name)}")  # numbers may change
@@ -152,11 +181,9 @@ def _settings(manifest: Manifest) -> Parts:
 
 
 def _other_contents(inputs: Inputs) -> Parts:
-    """A content kind's settings are one part. They are told apart by what they make, wherever their files lie."""
-    parts = {}
-    for name, settings in inputs.manifest.sections.items():
-        item = content_kind(name).item(Ingredients(inputs, {})) or Item()
-        files = [(swap.name, swap.after and sha256(swap.after.data)) for swap in item.swaps]
-        files += [(file.path, sha256(file.data)) for file in item.files]
-        parts[Slot("settings", f"contents.{name}")] = Part(content_key(files, dict(item.record)), name, settings)
-    return parts
+    """A content kind's settings are one part."""
+    return {
+        Slot("settings", f"contents.{name}"): Part(content_key(content_kind(name).fingerprint(inputs)), name, settings)
+        for name, settings in inputs.manifest.sections.items()
+        if not isinstance(settings, PythonSection)
+    }

@@ -14,18 +14,20 @@ from builder.bisect.candidates.patch_series import CarriedSource, Carrier
 from builder.bisect.candidates.recipe_slots import TableRow
 from builder.bisect.candidates.upstream_diff import NeedsSourceBuild, upstream_patch
 from builder.build.image import build_image
+from builder.build.lower_layers import wanted_layers
 from builder.build.results import BuildOptions
 from builder.build.source_method import choose_builder
 from builder.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.image.layer_files import BAKED_FILE
+from builder.image.safety import refuse_compiled_changes
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.patching.patched_tree import PatchedTree
-from builder.patching.reach import reach_of
 from builder.patching.series import write_series
 from builder.rebase.refresh import file_bytes
 from builder.recipe.lock import Lock, fit_lock
 from builder.recipe.manifest import Manifest, SeriesChoice, TablePin
+from builder.recipe.python_section import PythonSection
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
 from builder.sources.tree import FileState
@@ -86,7 +88,7 @@ class Preparer:
         """Write the candidate's patches and tables under `root`, and settle how it is built."""
         shutil.rmtree(root, ignore_errors=True)
         inputs = self._inputs(candidate, root)
-        sources = {name: source for name in inputs.manifest.pins if (source := self._source(candidate, inputs, name))}
+        sources = {name: source for name in inputs.manifest.series if (source := self._source(candidate, inputs, name))}
         notes = [note for source in sources.values() for note in source.notes]
         method, leading = "none", dict[str, bytes]()
         if self.wanted.image:
@@ -96,6 +98,8 @@ class Preparer:
                 method = "source"
                 notes.append(f"a source build, since {reason}")
         pins = []
+        for name in inputs.manifest.patched_packages:
+            write_series(root / "patches" / name, [(p.name, file_bytes(p), p.strip) for p in sources[name].patches])
         for name, pin in inputs.manifest.pins.items():
             patches = [(p.name, file_bytes(p), p.strip) for p in (sources[name].patches if name in sources else ())]
             first = [(f"0000-{name}-{pin.label}.patch", leading[name], None)] if leading.get(name) else []
@@ -110,12 +114,12 @@ class Preparer:
         if (
             method == "layer"
             and self.wanted.takes_stock_image
-            and not (manifest.tables or manifest.env or manifest.sections)
+            and not (manifest.tables or manifest.env or manifest.sections or wanted_layers(manifest))
         ):
             is_stock = not any(leading.values()) and not any(source.patches for source in sources.values())
             method = "base" if is_stock else method
         inputs = inputs.varied(*pins)
-        trees = {name: source.tree for name, source in sources.items()}
+        trees = {name: source.tree for name, source in sources.items() if name in manifest.pins}
         return Prepared(inputs, self._with_table(trees, inputs), method, tuple(notes))
 
     def _inputs(self, candidate: Candidate, root: Path) -> Inputs:
@@ -125,13 +129,17 @@ class Preparer:
             named[name.partition(".")[0]][name.partition(".")[2]] = value
         source_base, packages = settings.get("source_build", (template.source_base, template.source_packages))
         profiles = named["profiles"] if settings else template.profiles
+        patched = sorted({patch.upstream for patch in candidate.of("patches").values()} - template.pins.keys())
+        wheels = sorted(candidate.of("packages").values())
+        if wheels or patched:
+            named["contents"]["python"] = PythonSection(wheels, {name: f"patches/{name}" for name in patched})
         manifest = replace(
             template,
             path=root / "manifests" / template.path.name,
             parents=(),
             model=settings.get("model", template.model),
             pins={name: candidate.pin(name) for name in template.pins},
-            series={name: SeriesChoice(root / "patches" / name) for name in template.pins},
+            series={name: SeriesChoice(root / "patches" / name) for name in (*template.pins, *patched)},
             base=base.ref if base else template.base,
             package_paths=base.package_paths if base else template.package_paths,
             source_base=source_base,
@@ -170,12 +178,14 @@ class Preparer:
         if METHOD in candidate.parts:
             raise NeedsSourceBuild("one was asked for")
         for source in sources.values():
-            if compiled := [p for p in source.tree.changes if reach_of(source.tree.tree.upstream, p) == "compiled"]:
-                raise NeedsSourceBuild(f"a patch changes {compiled[0]}")
-        pins = inputs.manifest.pins
+            try:
+                refuse_compiled_changes(source.tree)
+            except BadInput as error:
+                raise NeedsSourceBuild(f"a patch changes {error.details[0]}") from error
+        pins = {name: pin for name, pin in inputs.manifest.pins.items() if not inputs.manifest.is_overlaid(name)}
         for name, pin in pins.items():
             presumed = candidate.base.presumed.get(name)
-            if (pin.path or pin.image) and (presumed is None or presumed.label != pin.label):
+            if pin.image and (presumed is None or presumed.label != pin.label):
                 raise NeedsSourceBuild(f"{name} is {pin.label}, which cannot be compared with the base's")
         lacking = [pin for pin in pins.values() if pin.is_remote and not self.holdings.holds(candidate.base, pin)]
         return {pin.upstream.name: upstream_patch(inputs, candidate.base, pin, self.holdings) for pin in lacking}

@@ -28,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sglang", metavar="REF", help=f"another sglang: {REF_HELP}")
     add("--aiter", metavar="REF", help="another aiter")
     add(
+        "--overlay", action="store_true", help="lay that source, or the recipe's sglang, over a base that holds another"
+    )
+    add(
         "--source",
         choices=["auto", "git", "wheel"],
         default="auto",
@@ -60,6 +63,7 @@ def run(args: argparse.Namespace) -> Outcome:
         "engine",
         "smoke",
         "locked",
+        "overlay",
     )
     build = api.build(
         open_recipe(args, args.source), proofs=not args.no_proofs, dry_run=not args.no_dry_run, **given(args, *as_named)
@@ -80,7 +84,7 @@ def _same_command(args: argparse.Namespace) -> str:
     words += ["--method", "source"] if args.method == "source" else []
     for option in ("workspace", "base", "sglang", "aiter", "out", "push"):
         words += [f"--{option}", getattr(args, option)] if getattr(args, option) else []
-    return shlex.join(words)
+    return shlex.join(words + ["--overlay"] * args.overlay)
 
 
 def _ending(build: Build, args: argparse.Namespace) -> list[str]:

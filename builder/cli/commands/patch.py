@@ -3,7 +3,7 @@ import argparse
 from builder import api
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
-from builder.cli.series_options import add_series_options, status_lines
+from builder.cli.series_options import add_package_option, add_series_options, status_lines
 from builder.rebase.summary import matrix_markdown, matrix_rows
 from builder.recipe.upstreams import UPSTREAMS
 
@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             help=f"{REF_HELP}; repeat it, or give a range such as '>=0.5.9'",
         )
     status.add_argument("--markdown", action="store_true", help="print the matrix as Markdown")
+    add_package_option(status)
     add_series_options(status)
     add_common(status, run_status)
 
@@ -33,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--name", help="the words for its file name")
     for action, run in ((edit, run_edit), (save, run_save), (add, run_import)):
         action.add_argument(
-            "--upstream", choices=list(UPSTREAMS), default="sglang", help="whose series (default: sglang)"
+            "--upstream", default="sglang", help="whose series: sglang (the default), aiter or an installed package"
         )
         action.add_argument("--patches", metavar="DIR", help="another folder of patches")
         action.add_argument(
@@ -45,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run_status(args: argparse.Namespace) -> Outcome:
-    refs = {name: getattr(args, name) or () for name in UPSTREAMS}
+    refs = {name: getattr(args, name) or () for name in (*UPSTREAMS, "packages")}
     status = api.patch_status(
         open_recipe(args, args.source), patches=args.patches, made_for=args.made_for, proofs=not args.no_proofs, **refs
     )

@@ -3,7 +3,7 @@ import argparse
 from builder import api
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome
-from builder.cli.series_options import add_series_options, status_lines
+from builder.cli.series_options import add_package_option, add_series_options, status_lines
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     step.add_argument("--continue", dest="resume", action="store_true", help="go on after resolving a conflict")
     step.add_argument("--skip", action="store_true", help="drop the commit that stopped, and go on")
     step.add_argument("--abort", action="store_true", help="forget the rebase")
+    add_package_option(parser)
     add_series_options(parser)
     add_common(parser, run)
 
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if args.resume or args.skip:
         result = api.rebase_continue(recipe, skip=args.skip, summary=args.summary)
     else:
-        options = given(args, "sglang", "aiter", "base", "patches", "made_for", "summary")
+        options = given(args, "sglang", "aiter", "base", "patches", "made_for", "summary", "packages")
         result = api.rebase(recipe, proofs=not args.no_proofs, **options)
     lines = [*result.moves, *status_lines(result.patches), *(f"note: {note}" for note in result.notes)]
     lines.append(f"summary: {result.summary}")

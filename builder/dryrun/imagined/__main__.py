@@ -3,6 +3,7 @@ import importlib.util
 import json
 import os
 import socket
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,7 @@ def _settle_in(folder: Path) -> dict[str, Any]:
         if path is None:  # the image's own
             spec = importlib.util.find_spec(name)
             job["packages"][name] = os.path.dirname(spec.origin) if spec and spec.origin else f"/no/{name}"
+    sys.path[1:1] = job["sites"]
     os.chdir(tempfile.mkdtemp())
     if not job["keeps_environment"]:
         kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
@@ -75,7 +77,7 @@ def main() -> None:
     for part in (aiter_calls, configs, registry, server):
         part.install()
     for name in _SHARED:
-        with suppress(ImportError):  # sglang's own import of it will say so
+        with suppress(Exception):  # sglang's own import of it will say so
             importlib.import_module(name)
     processes.run_in_turn(server.launch)
 

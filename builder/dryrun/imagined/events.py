@@ -91,6 +91,19 @@ def _causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
+def _is_of_an_own_package(error: BaseException, last: Any) -> bool:
+    """Whether an import fails for a package that the recipe installs or patches, or inside it."""
+    own = state.job["own_packages"]
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in own:
+        return True
+    if isinstance(error, ModuleNotFoundError) or last is None:  # the base may have what our environment lacks
+        return False
+    frame = last.tb_frame
+    if isinstance(error, SyntaxError):
+        return (error.filename or "").startswith(tuple(state.job["sites"]))
+    return frame.f_code.co_name == "<module>" and str(frame.f_globals.get("__name__")).partition(".")[0] in own
+
+
 def _kind_of(error: BaseException) -> str:
     if isinstance(error, CudaOnlyImport):
         return "cuda-only-import"
@@ -101,6 +114,8 @@ def _kind_of(error: BaseException) -> str:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
+    if _is_of_an_own_package(error, last):
+        return "broken-code"
     if isinstance(error, ImportError | OSError) or last is None:
         return "ours"
     if _is_a_refusal(last.tb_frame, last.tb_lasti):

@@ -1,0 +1,129 @@
+"""Laying another sglang or aiter over the one that a base holds."""
+
+import posixpath
+from collections.abc import Sequence
+
+from packaging.requirements import Requirement
+
+from builder.errors import CheckFailed
+from builder.image.aiter_modules import StaleBuilds, first_start_line, stale_builds, stale_modules
+from builder.image.changes import entries_for
+from builder.image.layer_files import JIT_SUFFIXES
+from builder.image.lower_layers import Laid, hashes_for_a_label, some_of
+from builder.image.source_difference import SourceDifference
+from builder.image.source_metadata import gaps, metadata_changes, other_kernels
+from builder.image.survey import jit_builds_in
+from builder.oci.model import Image
+from builder.patching.patched_tree import PatchedTree
+from builder.patching.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
+from builder.sources.base_python import BasePython, python_of
+from builder.sources.image_files import ImageFilesystem
+from builder.sources.inputs import Inputs
+from builder.sources.installed import locate_packages
+from builder.sources.package_wheels import text_in
+from builder.sources.remotes import submodule_commits
+from builder.sources.source_requirements import requirements_of
+from builder.sources.tree import FileState, SourceTree
+from builder.sources.wheels import fetch_wheel
+
+
+def _needs(tree: SourceTree, inputs: Inputs) -> list[Requirement] | None:
+    wheel = inputs.lock.sources[tree.upstream.name].wheel if tree.kind == "wheel" else None
+    return requirements_of(tree, text_in(fetch_wheel(wheel, inputs.context), "METADATA") if wheel else None)
+
+
+def _stale(difference: SourceDifference) -> StaleBuilds | None:
+    """None where aiter's kernels differ, and it cannot be told what to compile again."""
+    filesystem, tree = difference.filesystem, difference.tree
+    if tree.upstream.name != "aiter":
+        has_new_kernel = any(path.endswith(JIT_SUFFIXES) for path in difference.changes)
+        return StaleBuilds([], jit_builds_in(filesystem) if has_new_kernel else [])
+    before = filesystem.read(difference.place_of(AITER_BUILD_SETTINGS))
+    stale = stale_modules(difference.changes, PatchedTree(tree), before)
+    return None if stale is None else stale_builds(stale, filesystem, difference.package)
+
+
+def _compiled_differences(
+    difference: SourceDifference,
+    needs: Sequence[Requirement],
+    python: BasePython | None,
+    inputs: Inputs,
+    notes: list[str],
+) -> list[str]:
+    tree, outside = difference.tree, difference.compiled_outside()
+    if outside is None and python:
+        outside = other_kernels(needs, python)
+    if outside is None:
+        notes.append("not compared: code that is compiled ahead of time, whose source one side lacks")
+    submodules = []
+    if tree.read(".gitmodules") and tree.commit and difference.tracked:
+        pinned = submodule_commits(inputs.manifest.pins[tree.upstream.name].git, tree.commit, inputs.context)
+        submodules = [path for path, commit in pinned.items() if difference.tracked.get(path) != commit]
+    elif tree.read(".gitmodules"):
+        notes.append("not compared: its submodules, whose commits one side does not record")
+    return [*difference.compiled_inside(), *(outside or ()), *submodules]
+
+
+def _require_accepted(compiled: Sequence[str], tree: SourceTree, inputs: Inputs, notes: list[str]) -> None:
+    reasons = {path: inputs.manifest.accept.reason_for_finding("compiled-code", path) for path in compiled}
+    if refused := [path for path, reason in reasons.items() if not reason]:
+        raise CheckFailed(
+            f"{tree.upstream.name} {tree.label} differs from the base's in code that is compiled ahead of time",
+            details=refused,
+            hint='use a later base or --method source; or, if the base\'s builds will do, accept the kind "compiled-code" under [[accept.findings]]',
+        )
+    for reason in dict.fromkeys(reasons.values()):
+        notes.append(f"the base's builds stay for {some_of([p for p in reasons if reasons[p] == reason])}: {reason}")
+
+
+def _version_file(version: str) -> FileState:
+    numbers = tuple(int(part) if part.isdigit() else part for part in version.split("."))
+    lines = (f"__version__ = version = {version!r}", f"__version_tuple__ = version_tuple = {numbers!r}")
+    return FileState("\n".join([*lines, "__commit_id__ = commit_id = None", ""]).encode())
+
+
+def overlay(name: str, below: Image, inputs: Inputs) -> Laid:
+    manifest, tree, notes = inputs.manifest, inputs.tree(name), list[str]()
+    filesystem = ImageFilesystem(below, inputs.context, whole=True)
+    held = locate_packages(filesystem, [tree.upstream], manifest.package_paths, manifest.base)[name]
+    difference = SourceDifference(tree, filesystem, held.path)
+    stale, python, needs = _stale(difference), python_of(filesystem), _needs(tree, inputs)
+    compiled = _compiled_differences(difference, needs or (), python, inputs, notes)
+    compiled += (
+        [] if stale is not None else [path for path in difference.changes if is_aiter_kernel(tree.upstream, path)]
+    )
+    _require_accepted(compiled, tree, inputs, notes)
+
+    version_file = f"{tree.upstream.package}/_version.py"
+    if tree.version not in (None, held.version) and version_file in difference.kept:
+        difference.kept.remove(version_file)
+        difference.changes[version_file] = _version_file(str(tree.version))
+    changes = {difference.place_of(path): state for path, state in difference.changes.items()}
+    within = list(difference.folders.values())
+    installed = python.installed if python else {}
+    old = installed.get(tree.upstream.distribution) or installed.get(name)
+    if python and needs is not None:
+        notes += gaps(needs, python, old)
+    else:
+        notes.append(
+            f"not compared: its requirements, since {'it does not list them' if python else 'the base has no python3'}"
+        )
+    if python and old and changes and old.folder.endswith(".dist-info"):
+        filesystem.take_in([old.folder])
+        within.append(old.folder)
+        changes |= metadata_changes(old, tree.version or old.version, needs, python, dict(changes))
+    stale = stale or StaleBuilds([], [])
+    changes |= dict.fromkeys(stale.modules)
+    filesystem.take_in(posixpath.dirname(folder) for folder in stale.folders if not folder.startswith(held.path))
+
+    removed = sum(state is None for state in difference.changes.values())
+    over = held.version or (held.commit or "")[:12] or "the base's"
+    record: dict[str, object] = {"from": tree.kind, "version": tree.version, "over": over}
+    record |= {"files": hashes_for_a_label(difference.changes)} if tree.kind in ("folder", "image") else {}
+    facts = [f"left out, as built for another machine: {some_of(difference.left_out)}"] if difference.left_out else []
+    kept = [path for path in difference.kept if "/jit/build/" not in path and difference.place_of(path) not in changes]
+    facts += [f"the base's built files stay: {some_of(kept)}"] if kept else []
+    facts += [first_start_line(stale.names)] if stale.modules else []
+    summary = f"{name} over {over}: {len(difference.changes) - removed} files written, {removed} removed"
+    entries = entries_for(changes, filesystem, within=within, emptied=stale.folders)
+    return Laid(entries, record, summary, facts, notes)
