@@ -109,7 +109,8 @@ class SourceDifference:
                 self.changes[path] = state
         for path in sorted(path for path in there if "/__pycache__/" not in path):
             is_built = _BINARY.fullmatch(path) or _GENERATED.fullmatch(path)
-            if is_built or (self.tracked is not None and path not in self.tracked):
+            is_not_packaged = self.tree.package_only and reach_of(self.tree.upstream, path) == "compiled"
+            if is_built or is_not_packaged or (self.tracked is not None and path not in self.tracked):
                 self.kept.append(path)
             else:
                 self.changes[path] = None

@@ -1,12 +1,19 @@
+import hashlib
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 
+from builder.image.layer_files import FileSwap, Item
+from builder.image.source_context import write_context
+from builder.image.survey import Question, assumed_survey
+from builder.sources.tree import FileState
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND
 from tests.helpers.images import AITER_AT
+from tests.helpers.python_base import SITE, installed
 from tests.helpers.registry import PASSWORD, USER, real_registry
 from tests.helpers.repos import Repo, write_files
 from tests.helpers.rocm_base import rocm_like_base
@@ -75,6 +82,8 @@ def stage(result, name):
 def test_the_dockerfile_runs_under_buildah(source_toy, python_rootfs, buildah, registry):
     base = rocm_like_base(source_toy.folder / "rocm", python_rootfs, {})
     source_toy.set(source_build={"base": registry.upload(base, "rocm/pytorch:1")})
+    write_files(source_toy.root, {"chat.jinja": "template"})
+    source_toy.set(python={"packages": ["needed==1"]}, files=[{"from": "chat.jinja", "to": "/templates/"}])
     options = ["--method", "source", "--out", "out", "--push", f"{registry.host}/team/source:1", "--json"]
     result = source_toy.run("build", *options)
     assert "using buildah" in result.err and "STEP" in result.err
@@ -87,7 +96,27 @@ def test_the_dockerfile_runs_under_buildah(source_toy, python_rootfs, buildah, r
     assert run("sh", "-c", 'printf %s "$AWKWARD"') == AWKWARD
     assert tables.KERNEL1 in run("cat", f"/{AITER_AT}/configs/model_configs/dayzero_tuned_fmoe.csv")
     assert "toy/model" in run("/dayzero/serve", "fast")
-    assert "needed==2\n" in run("cat", "/dayzero/constraints.txt")
+    assert "needed==1\n" in run("cat", "/dayzero/constraints.txt")  # sglang's own install took 2
+    assert run("cat", "/templates/chat.jinja") == "template"
+
+
+def test_the_source_method_patches_a_package_only_where_it_is_what_was_patched(tmp_path):
+    write_files(
+        tmp_path / "site", {name.partition(SITE)[2][1:]: text for name, text in installed("words", "1.0").items()}
+    )
+    before = hashlib.sha256(b"version = '1.0'\n").hexdigest()
+    swaps = [FileSwap("words/__init__.py", before, FileState(b"new")), FileSwap("words/more.py", None, FileState(b""))]
+    (dockerfile := tmp_path / "Dockerfile").write_text("FROM scratch")
+    survey = assumed_survey(Question(tuple(swap.name for swap in swaps), {}, 256))
+    item = Item(swaps, trees={"words": None})
+    write_context(tmp_path / "context", dockerfile, [item], survey, packages=(), env={}, labels={})
+    step = [sys.executable, tmp_path / "context/steps.py", "install-extras", tmp_path / "context/extras"]
+    first, again = (
+        subprocess.run(step, capture_output=True, env={"PYTHONPATH": str(tmp_path / "site")}) for _ in range(2)
+    )
+    assert first.returncode == 0 and (tmp_path / "site/words/__init__.py").read_text() == "new"
+    assert "words/more.py,," in (tmp_path / "site/words-1.0.dist-info/RECORD").read_text()
+    assert b"not the file that the patches were made against" in again.stderr
 
 
 @pytest.mark.upstream

@@ -166,3 +166,27 @@ def test_kernels_of_an_aiter_that_comes_from_the_base_cannot_be_patched(kernels)
     kernels.aiter.patch(kernels.root / "patches/aiter/0001-kernel.patch", {"csrc/kernels/norm.cu": "x\n"}, "Change it")
     kernels.set(aiter={"from_base": True})
     assert "pin aiter by the commit" in kernels.run("build", code=2).err
+
+
+@pytest.mark.parametrize(("kernels_version", "code"), [("1", 0), ("2", 1)])
+def test_a_wheel_has_no_kernel_sources_so_its_pin_of_them_is_compared(toy, index, kernels_version, code):
+    aot = f"{SGLANG_AT}/kernels/aot/csrc/moe.cu"
+    toy.on({aot: "compiled", **installed("sgl_kernel", "1")})
+    write_wheel(index, "sglang", "2.0", under("sglang", SGLANG), [f"sglang-kernel=={kernels_version}"])
+    toy.set(sglang={"release": "2.0", "overlay": True})
+    if code:
+        assert "sglang-kernel==2: the base has 1" in toy.run("build", code=1).err
+    else:
+        assert aot in flattened(toy.build())
+
+
+def test_an_overlay_is_published_verified_and_stays_as_it_is_when_a_patch_changes(moved, registry):
+    moved.set(base={"image": registry.upload(moved.base, "base:1")})
+    target = f"{registry.host}/team/image:1"
+    first = moved.build()
+    moved.run("publish", target, "--candidate")
+    checks = moved.run("verify", f"{target}-candidate", "--json").json["checks"]
+    assert {"base", "layer"} <= {check["name"] for check in checks if check["result"] == "pass"}
+    patch = moved.patches / "0001-fix.patch"
+    patch.write_text(patch.read_text().replace("'patched'", "'again'"))
+    assert moved.build().manifest["layers"][:-1] == first.manifest["layers"][:-1]
