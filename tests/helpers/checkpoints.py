@@ -100,5 +100,6 @@ def write_checkpoint(folder, config, tensors):
 def write_glm(folder, layers=4):
     """GLM-5.2's widths, with fewer layers."""
     config = {**GLM, "num_hidden_layers": layers, "intermediate_size": 12288, "vocab_size": 154880, "dtype": "bfloat16"}
+    config["scoring_func"] = "sigmoid"
     tensors = glm_tensors(config)
     return write_checkpoint(folder, {**config, "quantization_config": quark_config(unquantised_in(tensors))}, tensors)

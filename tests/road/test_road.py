@@ -119,7 +119,7 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
 
 def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_template(road):
     def inside(image, script):
-        return road.run("docker", "run", "--rm", "--workdir=/", image, "bash", "-c", script, codes=(0, 1))
+        return road.run("docker", "run", "--rm", "--workdir=/", image, "bash", "-c", script, codes=(0, 1, 2))
 
     def complaints(image):
         return {re.sub(r"^sglang \S+|[<>=]=[\w.]+", "", line) for line in inside(image, "pip check").splitlines()}

@@ -80,6 +80,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+    for name in [name for name in sys.modules if name.partition(".")[0] in RECORDED]:
+        del sys.modules[name]  # torch has imported the real Triton, where there is one
     target = SimpleNamespace(backend="hip", arch=state.job["gpu"]["arch"], warp_size=64)
     KNOWN.update(
         {

@@ -263,4 +263,5 @@ def install() -> None:
     )
     for name in ("initialize_dummy_weights", "set_gpu_proc_affinity", "kill_process_tree", "assert_pkg_version"):
         hooks[name] = lambda _: lambda *_, **__: None
+    hooks["get_amdgpu_memory_capacity"] = lambda _: lambda: state.job["gpu"]["memory"] / 2**20  # it needs grep and awk
     hooks["in_the_same_node_as"] = lambda _: lambda group, *_, **__: [True] * group.size()
