@@ -39,7 +39,13 @@ class Question:
     def key(self) -> str:
         patched = {name: None if data is None else sha256(data) for name, data in self.patched_aiter.items()}
         asked = (self.files, self.told_paths, self.compute_units, self.kernel_names, patched)
-        more = (self.stale_modules, self.lower_layers)  # left out where empty, so that a released lock still fits
+        # An earlier survey took these kernels for unknown.
+        parsed = [name for name in self.kernel_names or () if name.startswith(("flydsl_mxmoe_", "flydsl_moe2_layout_"))]
+        more = (
+            self.stale_modules,
+            self.lower_layers,
+            parsed,
+        )  # left out where empty, so that a released lock still fits
         return content_key(_SURVEY_VERSION, *asked, *(more if any(more) else ()))
 
 

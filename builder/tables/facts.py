@@ -22,6 +22,7 @@ from builder.tables.table import Key, Table, parse_table
 MAIN_TABLE = "configs/tuned_fmoe.csv"
 MODEL_TABLES = "configs/model_configs"
 KERNEL_REGISTRY = "ops/flydsl/moe_kernels.py"
+KERNEL_NAME_PARSERS = "ops/flydsl/mxfp4_kname.py"  # from v0.1.18
 LOOKUP_SOURCE = "fused_moe.py"
 TABLE_LIST_VARIABLE = "AITER_CONFIG_FMOE"
 _PROBE_SECONDS = 60
@@ -94,17 +95,21 @@ def flydsl_names(tables: Iterable[Table]) -> list[str]:
     )
 
 
-def missing_kernels(registry_source: bytes, names: list[str], context: Context) -> frozenset[str]:
+def missing_kernels(
+    registry_source: bytes, names: list[str], context: Context, parsers_source: bytes = b""
+) -> frozenset[str]:
     """Which of the names aiter's own code cannot resolve."""
-    key = content_key(sha256(registry_source), names)
+    key = content_key(sha256(registry_source), sha256(parsers_source), names)
     if (known := context.cache.recall("kernels", key)) is None:
         with context.cache.scratch() as folder:
             (folder / "moe_kernels.py").write_bytes(registry_source)
+            (folder / "mxfp4_kname.py").write_bytes(parsers_source)
             command: process.Command = [
                 sys.executable,
                 "-I",
                 Path(__file__).with_name("kernel_probe.py"),
                 folder / "moe_kernels.py",
+                folder / "mxfp4_kname.py",
             ]
             finished = process.run(command, stdin=json.dumps(names).encode(), cwd=folder, timeout=_PROBE_SECONDS)
         if finished.returncode != 0:
@@ -137,7 +142,7 @@ def read_facts(
     }
     missing, lookup = None, read(LOOKUP_SOURCE) or b""
     if registry := read(KERNEL_REGISTRY):
-        missing = missing_kernels(registry, names, context)
+        missing = missing_kernels(registry, names, context, read(KERNEL_NAME_PARSERS) or b"")
     elif b"def get_2stage_cfgs" in lookup and b"flydsl" not in lookup:
         missing = frozenset(names)  # an aiter from before FlyDSL
     return AiterFacts(origin, columns, tuple(optional), missing, keys, read_rules(lookup, context))

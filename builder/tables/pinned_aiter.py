@@ -10,6 +10,7 @@ from builder.sources.remotes import fetch_commit
 from builder.sources.tree import SourceTree
 from builder.support.context import Context
 from builder.tables.facts import (
+    KERNEL_NAME_PARSERS,
     KERNEL_REGISTRY,
     LOOKUP_SOURCE,
     MODEL_TABLES,
@@ -21,7 +22,14 @@ from builder.tables.facts import (
 
 # A few megabytes of a repository that holds hundreds.
 _MOE_FILES = tuple(
-    f"aiter/{path}" for path in ("configs/*tuned_fmoe*", f"{MODEL_TABLES}/*tuned_fmoe*", KERNEL_REGISTRY, LOOKUP_SOURCE)
+    f"aiter/{path}"
+    for path in (
+        "configs/*tuned_fmoe*",
+        f"{MODEL_TABLES}/*tuned_fmoe*",
+        KERNEL_REGISTRY,
+        KERNEL_NAME_PARSERS,
+        LOOKUP_SOURCE,
+    )
 )
 # What it takes to import aiter and have it look a shape up.
 _PYTHON_FILES = ("aiter/**/*.py", "aiter/configs/**/*.csv", "aiter/jit/*.json", "csrc/include/*.h")

@@ -18,9 +18,11 @@ MAX_TABLE_SIZE = 256 * MB
 MAX_LINES_ABOVE_HEADER = 50
 _key_of = itemgetter(*KEY_COLUMNS)
 _SEPARATORS = (",", ";", "\t", "|")
+_REMARKS = re.compile(r"(note|remark|comment|description|author|date|reason|tuned[ _]?(by|on))s?", re.IGNORECASE)
 MEASURES = ("us", "us1", "us2", "tflops", "bw", "err1", "err2")
 
 Key = tuple[str, ...]
+Records = list[tuple[int, list[str]]]  # each line's number and cells
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +117,7 @@ def _parse(data: bytes, name: str, keys_only: bool) -> Table:
         for line, cells in records
         if any(cells) and not cells[0].startswith("#") and not _repeats_header(cells, headings)
     ]
+    headings, records = _without_remarks(headings, records)
     columns = tuple(filter(None, headings))
     problems = [
         Problem(name, start + 1, "duplicate-column", f"the column {column} stands twice")
@@ -129,11 +132,23 @@ def _parse(data: bytes, name: str, keys_only: bool) -> Table:
     return Table(name, start + 1, columns, tuple(rows), tuple(problems), len(records))
 
 
+def _without_remarks(headings: list[str], records: Records) -> tuple[list[str], Records]:
+    """Any other unknown column may be a later aiter's, and is judged with the rows."""
+    remarks = {place for place, heading in enumerate(headings) if _REMARKS.fullmatch(heading)}
+    if not remarks:
+        return headings, records
+
+    def rest(cells: list[str]) -> list[str]:
+        return [cell for place, cell in enumerate(cells) if place not in remarks]
+
+    return rest(headings), [(line, rest(cells)) for line, cells in records]
+
+
 def _repeats_header(cells: list[str], headings: list[str]) -> bool:
     return not cells[0][:1].isdigit() and len(cells) > 2 and cells[2].lower() == headings[2].lower()
 
 
-def _writes_decimal_commas(headings: list[str], records: list[tuple[int, list[str]]]) -> bool:
+def _writes_decimal_commas(headings: list[str], records: Records) -> bool:
     """Settled by measures that can be read only one way, such as 23,1763 or 0.9%."""
     places = [index for index, heading in enumerate(headings) if heading in MEASURES]
     for _, cells in records:
@@ -143,9 +158,7 @@ def _writes_decimal_commas(headings: list[str], records: list[tuple[int, list[st
     return False
 
 
-def _read_rows(
-    name: str, headings: list[str], records: list[tuple[int, list[str]]], problems: list[Problem], keys_only: bool
-) -> list[Row]:
+def _read_rows(name: str, headings: list[str], records: Records, problems: list[Problem], keys_only: bool) -> list[Row]:
     decimal_comma = _writes_decimal_commas(headings, records)
     known: dict[str, dict[str, str]] = {heading: {} for heading in headings}  # most cells repeat
     readers = {column: READERS[column] for column in KEY_COLUMNS} if keys_only else READERS

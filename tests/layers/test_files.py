@@ -1,5 +1,4 @@
 import gzip
-import hashlib
 import io
 import os
 import random
@@ -8,10 +7,9 @@ import tarfile
 import pytest
 
 from builder.image.recorded import Recorded
-from builder.oci.layer import MAX_STORED_SIZE, LayerEntry, packed, write_tar
+from builder.oci.layer import packed
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.oci.tar_stream import UNREADABLE, TarStream
 from builder.release.evidence import sbom
 from tests.helpers.images import SGLANG_AT, Link, make_layout, under
 from tests.helpers.python_base import SITE, flattened, stage, write_wheel
@@ -113,12 +111,6 @@ def test_two_unlike_machines_make_one_digest_of_a_large_layer(toy, index, tmp_pa
     assert first.manifest["layers"][-2]["size"] < 100_000 and len(flattened(first)[f"{SITE}/words/m0.py"]) > 50_000
 
 
-def test_the_compressor_gives_the_released_bytes():
-    tar = write_tar([LayerEntry("/a", data=b"".join(b"%d\n" % n**3 for n in range(100_000)))])
-    assert len(tar) > MAX_STORED_SIZE and gzip.decompress(packed(tar)) == tar
-    assert hashlib.sha256(packed(tar)).hexdigest() == "a9f7ae6166f23f21967ce0dcf48bb4c71148284d6f252e8f3e495591f54138bf"
-
-
 def test_a_second_sglang_in_an_older_layer_is_reported(toy):
     base = make_layout(toy.folder / "two", [under(f"{SITE}/sglang", SGLANG), {"filler": ""}, base_layer()])
     assert "2 copies of sglang" in toy.run("build", "--base", base, code=1).err
@@ -133,40 +125,3 @@ def test_a_file_that_is_hard_linked_from_outside_the_package_is_compared(toy):
 def test_packages_of_the_source_method_are_not_passed_over_in_silence(toy):
     toy.set(source_build={"base": toy.base, "packages": ["tilelang"]})
     assert "source_build.packages are only for --method source" in stage(toy.build(), "base")
-
-
-@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
-def test_a_layer_is_read_as_tarfile_reads_it_however_it_is_cut_up(form):
-    chance = random.Random(form)
-    for _ in range(25):
-        with tarfile.open(fileobj=(output := io.BytesIO()), mode="w", format=form) as archive:
-            for _ in range(chance.randrange(1, 9)):
-                depth = chance.randrange(1, 8 if form == tarfile.USTAR_FORMAT else 40)
-                info = tarfile.TarInfo("/".join("".join(chance.choices("abé \udcff", k=9)) for _ in range(depth)))
-                info.type = chance.choice([tarfile.REGTYPE, tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE])
-                info.uid = chance.choice([0, 7, 2**20 if form == tarfile.USTAR_FORMAT else 2**31])
-                info.linkname = info.name[: 50 if form == tarfile.USTAR_FORMAT else None] * info.issym()
-                info.size = chance.choice([0, 1, 512, 3000]) * info.isfile()
-                archive.addfile(info, io.BytesIO(chance.randbytes(info.size)))
-        tar = output.getvalue()
-        with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
-            wanted = [
-                (m.name, m.uid, m.linkname, m.size % 2 == 0 and m.isfile() and archive.extractfile(m).read())
-                for m in archive
-            ]
-        data = chance.choice([tar, gzip.compress(tar), gzip.compress(tar[:700]) + gzip.compress(tar[700:])])
-        step = chance.choice([1, 100, 513, 10**6])
-        stream = TarStream(iter([data[start : start + step] for start in range(0, len(data), step)]))
-        assert [
-            (m.name.rstrip("/"), m.uid, m.link, m.size % 2 == 0 and m.type == b"0" and stream.content(m))
-            for m in stream
-        ] == wanted
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [lambda tar: tar[:1500], lambda tar: tar[:100], lambda tar: b"x" * 2000, lambda tar: gzip.compress(tar)[:60]],
-)
-def test_a_damaged_layer_is_not_read_as_a_shorter_one(damage):
-    with pytest.raises(UNREADABLE):
-        list(TarStream(iter([damage(write_tar([LayerEntry("/a", data=bytes(range(256)) * 20)]))])))

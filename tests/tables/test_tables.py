@@ -6,10 +6,10 @@ import pytest
 
 from builder.errors import BadInput
 from builder.tables.checks import check_tables
-from builder.tables.facts import AiterFacts
+from builder.tables.facts import AiterFacts, missing_kernels
 from builder.tables.recorded import RECORDED
 from builder.tables.table import parse_table, write_table
-from tests.helpers.tables import HEADER, KERNEL1, row, table
+from tests.helpers.tables import HEADER, KERNEL1, REGISTRY_SOURCE, row, table
 from tests.helpers.tools import amd_data
 
 CLEAN = table(row(token=16), row(token=1024, err2="12.5%", bw=242417.31))
@@ -39,6 +39,7 @@ SAVES = {
     .replace("5.25", "5.250")
     .replace("12.5%", "0.125"),
     "title-and-blanks": "Tuned on Monday\nsep=,\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
+    "remarks": CLEAN.replace("bw,_tag", "bw,_tag,Notes").replace(",\n", ',,"slow, try again"\n'),
     "upper-case": CLEAN.upper(),
     "spaces-and-quotes": "\n".join(", ".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
     "no-trailing-cell": CLEAN.replace(",\n", "\n"),
@@ -114,3 +115,25 @@ def test_the_record_of_the_pinned_aiter_matches_its_own_files():
         assert bool(PIN.flydsl_names.fullmatch(spliced)) == (spliced in names), spliced
     main = amd_data("aiter-7d604af/tuned_fmoe.csv")
     assert parse_table(main.read_bytes(), main.name).columns == PIN.columns
+
+
+def test_only_a_row_of_one_stage_may_lack_its_second_kernel():
+    rows = parse_table(table(row(kernelName2=""), row(token=32, kernelName2="", run_1stage=1)).encode(), "t.csv")
+    assert [(problem.line, problem.kind) for problem in check_tables([rows], AiterFacts(""), "gfx950", 256)] == [
+        (2, "failed")
+    ]
+
+
+def test_later_families_of_kernels_are_put_to_aiters_own_parsers(context):
+    """As in aiter's mxfp4_kname.py, one parser raises for a bad name and the other gives None."""
+    parsers = b"""
+def _parse_mxfp4_g1_kname(name):
+    if name.endswith("bad"):
+        raise ValueError(name)
+    return {}
+def parse_flydsl_v2_gemm2_kernel(name):
+    return None if name.endswith("bad") else {}
+"""
+    good, bad = ([f"flydsl_{family}_{end}" for family in ("mxmoe_g1", "moe2_layout")] for end in ("good", "bad"))
+    assert missing_kernels(REGISTRY_SOURCE.encode(), [KERNEL1, *good, *bad], context, parsers) == set(bad)
+    assert missing_kernels(REGISTRY_SOURCE.encode(), good, context) == set(good)
