@@ -82,10 +82,14 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
     manifest = inputs.manifest
     tables = stages.load_tables(inputs, build, options.partial)
     has_every_input = not build.missing
-    foundation = None
+    foundation, has_base = None, False
     if not options.layer_only:
         with stages.optional(build, "the base image", options.partial):
             stages.resolve_moving_refs(inputs)
+            inputs.image()
+            has_base = True
+    if has_base:
+        with stages.optional(build, "what goes under the patches", options.partial):
             foundation = foundation_of(inputs, build)
     made_of = Ingredients(inputs, patched, tables, below=foundation and foundation.image)
     contents = items_of(made_of, after_the_survey=False)
@@ -97,9 +101,8 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
     if foundation:
         with stages.optional(build, "the base image", options.partial):
             survey, base = survey_of(inputs, question, foundation.image), inputs.image()
-            inputs.context.cache.add_blob(
-                hex_of(base.digest), [base.manifest_bytes], manifest.base
-            )  # for the provenance
+            # For the provenance.
+            inputs.context.cache.add_blob(hex_of(base.digest), [base.manifest_bytes], manifest.base)
     if base is None:
         build.missing += [Missing(f"the layer of {kind.name}", "it needs the base") for kind in wanted_layers(manifest)]
     if survey:
@@ -130,9 +133,8 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
 
     build.kind = "layer-only" if base is None else "partial" if build.missing else "complete"
     build.facts["base"] = {"image": manifest.base, "digest": base.digest} if base else None
-    commits = {name: tree.tree.commit for name, tree in patched.items() if tree.tree.commit} | stages.pinned_commits(
-        inputs
-    )
+    commits: dict[str, str | None] = {name: tree.tree.commit for name, tree in patched.items() if tree.tree.commit}
+    commits |= stages.pinned_commits(inputs)
     missing = sorted({entry.what for entry in build.missing} | (set() if base else {"the base image"}))
     labels = stages.labels_of(build, made_of, contents, commits, missing)
     labels |= label_of_records(foundation.records) if foundation and base else {}

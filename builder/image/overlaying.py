@@ -1,11 +1,12 @@
 """Laying another sglang or aiter over the one that a base holds."""
 
+import os
 import posixpath
 from collections.abc import Sequence
 
 from packaging.requirements import Requirement
 
-from builder.errors import CheckFailed
+from builder.errors import BadInput, CheckFailed
 from builder.image.aiter_modules import StaleBuilds, first_start_line, stale_builds, stale_modules
 from builder.image.changes import entries_for
 from builder.image.layer_files import JIT_SUFFIXES
@@ -23,8 +24,10 @@ from builder.sources.installed import locate_packages
 from builder.sources.package_wheels import text_in
 from builder.sources.remotes import submodule_commits
 from builder.sources.source_requirements import requirements_of
-from builder.sources.tree import FileState, SourceTree
+from builder.sources.tree import SYMLINK, FileState, SourceTree
 from builder.sources.wheels import fetch_wheel
+from builder.support.files import stays_inside
+from builder.support.secrets import LOGIN_FILES
 
 
 def _needs(tree: SourceTree, inputs: Inputs) -> list[Requirement] | None:
@@ -76,6 +79,19 @@ def _require_accepted(compiled: Sequence[str], tree: SourceTree, inputs: Inputs,
         notes.append(f"the base's builds stay for {some_of([p for p in reasons if reasons[p] == reason])}: {reason}")
 
 
+def _refuse_what_is_this_machines(difference: SourceDifference) -> None:
+    for path, state in difference.changes.items():
+        file = difference.tree.locate(path)
+        if state and file.name in LOGIN_FILES and difference.tree.kind == "folder":
+            raise BadInput(f"{file} may hold a secret, and would be written into the image", hint="move it away")
+        if state and state.mode == SYMLINK:
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(state.data)))
+            if not stays_inside(target):
+                raise BadInput(
+                    f"{file} is a link out of the source, and would dangle in the image", hint="copy the file"
+                )
+
+
 def _version_file(version: str) -> FileState:
     numbers = tuple(int(part) if part.isdigit() else part for part in version.split("."))
     lines = (f"__version__ = version = {version!r}", f"__version_tuple__ = version_tuple = {numbers!r}")
@@ -87,11 +103,11 @@ def overlay(name: str, below: Image, inputs: Inputs) -> Laid:
     filesystem = ImageFilesystem(below, inputs.context, whole=True)
     held = locate_packages(filesystem, [tree.upstream], manifest.package_paths, manifest.base)[name]
     difference = SourceDifference(tree, filesystem, held.path)
+    _refuse_what_is_this_machines(difference)
     stale, python, needs = _stale(difference), python_of(filesystem), _needs(tree, inputs)
     compiled = _compiled_differences(difference, needs or (), python, inputs, notes)
-    compiled += (
-        [] if stale is not None else [path for path in difference.changes if is_aiter_kernel(tree.upstream, path)]
-    )
+    if stale is None:
+        compiled += [path for path in difference.changes if is_aiter_kernel(tree.upstream, path)]
     _require_accepted(compiled, tree, inputs, notes)
 
     version_file = f"{tree.upstream.package}/_version.py"

@@ -14,11 +14,10 @@ from builder.recipe.manifest import Manifest
 from builder.sources.tree import EXECUTABLE, REGULAR, FileState
 from builder.support.files import MB, read_limited
 from builder.support.formats import Section, text
-from builder.support.secrets import holds_an_issued_secret
+from builder.support.secrets import LOGIN_FILES, holds_an_issued_secret
 
 MAX_FILES, MAX_TOTAL_SIZE = 20_000, 512 * MB
 _LEFT_OUT = (".git", "__pycache__", ".DS_Store")
-_HOLDS_LOGINS = re.compile(r"\.env|\.netrc|\.git-credentials|\.pypirc")
 _KERNEL_SOURCE = re.compile(r".*/(sglang|aiter)/.*\.(cuh?|h|hpp|cpp|cc|hip|inl)")
 _TARGET = r"(/(?!\.\.?(/|$)|\.wh\.)[^/\x00-\x1f]{1,255}){1,100}/?"
 
@@ -61,7 +60,7 @@ def _state_of(file: Path, place: str, manifest: Path) -> FileState:
             hint="make that change with a patch",
         )
     data = read_limited(file, MAX_TOTAL_SIZE)
-    if _HOLDS_LOGINS.fullmatch(file.name) or (len(data) < MB and holds_an_issued_secret(data.decode("latin-1"))):
+    if file.name in LOGIN_FILES or (len(data) < MB and holds_an_issued_secret(data.decode("latin-1"))):
         raise BadInput(
             f"{file} looks like it holds a secret, and would be written into the image",
             hint="leave it out, and mount it when the container starts",

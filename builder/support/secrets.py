@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
+LOGIN_FILES = (".env", ".netrc", ".git-credentials", ".pypirc")
 _USERINFO = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s\"]*@|(?<=://)[^/\s\":@]*:[^/\s\"]*@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*")
 _ISSUED = re.compile(

@@ -65,6 +65,10 @@ class Sandbox:
         self._tags.append(name)
         return name
 
+    def adopt_manifest(self, name):
+        """Clear away what is built from a second manifest too."""
+        self._filters.append({"label": f"dayzero.manifest={name}"})
+
     def load(self, layout, tag="base"):
         context = Context(Cache(self.cache))
         name = self.adopt(f"localhost/{self.name}:{tag}")

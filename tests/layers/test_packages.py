@@ -226,3 +226,10 @@ def test_bisect_blames_the_package_that_only_came_along(patched, index, ends, tm
         "bisect", "--good", names["good"], "--bad", names["bad"], "--run", test, "-m", "toy", "--json"
     ).json
     assert [(each["kind"], each["id"]) for each in report["culprits"]] == [("package", "culprit")]
+
+
+def test_packages_out_of_reach_are_named_and_never_give_a_whole_image(toy):
+    ask(toy, "words==2.0")
+    assert "no wheel of words in DAYZERO_MIRROR" in toy.run("build", "--offline", code=3).err
+    built = toy.build("--offline", "--partial")
+    assert built.report["kind"] == "layer-only" and "the layer of python" in built.labels["dayzero.missing"]

@@ -125,7 +125,7 @@ class Road:
             "patches/for-transformers/0001-add-a-module.patch": TRANSFORMERS_PATCH,
         }
         write_files(self.folder, files)
-        self.docker.adopt(f"localhost/dayzero:{name}")
+        self.docker.adopt_manifest(name)
         return self.run("dayzero", "build", name, "--load")
 
     @contextlib.contextmanager

@@ -91,8 +91,15 @@ def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
 def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(road):
     model, manifest = checkpoints.write_glm(road.folder / "glm"), road.folder / "manifests/imagined.toml"
     manifest.write_text('extends = "glm-5.2-mi355x"\nenv = { SGLANG_USE_CPU_ENGINE = "0", SGLANG_USE_AITER = "1" }\n')
-    options = ["-m", manifest, "--profile", "single-stream", "--image", f"docker-daemon:{road.image}", "--offline"]
-    said = road.run("dayzero", "audit", model, *options, "--json", codes=(1,))
+    options = [
+        "-m",
+        manifest,
+        "--profile",
+        "single-stream",
+        "--image",
+        f"oci:{road.docker.cache}/images/{road.digest[7:]}",
+    ]
+    said = road.run("dayzero", "audit", model, *options, "--offline", "--json", codes=(1,))
     report = json.loads(said[said.index("{") :])
     assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
     assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
