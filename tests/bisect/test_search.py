@@ -32,6 +32,7 @@ def test_on_histories_with_merges_and_unbuildable_stretches_it_names_what_git_na
     assert our_trials <= gits_trials
 
 
+@pytest.mark.long
 def test_a_ten_percent_drop_under_five_percent_noise_is_found_95_times_in_100():
     worlds = [World(seed) for seed in range(1000)]
     assert sum(ours(world) == world.culprit for world in worlds) >= 950

@@ -146,6 +146,7 @@ def test_a_run_is_stopped_at_its_limit_of_memory(audit, recipe, tmp_path, monkey
     assert "limit of 64 MiB" in report["not_checked"][0]
 
 
+@pytest.mark.long
 def test_new_answers_a_refusal_and_leaves_out_the_patches_of_other_models(workspace, tmp_path):
     dry_runs.make_environment("0.5.14")
     config = {**models.QWEN3_5, "text_config": {**models.QWEN3_5["text_config"], "mtp_num_hidden_layers": 0}}

@@ -82,12 +82,14 @@ def test_smoke_runs_all_that_needs_no_gpu_and_is_no_pass(road):
         assert found["gpu"] == found["kernel"] == "not-run"
 
 
+@pytest.mark.long
 def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
     failed = {check["name"]: check["detail"] for check in road.try_speculation()["checks"] if check["result"] == "fail"}
     assert list(failed) == ["depth-4/starts", "depth-4/log"]
     assert all("RuntimeError: 0 active drivers" in detail for detail in failed.values())
 
 
+@pytest.mark.long
 def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(road):
     model, manifest = checkpoints.write_glm(road.folder / "glm"), road.folder / "manifests/imagined.toml"
     manifest.write_text('extends = "glm-5.2-mi355x"\nenv = { SGLANG_USE_CPU_ENGINE = "0", SGLANG_USE_AITER = "1" }\n')
@@ -111,6 +113,7 @@ def test_bench_measures_a_snapshot_named_by_a_relative_path(road):
     assert report["hardware"]["on_cpu"] and report["servers"]["cpu"]["model_path"] == str(road.snapshot.resolve())
 
 
+@pytest.mark.long
 def test_eval_scores_local_questions(road):
     (result,) = road.evaluate()["results"]
     assert result["questions"] == 4 and result["score"] > 0
