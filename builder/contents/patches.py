@@ -80,7 +80,7 @@ def patches_item(patched: Mapping[str, PatchedTree]) -> Item:
 
 def _source(recorded: Recorded, name: str, inputs: Inputs) -> SourceTree:
     """The recipe at hand only supplies a git URL where the image records none."""
-    below = recorded.up_to(len(recorded.image.layers) - 1)
+    below = recorded.below_top_layer()
     if name not in UPSTREAMS:
         from builder.sources.package_wheels import tree_in_wheels
 
@@ -121,7 +121,7 @@ class Patches(ContentKind[list[RecordedPatch]]):
         for tree in patched.values():
             if any(is_aiter_kernel(tree.tree.upstream, path) for each in tree.applied for path in each.absent):
                 raise Unavailable("its patches to aiter's kernels were made on a folder that is not here")
-        return _with_records(patches_item(patched), recorded.up_to(len(recorded.image.layers) - 1), inputs)
+        return _with_records(patches_item(patched), recorded.below_top_layer(), inputs)
 
     def identity(self, record: list[RecordedPatch]) -> Identity:
         return {"patches": {f"{patch.upstream}/{patch.name}": patch.sha256 for patch in record}}

@@ -135,6 +135,9 @@ class Recorded:
         config = canonical_json({**image.config, "rootfs": {"type": "layers", "diff_ids": image.diff_ids[:count]}})
         return Image(manifest_for(image.family, config, image.manifest["layers"][:count]), config, image.store)
 
+    def below_top_layer(self) -> Image:
+        return self.up_to(len(self.image.layers) - 1)
+
     def lower_entries(self, name: str) -> list[LayerEntry]:
         if name not in self.lower_layers:
             return []

@@ -5,21 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from builder.image.changes import ImageChanges
 from builder.image.installing import updated_record
-from builder.sources.base_python import BasePython, Distribution, requirements_in
+from builder.sources.base_python import BasePython, Distribution, name_of, requirements_in
 from builder.sources.gpu_packages import FOR_A_GPU, KERNEL_LIBRARIES, ROCM_BUILDS, as_installed
 from builder.sources.tree import FileState
 
 
-def _name(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)
-
-
 def _is_for_a_gpu(requirement: Requirement) -> bool:
-    return bool(FOR_A_GPU.match(_name(requirement)) or ROCM_BUILDS.fullmatch(_name(requirement)))
+    return bool(FOR_A_GPU.match(name_of(requirement)) or ROCM_BUILDS.fullmatch(name_of(requirement)))
 
 
 def _line(requirement: Requirement) -> str:
@@ -29,23 +24,23 @@ def _line(requirement: Requirement) -> str:
 def other_kernels(needs: Sequence[Requirement], python: BasePython) -> list[str] | None:
     """A wheel has no source of sglang's compiled kernels, but names their version. None if that tells nothing."""
     for requirement in needs:
-        if _name(requirement) in KERNEL_LIBRARIES and (held := as_installed(_name(requirement), python.installed)):
+        if name_of(requirement) in KERNEL_LIBRARIES and (held := as_installed(name_of(requirement), python.installed)):
             return [] if held.satisfies(requirement) else [f"{_line(requirement)}: the base has {held.version}"]
     return None
 
 
 def gaps(needs: Sequence[Requirement], python: BasePython, old: Distribution | None) -> Iterator[str]:
     """One line for each requirement that the image does not meet, but only one for all that the base did without."""
-    before = {_name(each): each.specifier for each in requirements_in(old.metadata)} if old else {}
+    before = {name_of(each): each.specifier for each in requirements_in(old.metadata)} if old else {}
     done_without = []
     for requirement in filter(python.wants, needs):
-        held, line = as_installed(_name(requirement), python.installed), _line(requirement)
+        held, line = as_installed(name_of(requirement), python.installed), _line(requirement)
         if held and held.satisfies(requirement):
             continue
         if _is_for_a_gpu(requirement):
             if held and before.get(held.name) != requirement.specifier and held.name not in KERNEL_LIBRARIES:
                 yield f"it asks for {line}; the base's own build, {held.version}, stays"
-        elif not held and _name(requirement) in before:
+        elif not held and name_of(requirement) in before:
             done_without.append(f'"{line}"')
         else:
             yield f'it needs {line}, and the image has {held.version if held else "none"}: add "{line}" to python.packages'
@@ -58,12 +53,12 @@ def _metadata(old: Distribution, version: str, needs: Sequence[Requirement] | No
     headers, gap, description = old.metadata.partition("\n\n")
     lines = re.sub(r"(?m)^Version:.*", f"Version: {version}", headers, count=1).splitlines()
     if needs is not None:
-        new = {_name(each): each for each in needs if python.wants(each) and not _is_for_a_gpu(each)}
+        new = {name_of(each): each for each in needs if python.wants(each) and not _is_for_a_gpu(each)}
         listed = requirements_in(old.metadata)
-        kept = [each for each in listed if _name(each) in new or _is_for_a_gpu(each) or not python.wants(each)]
-        for each in (each for each in kept if _name(each) in new and not each.url):
-            each.specifier = new[_name(each)].specifier
-        added = [each for name, each in new.items() if name not in map(_name, listed)]
+        kept = [each for each in listed if name_of(each) in new or _is_for_a_gpu(each) or not python.wants(each)]
+        for each in (each for each in kept if name_of(each) in new and not each.url):
+            each.specifier = new[name_of(each)].specifier
+        added = [each for name, each in new.items() if name not in map(name_of, listed)]
         lines = [line for line in lines if not line.startswith("Requires-Dist:")]
         lines += [f"Requires-Dist: {each}" for each in (*kept, *added)]
     return ("\n".join(lines) + (gap or "\n") + description).encode()

@@ -25,6 +25,10 @@ def header_values(metadata: str, name: str) -> list[str]:
     return [value.strip() for value in re.findall(rf"(?mi)^{name}:(.*)$", headers)]
 
 
+def name_of(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
 def requirements_in(metadata: str) -> list[Requirement]:
     """pip, too, passes over a line that it cannot read in an installed package."""
     found = []

@@ -30,6 +30,10 @@ def pip_environment() -> dict[str, str]:
     return env
 
 
+def mirror_options(context: Context) -> list[str]:
+    return [f"--find-links={mirror}" for mirror in context.mirrors] + ["--no-index"] * context.offline
+
+
 def _pip(
     *arguments: str | Path, python: str, platforms: tuple[str, ...], timeout: float, any_python: bool = True
 ) -> process.Finished:
@@ -69,7 +73,7 @@ def download_for(
     """The best wheel for that interpreter, from the index or a mirror."""
     if " @ " in requirement:
         context.require_network(requirement)
-    links = [f"--find-links={mirror}" for mirror in context.mirrors] + ["--no-index"] * context.offline
+    links = mirror_options(context)
     request: tuple[str | Path, ...] = ("download", "--no-deps", "--no-cache-dir", *links, "--dest", folder, requirement)
     for timeout in (connect_timeout(), 6 * stall_timeout()):
         finished = _pip(*request, python=python, platforms=platforms, timeout=timeout, any_python=any_python)

@@ -78,9 +78,6 @@ class Inputs:
             return tree
         return package_tree(name, self.image(), self.manifest.base, self.manifest.patched_packages, self.context)
 
-    def label_of(self, name: str) -> str:
-        return self.manifest.pins[name].label if name in self.manifest.pins else self.tree(name).label
-
     def tree(self, name: str, *, whole: bool = False) -> SourceTree:
         """An upstream's source. `whole` asks for the full repository with its submodules."""
         if name not in self.manifest.pins:

@@ -18,7 +18,7 @@ from builder.recipe.lock import LockedWheel
 from builder.recipe.upstreams import installed_package
 from builder.sources.base_python import header_values
 from builder.sources.fetch import RELEASE
-from builder.sources.index import download_for, pip_environment
+from builder.sources.index import download_for, mirror_options, pip_environment
 from builder.sources.remotes import fetch_commit, resolve_ref
 from builder.sources.tree import SourceTree
 from builder.sources.wheels import MAX_UNPACKED_SIZE, wheel_tree
@@ -78,7 +78,7 @@ def wheel_from_git(url: str, context: Context, locked: LockedWheel | None = None
         env = pip_environment() | dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), str(folder / "tool.txt"))
         env["SOURCE_DATE_EPOCH"] = str(FIXED_TIME)
         env["SETUPTOOLS_SCM_PRETEND_VERSION"] = tagged[1] if tagged else f"0.0.0+g{commit[:9]}"
-        links = [f"--find-links={mirror}" for mirror in context.mirrors] + ["--no-index"] * context.offline
+        links = mirror_options(context)
         options = ["--no-deps", "--no-input", "--use-pep517", "--ignore-requires-python", "--no-cache-dir", *links]
         command = [sys.executable, "-m", "pip", "wheel", *options, f"--wheel-dir={folder}", f"{folder}/source/{inside}"]
         finished = process.run(command, env=env, timeout=_BUILD_SECONDS)

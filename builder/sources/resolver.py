@@ -8,11 +8,10 @@ from typing import Any
 
 import resolvelib
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from builder.errors import CheckFailed, Unavailable
 from builder.recipe.lock import LockedWheel
-from builder.sources.base_python import BasePython, Distribution, requirements_in
+from builder.sources.base_python import BasePython, Distribution, name_of, requirements_in
 from builder.sources.gpu_packages import ROCM_BUILDS, as_installed
 from builder.sources.package_wheels import WheelTarget, best_wheel, text_in, wheel_file, wheel_from_git
 from builder.support.context import Context
@@ -27,10 +26,6 @@ class _Choice:
     extras: frozenset[str] = frozenset()
 
 
-def _name(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)
-
-
 class _Provider(resolvelib.AbstractProvider[Requirement, _Choice, tuple[str, frozenset[str]]]):
     """As in pip, NAME[extra] is a package of its own, which needs NAME at the same version."""
 
@@ -43,8 +38,8 @@ class _Provider(resolvelib.AbstractProvider[Requirement, _Choice, tuple[str, fro
         if isinstance(each := requirement_or_candidate, _Choice):
             return each.distribution.name, each.extras
         if each.url:
-            self._urls[_name(each)] = each.url
-        return _name(each), frozenset(each.extras)
+            self._urls[name_of(each)] = each.url
+        return name_of(each), frozenset(each.extras)
 
     def get_preference(self, identifier: Any, resolutions: Any, candidates: Any, information: Any, **_: Any) -> Any:  # type: ignore[override]
         is_exact = any(
@@ -115,7 +110,7 @@ def _why_not(causes: Sequence[Any], python: BasePython, context: Context) -> Che
     def asker(cause: Any) -> str:
         return f"{cause.parent.distribution.name} {cause.parent.distribution.version}" if cause.parent else "the recipe"
 
-    names = sorted({_name(cause.requirement) for cause in causes})
+    names = sorted({name_of(cause.requirement) for cause in causes})
     held: Mapping[str, Distribution | None] = {name: as_installed(name, python.installed) for name in names}
     details = list(dict.fromkeys(f"{asker(cause)} needs {cause.requirement}" for cause in causes))
     details += [f"the base has {name} {each.version}" for name, each in held.items() if each]
@@ -140,7 +135,7 @@ def resolve(
     asked: Sequence[Requirement], python: BasePython, may_replace: Callable[[str], bool], context: Context
 ) -> list[LockedWheel]:
     wanted = [requirement for requirement in asked if python.wants(requirement)]
-    named = set(map(_name, wanted))
+    named = set(map(name_of, wanted))
     provider = _Provider(python, lambda name: name in named and may_replace(name), context)
     try:
         with context.progress.task("resolving the Python packages"):

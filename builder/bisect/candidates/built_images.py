@@ -59,7 +59,7 @@ def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
     pin, name = recorded.pin(own), own.upstream.name
     if recorded.label(f"{name}.from") and f"{name}-overlay" in recorded.lower_layers:  # only the image has it now
         told = {package: held.path for package, held in recorded.survey.packages.items()}
-        below = recorded.up_to(len(recorded.image.layers) - 1)
+        below = recorded.below_top_layer()
         return Pin(
             own.upstream, pin.git, path=image_tree(own.upstream, below, recorded.name, told, context).package_folder
         )
