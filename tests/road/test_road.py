@@ -124,7 +124,8 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
     assert re.search(r"mount +4 blobs", said)
     assert f"Digest: {road.digest}" in road.run("docker", "pull", candidate)
     assert "verdict: pass" in road.dayzero("verify", candidate)
-    assert "some checks are missing" in road.dayzero("promote", candidate, codes=(1,))
+    refusal = road.dayzero("promote", candidate, codes=(1,))
+    assert "needs a passing full smoke report" in refusal and "missing: gpu" in refusal
 
 
 def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_template(road):
