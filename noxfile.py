@@ -51,6 +51,12 @@ def publish(session: nox.Session) -> None:
 
 
 @nox.session
+def ship(session: nox.Session) -> None:
+    """The GPU day, from the dry run to a release: nox -s ship -- REGISTRY/NAME [--dry-run]."""
+    dayzero(session, "ship")
+
+
+@nox.session
 def bisect(session: nox.Session) -> None:
     """Find the change behind a regression: nox -s bisect -- --good A --bad B --run CMD."""
     dayzero(session, "bisect")

@@ -28,12 +28,17 @@ if TYPE_CHECKING:
     from builder.release.entry import publish_image as publish
     from builder.release.verify import verify_image as verify
     from builder.runners.workers import Where
+    from builder.shipping.entry import ship
     from builder.sources.opened_recipe import Recipe, open_recipe
     from builder.sources.opened_recipe import recover_workspace as recover
     from builder.support.cache_trim import clean
     from builder.support.context import Context
     from builder.support.progress import Progress
     from builder.tables.entry import moe_check, moe_coverage, moe_fallbacks, moe_merge, moe_tune
+    from builder.tuning.check import tables_check, tables_merge
+    from builder.tuning.coverage import tables_coverage, tables_fallbacks
+    from builder.tuning.find import tables_find
+    from builder.tuning.tune import tables_add, tables_tune
 
 _HOMES = {
     "Context": "support.context:Context",
@@ -61,11 +66,19 @@ _HOMES = {
     "moe_coverage": "tables.entry:moe_coverage",
     "moe_fallbacks": "tables.entry:moe_fallbacks",
     "moe_tune": "tables.entry:moe_tune",
+    "tables_add": "tuning.tune:tables_add",
+    "tables_check": "tuning.check:tables_check",
+    "tables_coverage": "tuning.coverage:tables_coverage",
+    "tables_fallbacks": "tuning.coverage:tables_fallbacks",
+    "tables_find": "tuning.find:tables_find",
+    "tables_merge": "tuning.check:tables_merge",
+    "tables_tune": "tuning.tune:tables_tune",
     "smoke": "gate.entry:smoke",
     "bench": "bench.speed:bench",
     "evaluate": "bench.accuracy:measure_accuracy",
     "compare": "bench.compare:compare_reports",
     "publish": "release.entry:publish_image",
+    "ship": "shipping.entry:ship",
     "promote": "release.entry:promote",
     "verify": "release.verify:verify_image",
     "diff": "release.differences:diff",
@@ -113,7 +126,15 @@ __all__ = [
     "rebase_abort",
     "rebase_continue",
     "recover",
+    "ship",
     "smoke",
+    "tables_add",
+    "tables_check",
+    "tables_coverage",
+    "tables_fallbacks",
+    "tables_find",
+    "tables_merge",
+    "tables_tune",
     "verify",
 ]
 

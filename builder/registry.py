@@ -7,6 +7,7 @@ from typing import Any
 CONTENT_KINDS = {
     "patches": "builder.contents.patches:Patches",
     "tuned-table": "builder.contents.tuned_table:TunedTable",
+    "other-tables": "builder.contents.other_tables:OtherTableFiles",
     "serve-profiles": "builder.contents.serve_profiles:ServeProfiles",
     "scripts": "builder.contents.scripts:Scripts",
     "gpu-checks": "builder.contents.gpu_checks:GpuChecks",

@@ -1,27 +1,22 @@
 import os
-import re
 import shutil
-import threading
-import time
-from types import SimpleNamespace
 
 import pytest
-import requests
 
 from builder.errors import Unavailable
 from builder.proofs.toolchain import set_up_toolchain
 from builder.runners.gpu_memory import VISIBLE_DEVICES
-from builder.serving.client import Server
 from builder.support.cache import Cache
 from builder.support.context import Context
 from tests.helpers import releases
 from tests.helpers.cli import dayzero
 from tests.helpers.docker_engine import sandbox
 from tests.helpers.engine import fake_engine
-from tests.helpers.gpus import write_gpus
+from tests.helpers.gpus import use_idle_gpu
 from tests.helpers.registry import real_registry
 from tests.helpers.repos import write_files
 from tests.helpers.runnable import Buildah, python_layer
+from tests.helpers.scripted_clock import use_scripted_clock
 from tests.helpers.scripted_image import runnable_layout, scripted_base
 from tests.helpers.tools import lacking
 from tests.helpers.toy import Toy
@@ -67,31 +62,7 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def scripted_clock(monkeypatch):
-    """The client's clock jumps to when the script says a chunk is due, so this machine's load decides no test.
-
-    Only the clock is replaced: what the client makes of its readings is still tested.
-    """
-    thread = threading.local()
-    read_chunks, send = requests.Response.iter_content, Server._send
-
-    def sending(server, *arguments, **options):
-        thread.sent = getattr(thread, "last_reading", None)
-        return send(server, *arguments, **options)
-
-    def chunks(response, *arguments, **options):
-        for data in read_chunks(response, *arguments, **options):
-            due = re.findall(rb'"due": ([\d.e-]+)', data) if response.url.endswith("/generate") else []
-            thread.scripted = thread.sent + float(due[-1]) if due and thread.sent else None
-            yield data
-
-    def perf_counter():
-        scripted, thread.scripted = getattr(thread, "scripted", None), None
-        thread.last_reading = scripted or time.perf_counter()
-        return thread.last_reading
-
-    monkeypatch.setattr(Server, "_send", sending)
-    monkeypatch.setattr(requests.Response, "iter_content", chunks)
-    monkeypatch.setattr("builder.serving.client.time", SimpleNamespace(perf_counter=perf_counter, sleep=time.sleep))
+    use_scripted_clock(monkeypatch)
 
 
 @pytest.fixture
@@ -183,11 +154,7 @@ def real_releases(shipped, monkeypatch):
 
 @pytest.fixture
 def amd_gpu(tmp_path, monkeypatch):
-    """An idle MI355X as the driver lists it. Containers get a harmless device in the place of its own."""
-    write_gpus(tmp_path, [1])
-    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", tmp_path / "kfd")
-    monkeypatch.setattr("builder.engine.gpus.DRM_DEVICES", tmp_path / "drm")
-    monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/full",))
+    use_idle_gpu(tmp_path, monkeypatch)
 
 
 @pytest.fixture

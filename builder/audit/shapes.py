@@ -125,7 +125,7 @@ def untuned_findings(
                 f"{layout.profile.name} ({layout.profile.layout}), {part}: no tuned row{'' if is_certain else ' in the tables at hand'} for "
                 f"{key['model_dim']} x {key['inter_dim']}, {key['expert']} experts, top-{key['topk']}, at tokens {', '.join(map(str, layout.untuned))}",
                 "aiter falls to its heuristic for batches of these sizes: slower, with no error, and some shapes crash it (aiter issues 915, 2059, 2191)",
-                "run `dayzero moe tune` on the GPU, or pin a table that has these rows",
+                "try `dayzero tables find`, or run `dayzero tables tune` on the GPU",
                 {
                     "profile": layout.profile.name,
                     "part": part,

@@ -1,37 +1,47 @@
 """`moe-untuned` and `gemm-untuned`: the lookups of a dry run that find no tuned row."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from builder.audit import shapes
 from builder.audit.model import DRAFT_LAYER, MAIN_LAYERS, Audit
 from builder.dryrun.faults import refusals_of
 from builder.dryrun.findings import Finding
-from builder.dryrun.lookups import GemmLookup, Lookups, lookups_of
+from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner
 from builder.sources.inputs import Inputs
-from builder.tables.lookup import Bucket, Coverage, untuned_keys
-from builder.tables.plan import Planned, planned_tables, runnable_aiter
+from builder.tables.kinds import TRITON
+from builder.tables.lookup import Bucket, Coverage, TunedKeys, untuned_keys
+from builder.tables.plan import Planned, runnable_aiter
+from builder.tables.tuned_set import TunedSet, gemm_key
 
 _SHOWN = 3
 
 
 def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -> None:
-    audit.findings += _triton_findings(audit)
+    tuned = TunedSet(inputs, audit.source, stock=stock)
+    audit.findings += _triton_findings(audit, tuned)
     if not any(run.all("aiter") or run.all("aiter-plan") for run in audit.runs):
         return
-    planned = planned_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
-    lookups = lookups_of(audit.runs, runnable_aiter(inputs, stock=stock), planned.baked.tuned.rules, runner)
+    lookups = lookups_of(audit.runs, runnable_aiter(inputs, stock=stock), tuned.moe.rules, runner)
     audit.unchecked += lookups.unchecked
     audit.keys_are_assumed = any(keys.is_assumed for keys in lookups.moe)
-    audit.gemm_lookups = lookups.gemms
+    audit.gemm_lookups = [lookup._replace(is_tuned=_has_a_row(lookup, tuned)) for lookup in lookups.gemms]
     if lookups.moe:
-        _audit_moe(audit, lookups, planned)
+        _audit_moe(audit, lookups, tuned.planned, tuned.moe)
+        audit.notes += [] if stock else disagreements(inputs.manifest, lookups.moe, tuned.moe.rules)
     audit.findings += [*_gemm_findings(audit), *refusals_of(audit.runs, lookups)]
 
 
-def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned) -> None:
-    tuned, profiles = planned.baked.tuned, {run.profile.name: run.profile for run in audit.runs}
+def _has_a_row(lookup: GemmLookup, tuned: TunedSet) -> bool:
+    """aiter's own code saw only its own tables."""
+    if (kind := tuned.gemm_kind(lookup.table)) is None:
+        return lookup.is_tuned
+    found = tuned.find(kind, gemm_key(kind, lookup.key))
+    return found is not None and found.problem is None
+
+
+def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned, tuned: TunedKeys) -> None:
+    profiles = {run.profile.name: run.profile for run in audit.runs}
     audit.unchecked += planned.unchecked
     seen = set()
     for found in sorted(lookups.moe, key=lambda found: found.role == "draft"):
@@ -45,18 +55,17 @@ def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned) -> None:
     audit.keys_to_tune = untuned_keys([layout for _, layout in audit.coverage], tuned.rules)
 
 
-def _triton_findings(audit: Audit) -> Iterator[Finding]:
+def _triton_findings(audit: Audit, tuned: TunedSet) -> Iterator[Finding]:
     for run in audit.runs:
-        # Without the file for the down projection, sglang takes the other's settings.
-        asked = [event for event in run.all("triton-moe") if not event["file"].endswith("_down.json")]
-        for file in dict.fromkeys(event["file"] for event in asked if not event["found"]):
+        missed = (event["file"] for event in run.triton_configs if not event["found"])
+        for file in dict.fromkeys(file for file in missed if not tuned.find(TRITON, (file, ""))):
             yield Finding(
                 "moe-untuned",
                 audit.checkpoint.file,
                 max(map(audit.checkpoint.line_of, shapes.EXPERT_COUNT_KEYS)),
                 f"{run.profile.name} ({run.profile.layout}): the experts run in Triton, and sglang has no {file}",
                 "Triton takes its default tiles: slower, with no error",
-                "make the file with sglang's benchmark/kernels/fused_moe_triton on the GPU, and add it by a patch",
+                "run `dayzero tables tune` on the GPU",
                 {"profile": run.profile.name, "part": MAIN_LAYERS, "tokens": [], "keys": [{"config": file}]},
             )
 
@@ -77,6 +86,6 @@ def _gemm_findings(audit: Audit) -> Iterator[Finding]:
             audit.checkpoint.line_of("hidden_size"),
             f"{profile} ({layouts[profile]}): {table} lacks rows for N x K = {', '.join(sizes[:_SHOWN])}{more}",
             "aiter takes a default kernel for these batch sizes: slower, with no error",
-            "tune them with aiter's tuner on the GPU and add the rows by a patch, or list the table under [[accept.untuned]]",
+            "try `dayzero tables find`, run `dayzero tables tune` on the GPU, or list the table under [[accept.untuned]]",
             {"profile": profile, "table": table, "keys": list(keys.values())},
         )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
+from itertools import cycle
 from typing import Any
 
 from builder.bench.comparison import HEADINGS, ComparedRow, Report
 from builder.bench.load import KNEE_SECONDS
 from builder.support.chart import BLUE, GREY, ORANGE, Chart, ticks
 
-_COLOURS = (BLUE, ORANGE)
+_COLOURS = (BLUE, ORANGE, "#2e7d32", "#7b3fa0", "#8d6e00", "#b0245a")
 _STYLE = (
     "body{font:15px system-ui,sans-serif;margin:2em auto;max-width:62em;padding:0 1em;color:#1c1c1c}"
     "table{border-collapse:collapse;width:100%}td,th{padding:.3em .7em;border-bottom:1px solid #ddd;text-align:left}"
@@ -29,10 +30,29 @@ def _chart(
     chart.caption("requests a second")
     if limit:
         chart.rule(limit, GREY, dashed=True)
-    for curve, colour in zip(curves, _COLOURS, strict=True):
+    for curve, colour in zip(curves, cycle(_COLOURS)):
         chart.line(curve, colour)
         chart.dots(curve, colour)
     return chart.svg()
+
+
+def legend(labels: Sequence[str]) -> str:
+    pairs = zip(labels, cycle(_COLOURS))
+    return "".join(f'<p style="color:{colour}">&#9679; {escape(label)}</p>' for label, colour in pairs)
+
+
+def sweep_charts(reports: Sequence[Report]) -> str:
+    if not any(report.get("sweep") for report in reports):
+        return ""
+    speed = _chart("Output tok/s/node", reports, lambda point: point["tokens_per_second"])
+    return speed + _chart("TTFT p95, s (dashed: the knee's limit)", reports, lambda p: p["ttft"]["p95"], KNEE_SECONDS)
+
+
+def document(headline: str, body: str, more_style: str = "") -> str:
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{escape(headline)}</title><style>{_STYLE}{more_style}</style><h1>{escape(headline)}</h1>{body}</html>\n"
+    )
 
 
 def comparison_page(
@@ -42,21 +62,9 @@ def comparison_page(
     rows: Sequence[ComparedRow],
     notes: Sequence[str] = (),
 ) -> str:
-    legend = "".join(
-        f'<p style="color:{colour}">&#9679; {escape(label)}</p>' for label, colour in zip(labels, _COLOURS, strict=True)
-    )
-    legend += "".join(f"<p><b>{escape(note)}</b></p>" for note in notes)
-    charts = ""
-    if any(report.get("sweep") for report in reports):
-        charts = _chart("Output tok/s/node", reports, lambda point: point["tokens_per_second"])
-        charts += _chart(
-            "TTFT p95, s (dashed: the knee's limit)", reports, lambda point: point["ttft"]["p95"], KNEE_SECONDS
-        )
+    remarks = "".join(f"<p><b>{escape(note)}</b></p>" for note in notes)
     head = "".join(f"<th>{heading}</th>" for heading in HEADINGS)
     body = "".join(
         f'<tr class="{row.verdict}">{"".join(f"<td>{escape(cell)}</td>" for cell in row.cells())}</tr>' for row in rows
     )
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{escape(headline)}</title><style>{_STYLE}</style><h1>{escape(headline)}</h1>{legend}{charts}<table><tr>{head}</tr>{body}</table></html>\n"
-    )
+    return document(headline, f"{legend(labels)}{remarks}{sweep_charts(reports)}<table><tr>{head}</tr>{body}</table>")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from builder.build import stages
 from builder.build.lower_layers import Foundation, lay_foundation, wanted_layers
+from builder.build.other_tables import other_tables_stage
 from builder.build.results import Build, BuildOptions, Missing
 from builder.contents.kind import Ingredients, items_of
 from builder.errors import BadInput
@@ -17,6 +18,7 @@ from builder.oci.model import Image, hex_of
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.sources.inputs import Inputs
+from builder.tables.bake_others import asked_of, paths_for
 from builder.tables.facts import flydsl_names
 
 
@@ -35,7 +37,7 @@ def patch_for_layer(inputs: Inputs, build: Build, partial: bool, layer_only: boo
 def locked_survey(inputs: Inputs, question: Question) -> Survey | None:
     stored = inputs.lock.images["base"].survey
     survey = Survey.from_json(stored) if stored else None
-    return survey if survey and survey.question == question.key else None
+    return survey if survey and survey.answers(question) else None
 
 
 def foundation_of(inputs: Inputs, build: Build) -> Foundation:
@@ -46,7 +48,10 @@ def foundation_of(inputs: Inputs, build: Build) -> Foundation:
 def question_on(below: Image | None, contents: list[Item], made_of: Ingredients) -> Question:
     names = flydsl_names(loaded.table for loaded in made_of.tables) if made_of.tables else None
     lower = below.diff_ids[len(made_of.inputs.image().layers) :] if below else ()
-    return replace(question_for(contents, made_of.inputs.manifest, names), lower_layers=tuple(lower))
+    manifest, sglang = made_of.inputs.manifest, made_of.patched["sglang"]
+    question = question_for(contents, manifest, names)
+    files = tuple(sorted({*question.files, *paths_for(made_of.tables, sglang)}))
+    return replace(question, files=files, lower_layers=tuple(lower), tables=asked_of(manifest, made_of.tables, sglang))
 
 
 def survey_of(inputs: Inputs, question: Question, below: Image | None = None) -> Survey:
@@ -111,7 +116,7 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
             record_survey(inputs, survey)
 
     baked = stages.table_stage(inputs, build, tables, patched.get("aiter"), survey, has_every_input)
-    made_of = made_of._replace(baked=baked)
+    made_of = made_of._replace(baked=baked, other_tables=other_tables_stage(made_of, build, survey))
     contents += items_of(made_of, after_the_survey=True)
 
     if base and survey:

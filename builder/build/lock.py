@@ -92,6 +92,9 @@ def survey_for_lock(inputs: Inputs, already_patched: Mapping[str, PatchedTree]) 
     tables = stages.load_tables(inputs, notes, partial=False)
     made_of = Ingredients(inputs, patched, tables, below=foundation_of(inputs, notes).image)
     contents = items_of(made_of, after_the_survey=False)
+    stored = inputs.lock.images["base"]
+    if stored.survey and "aiter" in stored.survey["packages"] and "tables" not in stored.survey:
+        inputs.lock = inputs.lock.with_image("base", replace(stored, survey=None))  # it saw only the MoE tables
     survey = survey_of(inputs, question_on(made_of.below, contents, made_of), made_of.below)
     check_pins(survey, contents, inputs)
     record_survey(inputs, survey)

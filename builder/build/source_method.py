@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from builder.build import stages
+from builder.build.other_tables import other_tables_stage
 from builder.build.results import Build, BuildOptions
 from builder.contents.kind import Ingredients, items_of
 from builder.engine.buildah import Buildah
@@ -78,6 +79,7 @@ def build_from_source(
     names = flydsl_names(loaded.table for loaded in tables)
     baked = stages.table_stage(inputs, build, tables, patched["aiter"], None, not build.missing)
     made_of = Ingredients(inputs, patched, tables, baked)
+    made_of = made_of._replace(other_tables=other_tables_stage(made_of, build, None))
     contents = [*items_of(made_of, after_the_survey=False), *items_of(made_of, after_the_survey=True)]
 
     base = inputs.image("source_base")

@@ -19,6 +19,7 @@ from builder.sources.inputs import Inputs
 from builder.sources.remotes import resolve_ref
 from builder.support.files import sha256
 from builder.tables.bake import Baked, LoadedTable, require_coverage
+from builder.tables.kinds import MOE
 from builder.tables.lookup import required_keys
 from builder.tables.plan import Surveyed, bake_tables, tables_in_reach
 from builder.tables.rules import JUNE_2026_RULES, LookupRules
@@ -132,7 +133,7 @@ def resolve_moving_refs(inputs: Inputs) -> None:
 def load_tables(inputs: Inputs, build: Build, partial: bool) -> list[LoadedTable]:
     tables, out_of_reach = tables_in_reach(inputs)
     for pin, error in out_of_reach:
-        with optional(build, f"the tuned MoE table {pin.name}", partial):
+        with optional(build, f"the tuned {'MoE ' * (pin.kind == MOE.name)}table {pin.name}", partial):
             raise error
     return tables
 
@@ -151,7 +152,8 @@ def table_stage(
     if tables or (is_whole and any(inputs.manifest.required_tokens.values())):
         surveyed = Surveyed(survey.moe, survey.packages["aiter"].commit) if tables and survey and survey.moe else None
         baked = bake_tables(inputs, tables, aiter, surveyed).baked
-    report_tables(build, baked if tables else None, len(tables))
+    count = sum(loaded.table.kind == MOE for loaded in tables)
+    report_tables(build, baked if count else None, count)
     if baked and is_whole:
         require_coverage(baked, inputs.manifest)
     return baked
@@ -179,7 +181,7 @@ def token_list(tokens: list[int]) -> str:
 
 def report_tables(build: Build, baked: Baked | None, table_count: int) -> None:
     if baked is None:
-        lacking = bool(build.manifest.tables)
+        lacking = any(pin.kind == MOE.name for pin in build.manifest.tables)
         build.add(
             "moe",
             "missing" if lacking else "ok",

@@ -1,4 +1,4 @@
-"""What `publish` and `promote` share."""
+"""What `publish`, `promote` and `ship` share."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ from builder.release.publish import DEFAULT_TEMPLATE, Published
 from builder.support.files import human_size
 
 
-def add_release_options(parser: argparse.ArgumentParser) -> None:
+def add_tag_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--tag-template",
@@ -20,6 +20,14 @@ def add_release_options(parser: argparse.ArgumentParser) -> None:
         help="used when no tag is given (default: %(default)s)",
     )
     add("--force", action="store_true", help="move a release tag that names another image")
+    add("--sign", action="store_true", help="sign the image and its evidence with cosign, keyless")
+    add("--key", help="sign with this cosign key instead")
+    add("--no-transparency-log", action="store_true", help="with --key: keep the signature out of the public log")
+
+
+def add_release_options(parser: argparse.ArgumentParser) -> None:
+    add_tag_options(parser)
+    add = parser.add_argument
     add("--dry-run", action="store_true", help="show the plan and its bytes, and send nothing")
     add(
         "--report",
@@ -29,9 +37,6 @@ def add_release_options(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="a report from another machine to attach",
     )
-    add("--sign", action="store_true", help="sign the image and its evidence with cosign, keyless")
-    add("--key", help="sign with this cosign key instead")
-    add("--no-transparency-log", action="store_true", help="with --key: keep the signature out of the public log")
 
 
 def _standing_lines(standing: Standing | None) -> list[str]:

@@ -28,6 +28,11 @@ def add_server_options(parser: argparse.ArgumentParser, *, several_profiles: boo
         parser.add_argument("--profile", action="append", default=[], help="a serve profile; it may be given again")
     else:
         parser.add_argument("--profile", help="the manifest's serve profile")
+    add_model_options(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: a new folder in reports/)")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", help="serve this folder or id instead of the manifest's model")
     parser.add_argument(
         "--timeout", type=positive, default=3600, metavar="S", help="for a server to become ready (default: 3600)"
@@ -35,7 +40,6 @@ def add_server_options(parser: argparse.ArgumentParser, *, several_profiles: boo
     parser.add_argument(
         "--request-timeout", type=positive, default=300, metavar="S", help="for one reply (default: 300)"
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: a new folder in reports/)")
 
 
 def server_of(args: argparse.Namespace) -> dict[str, Any]:

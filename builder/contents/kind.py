@@ -14,6 +14,7 @@ from builder.registry import CONTENT_KINDS, content_kind
 from builder.sources.inputs import Inputs
 from builder.support.files import sha256
 from builder.tables.bake import Baked, LoadedTable
+from builder.tables.bake_others import OtherTables
 
 Record = TypeVar("Record")
 Identity = Mapping[str, Mapping[str, Any]]  # by section and name, the values that `diff` compares
@@ -27,6 +28,7 @@ class Ingredients(NamedTuple):
     tables: Sequence[LoadedTable] = ()
     baked: Baked | None = None  # known once the base has been surveyed
     below: Image | None = None  # the base with our lower layers, in a layer build that has one
+    other_tables: OtherTables | None = None  # as `baked`
 
 
 class ContentKind(ABC, Generic[Record]):

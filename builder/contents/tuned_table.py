@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,20 +25,23 @@ class RecordedTables(NamedTuple):
     origins: dict[str, Any]
 
 
-def _joining_the_list(base: Mapping[str, str], survey: Survey) -> dict[str, str]:
-    """With this variable set, aiter loads only what it lists."""
-    listed = base.get(TABLE_LIST_VARIABLE)
-    return {TABLE_LIST_VARIABLE: f"{listed}:{survey.files[BAKED_FILE].path}"} if listed else {}
+def joining_the_lists(files: Mapping[str, str], base: Mapping[str, str], survey: Survey) -> dict[str, str]:
+    """With a table's variable set, aiter loads only what it lists. `files` has our file for each variable."""
+    return {name: f"{base[name]}:{survey.files[file].path}" for name, file in files.items() if base.get(name)}
 
 
 def table_item(csv: bytes | None, origins: Mapping[str, Any] | None) -> Item:
     files = [own_file("moe-origins.json", readable_json(origins))] if origins else []
     if csv is None:
         return Item(files=files)
-    return Item([FileSwap(BAKED_FILE, None, FileState(csv))], files, environment=_joining_the_list)
+    return Item(
+        [FileSwap(BAKED_FILE, None, FileState(csv))],
+        files,
+        environment=partial(joining_the_lists, {TABLE_LIST_VARIABLE: BAKED_FILE}),
+    )
 
 
-def _source_table(described: Mapping[str, Any], inputs: Inputs) -> Table | None:
+def source_table(described: Mapping[str, Any], inputs: Inputs) -> Table | None:
     """A public table from its repository, and a team's own from the workspace."""
     own, context = inputs.manifest.tables, inputs.context
     if "sha256" not in described:
@@ -46,7 +50,11 @@ def _source_table(described: Mapping[str, Any], inputs: Inputs) -> Table | None:
     known = (pin.git for pin in own if pin.sha256 == described["sha256"])
     git = described.get("git") or next(known, None) or inputs.manifest.pins["aiter"].git
     pin = TablePin(described["name"], None, git, described["commit"], described["path"], described["sha256"])
-    return load_table(pin, context).table
+    return load_table(replace(pin, kind=described.get("kind", pin.kind)), context).table
+
+
+def taken_as_held(described: Mapping[str, Any]) -> str:
+    return f"rows of {described['name']} are taken as the image holds them: that table is not public, and not in this workspace"
 
 
 class TunedTable(ContentKind[RecordedTables]):
@@ -65,12 +73,12 @@ class TunedTable(ContentKind[RecordedTables]):
             return table_item(None, record.origins)
         baked, sources = (
             parse_table(record.baked, "the baked table"),
-            [_source_table(each, inputs) for each in record.described],
+            [None if "kind" in each else source_table(each, inputs) for each in record.described],
         )
         notes += [
-            f"rows of {described['name']} are taken as the image holds them: that table is not public, and not in this workspace"
+            taken_as_held(described)
             for described, source in zip(record.described, sources, strict=True)
-            if source is None
+            if source is None and "kind" not in described
         ]
         rows = []
         for row, origin in zip(baked.rows, record.origins["rows"], strict=True):

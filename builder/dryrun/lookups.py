@@ -1,6 +1,7 @@
 """From the calls that a dry run recorded to the keys of aiter's tables."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from builder.errors import Unavailable
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.tables.columns import KEY_COLUMNS
+from builder.tables.lookup import lookup_key
 from builder.tables.rules import LookupRules
 from builder.tables.table import Key
 
@@ -22,6 +24,7 @@ class MoeKeys(NamedTuple):
     role: str
     keys: Mapping[int, Key]  # by the tokens of a batch
     is_assumed: bool  # our reading of aiter made them, and not its own code
+    layers: int = 1  # that make this call in one pass
 
 
 class GemmLookup(NamedTuple):
@@ -31,6 +34,7 @@ class GemmLookup(NamedTuple):
     table: str
     key: Mapping[str, Any]
     is_tuned: bool
+    layers: int = 1
 
     def to_json(self) -> dict[str, Any]:
         """As for a MoE lookup, `table` is where a row was found."""
@@ -54,6 +58,10 @@ class Lookups:
 
 def _is_moe(call: Event) -> bool:
     return str(call["function"]).endswith(".fused_moe")
+
+
+def _family(layer: str) -> str:
+    return ".".join("N" if part.isdigit() else part for part in layer.split("."))
 
 
 def _has_shapes(call: Event) -> bool:
@@ -90,6 +98,26 @@ def assumed_key(call: Event, tokens: int, manifest: Manifest, rules: LookupRules
     return (*map(str, sizes), *types, f"QuantType.{quant.replace('128x128', '1x128')}", *map(str, flags))
 
 
+def disagreements(manifest: Manifest, found: Sequence[MoeKeys], rules: LookupRules) -> list[str]:
+    """Where [moe.shape] gives keys that no layer of the target looks up."""
+    lines = []
+    for name, profile in manifest.profiles.items():
+        real = [each.keys for each in found if (each.profile, each.role) == (name, "target")]
+        if manifest.moe_shape is None or not real:
+            continue
+        said = {
+            n: lookup_key(manifest.moe_shape, profile, manifest.gpu, manifest.compute_units, n, rules) for n in real[0]
+        }
+        if wrong := [tokens for tokens, key in said.items() if all(key != keys.get(tokens) for keys in real)]:
+            cells = zip(KEY_COLUMNS, said[wrong[0]], real[0][wrong[0]], strict=True)
+            differences = ", ".join(
+                f"{column} is {theirs}, not {ours}" for column, ours, theirs in cells if ours != theirs
+            )
+            where = "" if len(wrong) == len(said) else f" at tokens {', '.join(map(str, wrong))}"
+            lines.append(f"[moe.shape] disagrees with the dry run of {name}{where}: {differences}")
+    return lines
+
+
 def _ask_aiter(
     calls: list[Event], tokens: Sequence[int], aiter: PatchedTree | Unavailable, runner: DryRunner
 ) -> list[Event] | str:
@@ -124,12 +152,16 @@ def _add(
     lookups: Lookups, runs: list[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
 ) -> None:
     made: dict[tuple[str, str, str], Event] = {}
+    families: dict[tuple[str, str, str], dict[str, int]] = defaultdict(dict)
     for run in runs:
         # aiter's Triton kernels have no table.
         calls = [call for call in run.all("aiter") if ".triton." not in call["function"]]
         env = run.last("environment").get("values", {})
+        counts = {role: Counter(_family(name) for name, *_ in e["layers"]) for role, e in run.by_role("model").items()}
         for call in filter(_has_shapes, calls):
-            made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
+            made.setdefault(about := (run.profile.name, call["role"], _question(call)), {**call, "env": env})
+            family = _family(call["layer"].get("name") or "")
+            families[about][family] = counts.get(call["role"], Counter())[family] or 1
         for call in run.all("aiter-plan"):
             if not call["guessed"] and {"unknown": True} not in call["values"]:
                 made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
@@ -148,7 +180,7 @@ def _add(
             f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {answers}"
         )
     for (profile, role, question), call in made.items():
-        index = list(distinct).index(question)
+        index, layers = list(distinct).index(question), sum(families[profile, role, question].values())
         own = [] if isinstance(answers, str) else [answer for answer in answers if answer["call"] == index]
         lookups.unchecked += [
             f"aiter's own answer to {call['function']}: {a['failure']}" for a in own if "failure" in a
@@ -158,7 +190,7 @@ def _add(
         if not _is_moe(call):
             layer = call["layer"].get("name") or call["trail"][-1]
             lookups.gemms += [
-                GemmLookup(profile, role, layer, answer["table"], answer["key"], answer["found"])
+                GemmLookup(profile, role, layer, answer["table"], answer["key"], answer["found"], layers)
                 for answer in own
                 if answer["tokens"] <= _LARGEST_M
             ]
@@ -167,4 +199,4 @@ def _add(
         is_assumed = len(keys) < len(rules.buckets)
         if is_assumed:
             keys = {tokens: assumed_key(call, tokens, runner.manifest, rules) for tokens in rules.buckets}
-        lookups.moe.append(MoeKeys(profile, role, keys, is_assumed))
+        lookups.moe.append(MoeKeys(profile, role, keys, is_assumed, layers))

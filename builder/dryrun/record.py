@@ -36,6 +36,11 @@ class DryRun:
         return sum(max(e["bytes"] for e in events if e["role"] == role) for role in self.by_role("weights"))
 
     @property
+    def triton_configs(self) -> list[Event]:
+        """Without the file for the down projection, sglang takes the other's settings."""
+        return [event for event in self.all("triton-moe") if not event["file"].endswith("_down.json")]
+
+    @property
     def has_started(self) -> bool:
         return bool(self.all("started"))
 

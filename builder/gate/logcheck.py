@@ -14,6 +14,7 @@ from builder.serving.launch import EXCEPTION
 from builder.support.files import text_lines
 from builder.support.secrets import redact
 from builder.tables.columns import key_json
+from builder.tables.kinds import kind_of_file
 from builder.tables.logs import lookups_in
 from builder.tables.table import Key
 
@@ -64,7 +65,8 @@ def _shapes_in(signature: Signature, line: str) -> list[Shape]:
         return [key_json(key) for key in lookups_in([line])[0]]
     if signature.name == "gemm-untuned" and (table := re.search(r"tuned config in ([^\s,]+)", line)):
         sizes = {name: int(size) for name, size in re.findall(r"\b([BMNK]):(\d{1,12})\b", line)}
-        return [{"table": posixpath.basename(table[1]).removesuffix(".csv"), **sizes}]
+        kind = kind_of_file(table[1])
+        return [{"table": kind.name if kind else posixpath.basename(table[1]).removesuffix(".csv"), **sizes}]
     if signature.name == "triton-untuned" and (config := re.search(r"not found at (.{1,600}?\.json)", line)):
         return [{"config": posixpath.basename(config[1])}]
     return []

@@ -109,5 +109,12 @@ def stale_builds(stale: Mapping[str, bool], filesystem: LayerStack, package: str
     return StaleBuilds(sorted(modules), sorted(folders + templates))
 
 
+def with_modules(stale: StaleBuilds, names: Collection[str], filesystem: LayerStack, package: str) -> StaleBuilds:
+    """With these prebuilt modules too."""
+    folders = [path for name in names if filesystem.find(path := f"{package}/jit/build/{name}")]
+    modules = [f"{package}/jit/{name}.so" for name in names]
+    return StaleBuilds(sorted({*stale.modules, *modules}), sorted({*stale.folders, *folders}))
+
+
 def first_start_line(names: Collection[str]) -> str:
     return f"aiter compiles these when they are first called, which can take minutes each: {', '.join(names)}"

@@ -157,7 +157,11 @@ class Recorded:
 
     @property
     def table(self) -> bytes | None:
-        paths = [file["path"] for file in self.document("contents.json").get("files", ()) if file["name"] == BAKED_FILE]
+        return self.package_file(BAKED_FILE)
+
+    def package_file(self, name: str) -> bytes | None:
+        """One that our layer wrote, named from its package's parent."""
+        paths = [file["path"] for file in self.document("contents.json").get("files", ()) if file["name"] == name]
         return self.files.get(paths[0]) if paths else None
 
     def pin(self, own: Pin) -> Pin:

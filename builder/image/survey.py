@@ -2,11 +2,12 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from builder.errors import CheckFailed
-from builder.image.aiter_modules import stale_builds
+from builder.image.aiter_modules import stale_builds, with_modules
 from builder.oci.filesystem import LayerStack
 from builder.oci.model import Image
 from builder.recipe.upstreams import UPSTREAMS
@@ -16,7 +17,9 @@ from builder.sources.installed import Installed, locate_packages, refuse_older_c
 from builder.support.context import Context
 from builder.support.files import content_key, sha256
 from builder.support.formats import as_stored
+from builder.tables.aiter_files import files_in_image
 from builder.tables.facts import MODEL_TABLES, TABLE_LIST_VARIABLE, merged_tables, read_facts
+from builder.tables.merged_set import Asked, SetFacts, examine
 
 _SURVEY_VERSION = 1
 NEW_FOLDER_MODE = 0o755
@@ -34,6 +37,7 @@ class Question:
     stale_modules: Mapping[str, bool] = field(default_factory=dict)  # for each of aiter's, if its kernels are patched
     base_packages: tuple[str, ...] = ()  # installed packages whose patches are made on the base's own files
     lower_layers: tuple[str, ...] = ()
+    tables: Asked | None = None  # its key is kept apart, so that a released lock still fits
 
     @property
     def key(self) -> str:
@@ -67,9 +71,18 @@ class Survey:
     moe: Mapping[str, Any] | None = None
     stale_modules: Sequence[str] = ()  # aiter's prebuilt modules that the patches outdate
     stale_builds: Sequence[str] = ()  # and the folders that they were built in
+    tables: SetFacts | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or not key.startswith("stale_")}
+        return {key: value for key, value in asdict(self).items() if value or not key.startswith(("stale_", "tables"))}
+
+    def answers(self, question: Question) -> bool:
+        """An earlier release looked only at the MoE tables, which does for a recipe that adds to no other."""
+        if self.question != question.key or question.tables is None:
+            return self.question == question.key
+        if self.tables:
+            return self.tables.asked == question.tables.key
+        return not question.tables.ours and not any(name.startswith("configs/") for name in question.patched_aiter)
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Survey":
@@ -100,7 +113,7 @@ def jit_builds_in(filesystem: LayerStack) -> list[str]:
 
 
 def survey_base(base: Image, name: str, question: Question, context: Context) -> Survey:
-    key = content_key(base.digest, question.key)
+    key = content_key(base.digest, question.key, question.tables and question.tables.key)
     if known := context.cache.recall("survey", key):
         return Survey.from_json(known)
     needed = {"sglang", *(file.partition("/")[0] for file in question.files)}
@@ -117,12 +130,18 @@ def survey_base(base: Image, name: str, question: Question, context: Context) ->
     moe = (
         None if question.kernel_names is None else _survey_tables(filesystem, packages["aiter"].path, question, context)
     )
+    tables = None
+    if question.tables and (aiter := _aiter_to_examine(filesystem, packages, question, name)):
+        tables = examine(
+            files_in_image(filesystem, aiter, question.patched_aiter, stale.modules), question.tables, context
+        )
+        stale = with_modules(stale, tables.rebuilt, filesystem, aiter)
     jit_builds = jit_builds_in(filesystem)
     folders: dict[str, list[int]] = {}
     files = {file: _survey_file(filesystem, _place(file, packages), folders) for file in question.files}
     for build in (*jit_builds, *stale.modules, *stale.folders):
         _survey_folders(filesystem, posixpath.dirname(build), folders)
-    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale)
+    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale, tables)
     untold = [UPSTREAMS[package] for package in packages if package in UPSTREAMS and package not in question.told_paths]
     if unread := refuse_older_copies(filesystem, untold, name):
         context.progress.say(
@@ -131,6 +150,18 @@ def survey_base(base: Image, name: str, question: Question, context: Context) ->
         )
     context.cache.remember("survey", key, survey.to_json())
     return survey
+
+
+def _aiter_to_examine(
+    filesystem: ImageFilesystem, packages: Mapping[str, Installed], question: Question, name: str
+) -> str | None:
+    """Finding it can take gigabytes more of the base, so it is left alone where nothing is added to its tables."""
+    if "aiter" in packages:
+        return packages["aiter"].path
+    if question.lower_layers or (question.tables and question.tables.sglangs):
+        with suppress(CheckFailed):  # an image need not have aiter
+            return locate_packages(filesystem, [UPSTREAMS["aiter"]], question.told_paths, name)["aiter"].path
+    return None
 
 
 def _survey_folders(filesystem: ImageFilesystem, folder: str, folders: dict[str, list[int]]) -> list[int]:
@@ -185,4 +216,5 @@ def _survey_tables(filesystem: ImageFilesystem, aiter: str, question: Question, 
         folder = filesystem.find(f"{aiter}/{MODEL_TABLES}")
         added = [posixpath.basename(path) for path in question.patched_aiter if posixpath.dirname(path) == MODEL_TABLES]
         tables = merged_tables([*(folder.children if folder else ()), *added])
-    return read_facts("", read, tables, question.kernel_names or [], question.compute_units, context).to_json()
+    gpu = question.tables.gpu if question.tables else None
+    return read_facts("", read, tables, question.kernel_names or [], question.compute_units, context, gpu).to_json()

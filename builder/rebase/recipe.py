@@ -30,7 +30,7 @@ from builder.sources.inputs import Inputs
 from builder.sources.installed import locate_packages
 from builder.sources.remotes import resolve_ref
 from builder.tables.bake import require_coverage
-from builder.tables.plan import bake_tables, tables_in_reach
+from builder.tables.plan import bake_tables, planned_others, tables_in_reach
 
 
 @dataclass
@@ -244,7 +244,9 @@ def _check_tables(new: Inputs, aiter: Carried | None, notes: list[str]) -> None:
         require_coverage(planned.baked, new.manifest)
         left_out = ", ".join(f"{count} {kind}" for kind, count in planned.baked.left_out_counts.items()) or "none"
         notes.append(f"MoE tables on the new aiter: {len(planned.baked.rows)} rows to bake; left out: {left_out}")
-        notes += [f"not checked: {line}" for line in planned.unknown]
+        others = planned_others(new, None, aiter.result if aiter else None)
+        notes += [f"{file.kind} on the new aiter: {len(file.rows)} rows to bake" for file in others.files.values()]
+        notes += [f"not checked: {line}" for line in (*planned.unknown, *others.not_checked)]
 
 
 def _other_users(workspace: Workspace, manifest: Manifest, name: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from builder.errors import BadInput
 from builder.recipe.accept import Accept
-from builder.recipe.upstreams import Upstream
+from builder.recipe.upstreams import MOE_KIND, Upstream
 from builder.support.suggest import did_you_mean
 
 
@@ -151,6 +151,8 @@ class TablePin:
     sha256: str | None = None
     drop_tags: tuple[str, ...] = ()
     drop_rows: tuple[str, ...] = ()  # kinds of problem that leave a row out instead of failing the build
+    kind: str | None = MOE_KIND  # None: the table itself says
+    rebuild: bool = False  # a compiled module that lacks a row's kernel is removed, and aiter compiles it again
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,17 @@ class Limits:
     soak_clients: int = 16
     # The share of steps that accept four drafts. GLM-5.2 has 8.3% on GSM8K (vllm-project/recipes PR 561).
     deep_acceptance: float = 0.02
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `ship` has `eval` score."""
+
+    tasks: tuple[str, ...] = ()
+    data: Path | None = None
+    limit: int = 200
+    shots: int = 5
+    profile: str | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +206,7 @@ class Manifest:
     gpu_checks: Path | None = None  # the workspace's folder of them
     sections: Mapping[str, Any] = field(default_factory=dict)  # the settings of content kinds, by the kind's name
     overlays: frozenset[str] = frozenset()  # the upstreams with `overlay = true`
+    evaluation: Evaluation | None = None
 
     def is_overlaid(self, upstream: str) -> bool:
         pin = self.pins[upstream]

@@ -14,6 +14,8 @@ MAX_SOAK_SECONDS, MAX_SOAK_CLIENTS = 86_400, 1024
 _Quant = Literal["mxfp4", "fp8-block", "fp8-channel", "fp8-tensor", "none"]
 _Droppable = Literal["unknown-kernel", "other-gpu", "failed", "inaccurate"]
 QUANT_KINDS, DROPPABLE_PROBLEMS = get_args(_Quant), get_args(_Droppable)
+_AnyDroppable = Literal[_Droppable, "not-built", "unconfirmed", "duplicate", "unknown-column"]
+DROPPABLE_OF_ANY_KIND = get_args(_AnyDroppable)
 
 _Commit = Annotated[str, text("a full 40-digit commit", r"[0-9a-fA-F]{40}")]
 _Git = Annotated[str, text("a git URL or folder", r"[^-\x00-\x1f][^\x00-\x1f]*")]
@@ -67,14 +69,23 @@ class _Profile(Section):
     env: _Env | None = None
 
 
-class _Table(Section):
+class _TableSource(Section):
     file: Line | None = None
     git: _Git | None = None
     commit: _Commit | None = None
     path: Line | None = None
     sha256: Annotated[str, text("a 64-digit SHA-256", r"[0-9a-fA-F]{64}")] | None = None
     drop_tags: list[Line] | None = None
+
+
+class _MoeTable(_TableSource):
     drop_rows: list[_Droppable] | None = None
+
+
+class _Table(_TableSource):
+    drop_rows: list[_AnyDroppable] | None = None
+    kind: _Name | None = None
+    rebuild: bool | None = None
 
 
 class _Shape(Section):
@@ -91,7 +102,7 @@ class _Shape(Section):
 
 class _Moe(Section):
     shape: _Shape | None = None
-    tables: list[_Table] | None = None
+    tables: list[_MoeTable] | None = None
     require: dict[_Name, list[Count]] | None = None
 
 
@@ -103,6 +114,14 @@ class _Smoke(Section):
     soak_seconds: Annotated[float, Meta(ge=0, le=MAX_SOAK_SECONDS)] | None = None
     soak_clients: Annotated[int, Meta(ge=1, le=MAX_SOAK_CLIENTS)] | None = None
     deep_acceptance: Annotated[float, Meta(ge=0.0001, le=1)] | None = None
+
+
+class _Eval(Section):
+    tasks: list[Line] | None = None
+    data: Line | None = None
+    limit: CountOrZero | None = None
+    shots: CountOrZero | None = None
+    profile: _Name | None = None
 
 
 class ManifestFile(Section):
@@ -117,6 +136,8 @@ class ManifestFile(Section):
     source_build: _SourceBuild | None = None
     env: _Env | None = None
     moe: _Moe | None = None
+    tables: list[_Table] | None = None
+    eval: _Eval | None = None
     smoke: _Smoke | None = None
     accept: AcceptSection | None = None
     profiles: dict[_Name, _Profile] | None = None

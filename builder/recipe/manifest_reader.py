@@ -9,12 +9,22 @@ from typing import Any
 from builder.errors import BadInput
 from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
-from builder.recipe.manifest import Limits, Manifest, MoeShape, Pin, Profile, SeriesChoice, Speculation, TablePin
+from builder.recipe.manifest import (
+    Evaluation,
+    Limits,
+    Manifest,
+    MoeShape,
+    Pin,
+    Profile,
+    SeriesChoice,
+    Speculation,
+    TablePin,
+)
 from builder.recipe.manifest_format import MANIFEST_FORMAT, ManifestFile
 from builder.recipe.python_section import check_packages, patch_folders, python_section
 from builder.recipe.shipped import CHECKS_FOLDER, check_files
 from builder.recipe.toml_files import read_toml
-from builder.recipe.upstreams import COMPUTE_UNITS, UPSTREAMS, Upstream
+from builder.recipe.upstreams import COMPUTE_UNITS, MOE_KIND, UPSTREAMS, Upstream
 from builder.registry import CONTENT_KINDS, content_kind
 from builder.support.files import stays_inside
 from builder.support.formats import as_written
@@ -67,7 +77,13 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         env=data.get("env", {}),
         profiles=profiles,
         moe_shape=MoeShape(**moe["shape"]) if "shape" in moe else None,
-        tables=tuple(_table(entry, path, f"moe.tables[{i}].") for i, entry in enumerate(moe.get("tables", ()))),
+        tables=(
+            *(_table(entry, path, f"moe.tables[{i}].", MOE_KIND) for i, entry in enumerate(moe.get("tables", ()))),
+            *(
+                _table(entry, path, f"tables[{i}].", entry.get("kind"))
+                for i, entry in enumerate(data.get("tables", ()))
+            ),
+        ),
         required_tokens={name: tuple(tokens) for name, tokens in moe.get("require", {}).items()},
         smoke_skip=tuple(data.get("smoke", {}).get("skip", ())),
         log_signatures=tuple(map(Path, filter(None, [data.get("smoke", {}).get("signatures")]))),
@@ -76,6 +92,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         gpu_checks=workspace_root / CHECKS_FOLDER,
         sections={name: data[name] for name in CONTENT_KINDS if name in data},
         overlays=frozenset(name for name in UPSTREAMS if data[name].get("overlay")),
+        evaluation=_evaluation(data["eval"], profiles, path) if "eval" in data else None,
     )
     _check_skips(manifest)
     _check_moe(manifest)
@@ -189,7 +206,7 @@ def _anchored(text: str, manifest: Path) -> str:
 def _anchor_paths(data: dict[str, Any], path: Path) -> None:
     """Relative paths start at the manifest that holds them, not at one that extends it."""
 
-    tables = data.get("moe", {}).get("tables", [])
+    tables = [*data.get("moe", {}).get("tables", []), *data.get("tables", [])]
     upstreams = [data.get(name, {}) for name in UPSTREAMS]
     for entry in [*upstreams, *tables]:
         if "git" in entry and ":" not in entry["git"]:
@@ -198,6 +215,7 @@ def _anchor_paths(data: dict[str, Any], path: Path) -> None:
         *((entry, "path") for entry in upstreams),
         *((entry, "file") for entry in tables),
         (data.get("smoke", {}), "signatures"),
+        (data.get("eval", {}), "data"),
     ]:
         if key in entry:
             entry[key] = _anchored(entry[key], path)
@@ -272,19 +290,31 @@ def _profile(name: str, entry: dict[str, Any], path: Path) -> Profile:
     return profile
 
 
-def _table(entry: dict[str, Any], path: Path, prefix: str) -> TablePin:
-    drops = {key: tuple(entry.get(key, ())) for key in ("drop_tags", "drop_rows")}
+def _evaluation(entry: dict[str, Any], profiles: Mapping[str, Profile], path: Path) -> Evaluation:
+    if (name := entry.get("profile")) and name not in profiles:
+        raise BadInput(f"{path}: eval.profile names no profile", hint=did_you_mean(name, profiles))
+    if entry.get("tasks") and "data" in entry:
+        raise BadInput(f"{path}: eval has both tasks and data", hint="keep one of them")
+    data = Path(entry["data"]) if "data" in entry else None
+    return Evaluation(**{**entry, "tasks": tuple(entry.get("tasks", ())), "data": data})
+
+
+def _table(entry: dict[str, Any], path: Path, prefix: str, kind: str | None) -> TablePin:
+    options: dict[str, Any] = {key: tuple(entry.get(key, ())) for key in ("drop_tags", "drop_rows")}
+    options |= {"kind": kind, "rebuild": entry.get("rebuild", False)}
     pinned = ("git", "commit", "path", "sha256")
     if "file" in entry:
         if not entry.keys().isdisjoint(pinned):
             raise BadInput(f"{path}: {prefix}file stands beside a pin", hint=f"give file, or {', '.join(pinned)}")
         file = Path(entry["file"])
-        return TablePin(file.name, file, None, None, None, None, **drops)
+        return TablePin(file.name, file, None, None, None, None, **options)
     _require(entry, path, prefix, *pinned)
     if not stays_inside(entry["path"]):
         raise BadInput(f"{path}: {prefix}path leaves the repository", hint="give it from the repository's root")
     name = entry["path"].rsplit("/", 1)[-1]
-    return TablePin(name, None, entry["git"], entry["commit"].lower(), entry["path"], entry["sha256"].lower(), **drops)
+    return TablePin(
+        name, None, entry["git"], entry["commit"].lower(), entry["path"], entry["sha256"].lower(), **options
+    )
 
 
 def _check_moe(manifest: Manifest) -> None:
@@ -301,7 +331,7 @@ def _check_moe(manifest: Manifest) -> None:
                 hint="ep must divide experts, and tp / ep must divide inter_dim",
             )
     for env in [manifest.env, *(profile.env for profile in manifest.profiles.values())]:
-        if manifest.tables and "AITER_CONFIG_FMOE" in env:
+        if any(pin.kind == MOE_KIND for pin in manifest.tables) and "AITER_CONFIG_FMOE" in env:
             raise BadInput(
                 f"{path}: AITER_CONFIG_FMOE would hide the baked tables and aiter's own",
                 hint="remove it, and list the table under [[moe.tables]]",

@@ -1,7 +1,7 @@
 """Writing a manifest whole, or changing its values while its comments and layout stay."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 import tomlkit
 
-from builder.recipe.manifest import Limits, Manifest, Pin
-from builder.recipe.manifest_format import MANIFEST_FORMAT
+from builder.recipe.manifest import Limits, Manifest, Pin, TablePin
+from builder.recipe.manifest_format import DROPPABLE_PROBLEMS, MANIFEST_FORMAT
 from builder.recipe.manifest_reader import LIMIT_KEYS, PIN_KEYS
+from builder.recipe.toml_files import read_toml
+from builder.recipe.upstreams import MOE_KIND
 from builder.support.files import decode_verbatim, encode_verbatim
 
 
@@ -21,9 +23,14 @@ def pin_values(pin: Pin) -> dict[str, Any]:
     return {**values, "path": str(pin.path) if pin.path else None}
 
 
-def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
+def _opened(path: Path) -> tuple[tomlkit.TOMLDocument, str]:
+    """The document, and its line ending."""
     text = decode_verbatim(path.read_bytes())
-    document = tomlkit.parse(text.replace("\r\n", "\n"))
+    return tomlkit.parse(text.replace("\r\n", "\n")), "\r\n" if "\r\n" in text else "\n"
+
+
+def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
+    document, line_end = _opened(path)
     for section, values in changes.items():
         table = document.setdefault(section, tomlkit.table())
         for key, value in values.items():
@@ -31,8 +38,38 @@ def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> byt
                 table.pop(key, None)
             elif table.get(key) != value:
                 table[key] = value
-    edited = tomlkit.dumps(document)
-    return encode_verbatim(edited.replace("\n", "\r\n") if "\r\n" in text else edited)
+    return encode_verbatim(tomlkit.dumps(document).replace("\n", line_end))
+
+
+def _fits_moe_tables(pin: TablePin) -> bool:
+    return pin.kind == MOE_KIND and not pin.rebuild and set(pin.drop_rows) <= set(DROPPABLE_PROBLEMS)
+
+
+def _entry(pin: TablePin, folder: Path) -> dict[str, Any]:
+    file = os.path.relpath(pin.file, folder) if pin.file else None
+    return _given({**asdict(pin), "name": None, "file": file, "rebuild": pin.rebuild or None})
+
+
+def with_tables(manifest: Manifest, pins: Sequence[TablePin]) -> bytes:
+    """Its file with these in [[tables]]. One that is there already only gains `rebuild`."""
+    (document, line_end), folder = _opened(manifest.path), manifest.path.parent
+    own = manifest.tables[len(manifest.tables) - _count_of_tables(manifest) :]
+    if "tables" not in document:  # a list of its own hides the one that it inherits
+        document["tables"] = tomlkit.aot()
+        document["tables"].extend(_entry(pin, folder) for pin in own)
+    entries: Any = document["tables"]
+    places = {(pin.file, pin.sha256): place for place, pin in enumerate(own)}
+    for pin in pins:
+        if (place := places.get((pin.file, pin.sha256))) is None:
+            entries.append(_entry(pin, folder))
+        elif pin.rebuild:
+            entries[place]["rebuild"] = True
+    return encode_verbatim(tomlkit.dumps(document).replace("\n", line_end))
+
+
+def _count_of_tables(manifest: Manifest) -> int:
+    files = map(read_toml, (manifest.path, *manifest.parents))
+    return next((len(data["tables"]) for data in files if "tables" in data), 0)
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +98,7 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         for key, (name, units) in LIMIT_KEYS.items()
         if getattr(manifest.limits, name) != getattr(Limits, name)
     }
+    folder, for_moe = manifest.path.parent, list(filter(_fits_moe_tables, manifest.tables))
     signatures = beside(next(iter(manifest.log_signatures), None))
     document = {
         "format": MANIFEST_FORMAT,
@@ -76,8 +114,10 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         "moe": {
             "shape": manifest.moe_shape and asdict(manifest.moe_shape),
             "require": manifest.required_tokens,
-            "tables": [_given({**asdict(pin), "name": None, "file": beside(pin.file)}) for pin in manifest.tables],
+            "tables": [{k: v for k, v in _entry(pin, folder).items() if k != "kind"} for pin in for_moe],
         },
+        "tables": [_entry(pin, folder) for pin in manifest.tables if pin not in for_moe],
+        "eval": manifest.evaluation and {**asdict(manifest.evaluation), "data": beside(manifest.evaluation.data)},
         "profiles": {name: {**asdict(profile), "name": None} for name, profile in manifest.profiles.items()},
         **msgspec.to_builtins(dict(manifest.sections), enc_hook=beside),
     }

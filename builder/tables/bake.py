@@ -1,5 +1,6 @@
-"""From the manifest's tables to the one table that goes into the image."""
+"""From the manifest's MoE tables to the one that goes into the image."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,13 +11,16 @@ from builder.sources.fetch import fetch_table
 from builder.sources.remotes import local_folder
 from builder.support.context import Context
 from builder.support.files import sha256
-from builder.tables.checks import column_problems, duplicate_problems, row_problems
+from builder.tables.checks import duplicate_of
 from builder.tables.facts import MODEL_TABLES, AiterFacts
+from builder.tables.judges import MoeJudge, RowJudge
+from builder.tables.kinds import MOE, TRITON, TableKind, kind_named
 from builder.tables.lookup import Coverage, TunedKeys, coverage_of, unmet_requirements
-from builder.tables.table import Problem, Row, Table, key_order, read_table, write_table
+from builder.tables.table import Key, Problem, Row, Table, key_order, read_table, write_table
+from builder.tables.triton_configs import read_config
 
 # aiter merges a file here only if its name has "tuned_fmoe" and lacks "untuned".
-BAKED_NAME = "dayzero_tuned_fmoe.csv"
+BAKED_NAME = MOE.baked_name
 BAKED_PATH = f"{MODEL_TABLES}/{BAKED_NAME}"
 ORIGINS_FORMAT = 1
 _SHOWN_PROBLEMS = 20
@@ -28,13 +32,14 @@ class LoadedTable(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """Where the table is from, in words that are the same on every machine."""
-        pin = self.pin
+        pin, kind = self.pin, {} if self.table.kind == MOE else {"kind": self.table.kind.name}
         if pin.file:  # the hash is of the rows, so that a spreadsheet's way of saving them changes nothing
             plain = write_table((row.cells for row in self.table.rows), sorted(self.table.columns))
-            return {"name": pin.name, "rows_sha256": sha256(plain)}
+            return {"name": pin.name, **kind, "rows_sha256": sha256(plain)}
         public = {} if local_folder(str(pin.git)) else {"git": str(pin.git)}
         return {
             "name": pin.name,
+            **kind,
             **public,
             "commit": str(pin.commit),
             "path": str(pin.path),
@@ -57,45 +62,64 @@ class Baked(NamedTuple):
 
 
 def load_table(pin: TablePin, context: Context) -> LoadedTable:
-    return LoadedTable(pin, read_table(fetch_table(pin, context), None if pin.file else pin.name))
+    file, kind = fetch_table(pin, context), kind_named(pin.kind) if pin.kind else None
+    name, place = (str(file), os.path.abspath(file)) if pin.file else (pin.name, str(pin.path))
+    if kind == TRITON or (kind is None and place.lower().endswith(".json")):
+        return LoadedTable(pin, read_config(file, place, name))
+    return LoadedTable(pin, read_table(file, name, kind))
 
 
-def bake(tables: Sequence[LoadedTable], facts: AiterFacts, manifest: Manifest) -> Baked:
-    kept: list[tuple[Row, dict[str, Any]]] = []
+Kept = list[tuple[Row, dict[str, Any]]]  # each row with where it is from
+
+
+def sort_out(
+    tables: Sequence[LoadedTable], kind: TableKind, judge: RowJudge, manifest: Manifest
+) -> tuple[Kept, list[Problem]]:
+    """The rows of one kind that go into the image, in their order there, and those that are left out."""
+    kept: dict[Key, tuple[Row, dict[str, Any]]] = {}
     left_out: list[Problem] = []
     fatal: list[Problem] = []
     for index, loaded in enumerate(tables):
-        fatal += [*loaded.table.problems, *column_problems(loaded.table)]
+        if loaded.table.kind.name != kind.name:
+            continue
+        fatal += [*loaded.table.problems, *judge.of_header(loaded.table)]
         for number, row in enumerate(loaded.table.rows, 1):
-            problems = list(row_problems(row, facts, manifest.gpu, manifest.compute_units))
+            problems, holder = list(judge.of_row(row)), judge.holder(row)
+            if not problems and (first := kept.get(judge.identity(row))):
+                problems = [duplicate_of(first[0], row)]
             if row.tag in loaded.pin.drop_tags:
                 left_out.append(Problem(row.table, row.line, "tagged", f"tagged {row.tag}"))
-            elif allowed := [problem for problem in problems if problem.kind in loaded.pin.drop_rows]:
+            elif allowed := [
+                problem for problem in (*problems, *judge.doubts(row)) if problem.kind in loaded.pin.drop_rows
+            ]:
                 left_out.append(allowed[0])
             elif problems:
                 fatal += problems
-            elif holder := (facts.own_keys or {}).get(row.identity):
-                left_out.append(
-                    Problem(
-                        row.table,
-                        row.line,
-                        "in-aiter",
-                        f"aiter's own {holder} has this key, and its row stays",
-                    )
-                )
+            elif holder:
+                whose = "sglang" if kind == TRITON else "aiter"
+                left_out.append(row.problem(f"in-{whose}", f"{whose}'s own {holder} has this key, and its row stays"))
             else:
                 earlier = {"from": row.cells["origin"]} if row.cells.get("origin") else {}
-                kept.append((row, {"table": index, "row": number, **earlier}))
-    fatal += duplicate_problems(row for row, _ in kept)
+                kept[judge.identity(row)] = (row, {"table": index, "row": number, **earlier})
     if fatal:
-        more = [f"and {len(fatal) - _SHOWN_PROBLEMS} more"] if len(fatal) > _SHOWN_PROBLEMS else []
+        hint = f"correct the rows, or leave a kind of them out with drop_rows in [[{'moe.' * (kind == MOE)}tables]]"
+        if any(problem.kind == "not-built" for problem in fatal):
+            hint = 'in [[tables]], set rebuild = true or drop_rows = ["not-built"]; or build with --method source'
         raise CheckFailed(
-            f"the tuned MoE tables of {manifest.name} have rows that cannot be baked",
-            details=[*map(str, fatal[:_SHOWN_PROBLEMS]), *more],
-            hint="correct the rows, or leave a kind of them out with drop_rows in [[moe.tables]]",
+            f"the tuned {'MoE' if kind == MOE else kind.name} tables of {manifest.name} have rows that cannot be baked",
+            details=some_problems(fatal),
+            hint=hint,
         )
+    return [kept[identity] for identity in sorted(kept, key=key_order)], left_out
 
-    kept.sort(key=lambda pair: key_order(pair[0].identity))
+
+def some_problems(problems: Sequence[Problem]) -> list[str]:
+    more = [f"and {len(problems) - _SHOWN_PROBLEMS} more"] if len(problems) > _SHOWN_PROBLEMS else []
+    return [*map(str, problems[:_SHOWN_PROBLEMS]), *more]
+
+
+def bake(tables: Sequence[LoadedTable], facts: AiterFacts, manifest: Manifest) -> Baked:
+    kept, left_out = sort_out(tables, MOE, MoeJudge(facts, manifest.gpu, manifest.compute_units), manifest)
     rows = tuple(row for row, _ in kept)
     origins = {
         "format": ORIGINS_FORMAT,

@@ -1,10 +1,11 @@
 """What is wrong with tuned rows, for one aiter and one GPU."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from builder.tables.columns import RUNTIME_COLUMNS, TOKEN, number_in
 from builder.tables.facts import AiterFacts
+from builder.tables.kinds import MOE
 from builder.tables.rules import LookupRules
 from builder.tables.table import Key, Problem, Row, Table
 
@@ -15,7 +16,11 @@ _NOT_READ_AT_RUN_TIME = ("gfx", "_tag", "us", "us1", "us2", "err1", "err2", "tfl
 
 
 def column_problems(table: Table) -> Iterator[Problem]:
-    if missing := [column for column in RUNTIME_COLUMNS if column not in table.columns]:
+    return missing_columns(table, RUNTIME_COLUMNS if table.kind == MOE else ())
+
+
+def missing_columns(table: Table, needed: Iterable[str]) -> Iterator[Problem]:
+    if missing := [column for column in needed if column not in table.columns]:
         yield Problem(
             table.name,
             table.header_line,
@@ -24,18 +29,19 @@ def column_problems(table: Table) -> Iterator[Problem]:
         )
 
 
+def gpu_problems(row: Row, gpu: str, compute_units: int) -> Iterator[Problem]:
+    if row.cells["cu_num"] != str(compute_units) or (row.cells.get("gfx") or gpu) != gpu:
+        found = f"{row.cells.get('gfx', '')} with {row.cells['cu_num']} compute units".strip()
+        yield row.problem("other-gpu", f"the row is for another GPU ({found}), not {gpu} with {compute_units}")
+
+
 def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> Iterator[Problem]:
-    cells = row.cells
-
-    def problem(kind: str, message: str) -> Problem:
-        return Problem(row.table, row.line, kind, message)
-
-    if cells["cu_num"] != str(compute_units) or (cells.get("gfx") or gpu) != gpu:
-        found = f"{cells.get('gfx', '')} with {cells['cu_num']} compute units".strip()
-        yield problem("other-gpu", f"the row is for another GPU ({found}), not {gpu} with {compute_units}")
+    cells, problem = row.cells, row.problem
+    yield from gpu_problems(row, gpu, compute_units)
     if "0" in row.key[:6]:
         yield problem("bad-value", "a size in the key is 0")
-    if cells.get("kernelName1") in ("", "Null") or ("us" in cells and not 0 < number_in(cells["us"]) < math.inf):
+    # aiter's own tables have a time of 0 in rows that were written by hand.
+    if cells.get("kernelName1") in ("", "Null") or ("us" in cells and not 0 <= number_in(cells["us"]) < math.inf):
         yield problem(
             "failed",
             f"tuning failed for this row (us is {cells.get('us')!r}, kernelName1 {cells.get('kernelName1')!r})",
@@ -60,17 +66,18 @@ def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> I
         yield problem("unknown-column", f"the row is tagged {row.tag}, and this aiter has no tags")
 
 
-def duplicate_problems(rows: Iterable[Row]) -> Iterator[Problem]:
+def duplicate_of(earlier: Row, row: Row) -> Problem:
+    effect = "sglang reads one file" if "config" in row.cells else "aiter would raise"
+    return row.problem("duplicate", f"duplicate of the key at {earlier.table}:{earlier.line}; {effect}")
+
+
+def duplicate_problems(
+    rows: Iterable[Row], identity: Callable[[Row], Key] = lambda row: row.identity
+) -> Iterator[Problem]:
     first: dict[Key, Row] = {}
     for row in rows:
-        earlier = first.setdefault(row.identity, row)
-        if earlier is not row:
-            yield Problem(
-                row.table,
-                row.line,
-                "duplicate",
-                f"duplicate of the key at {earlier.table}:{earlier.line}; aiter would raise",
-            )
+        if (earlier := first.setdefault(identity(row), row)) is not row:
+            yield duplicate_of(earlier, row)
 
 
 def check_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_units: int) -> list[Problem]:

@@ -108,15 +108,26 @@ def _named(known: tuple[str, ...], *, open_ended: bool) -> Reader:
     return read
 
 
-def _word(text: str, decimal_comma: bool) -> str:
+def _name(text: str, decimal_comma: bool) -> str:
     if not re.fullmatch(r"(\w[\w.:+-]*)?", text, re.ASCII):
         raise ValueError("holds characters that no kernel name or tag has")
-    return text.lower() if text.lower().startswith(("flydsl_", "gfx")) else text
+    return text
+
+
+def _word(text: str, decimal_comma: bool) -> str:
+    return _name(text.lower() if text.lower().startswith(("flydsl_", "gfx")) else text, decimal_comma)
+
+
+def _index(text: str, decimal_comma: bool) -> str:
+    """A tuner writes -1 where there is no kernel, and nothing where the library has no such setting."""
+    if text.lower() in ("", "nan", "none"):
+        return ""
+    return f"-{_whole(text[1:], decimal_comma)}" if text[0] in "-\u2212" else _whole(text, decimal_comma)
 
 
 def _switch(text: str, decimal_comma: bool) -> str:
     """Off when empty. aiter takes any other number as on, and its own tables have such rows."""
-    return _TRUTH.get(text.lower()) or _whole(text or "0", decimal_comma)
+    return _TRUTH.get(text.lower()) or _whole(str(_number(text or "0", decimal_comma) // 1), False)
 
 
 READERS: dict[str, Reader] = {
@@ -130,12 +141,34 @@ READERS: dict[str, Reader] = {
     "q_type": _named(_QUANT_TYPES, open_ended=True),
     **dict.fromkeys(("gfx", "_tag", *KERNEL_COLUMNS), _word),
 }
+GEMM_READERS: dict[str, Reader] = {
+    **{name: READERS[name] for name in ("gfx", "cu_num", "dtype", "q_dtype_w", "us", "tflops", "bw")},
+    **dict.fromkeys(("B", "M", "N", "K"), _whole),
+    **dict.fromkeys(("bias", "scaleAB", "bpreshuffle"), lambda text, comma: str(_flag(text, comma) == "1")),
+    **dict.fromkeys(("kernelId", "solidx", "splitK"), _index),
+    **dict.fromkeys(("err_ratio", "errRatio"), _measure),
+    "outdtype": READERS["dtype"],
+    "libtype": lambda text, comma: _name(text.lower(), comma),
+    "kernelName": _name,
+}
 ZERO_BY_DEFAULT = ("run_1stage", "xbf16", "flat")
-_BY_LOOSE_NAME = {re.sub(r"[\s_-]", "", name.lower()): name for name in READERS}
+
+
+def _loose(heading: str) -> str:
+    return re.sub(r"[\s_-]", "", heading.lower())
+
+
+_BY_LOOSE_NAME = {_loose(name): name for name in READERS}
+_GEMM_BY_LOOSE_NAME = {_loose(name): name for name in GEMM_READERS}
 
 
 def column_name(heading: str) -> str:
-    return _BY_LOOSE_NAME.get(re.sub(r"[\s_-]", "", heading.lower()), heading.strip())
+    return _BY_LOOSE_NAME.get(_loose(heading), heading.strip())
+
+
+def gemm_column_names(headings: Sequence[str]) -> list[str]:
+    names = [_GEMM_BY_LOOSE_NAME.get(_loose(heading), heading.strip()) for heading in headings]
+    return ["err_ratio" if name == "errRatio" and "solidx" in names else name for name in names]  # bf16's spelling
 
 
 def number_in(cell: str) -> float:

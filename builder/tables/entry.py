@@ -17,9 +17,10 @@ from builder.support.files import text_lines, write_atomic
 from builder.support.suggest import did_you_mean
 from builder.tables.bake import load_table
 from builder.tables.checks import check_tables, unreachable_rows
+from builder.tables.kinds import MOE
 from builder.tables.logs import lookups_in
 from builder.tables.lookup import unmet_requirements
-from builder.tables.merge import merge_tables, untuned_csv
+from builder.tables.merge import Merged, merge_tables, untuned_csv
 from builder.tables.plan import Planned, facts_for, keys_to_tune, planned_tables
 from builder.tables.results import LoggedFallbacks, TableCheck, TableCoverage, TableMerge, TableTuning, problem_lines
 from builder.tables.table import Key, Problem, Table, key_order, read_table
@@ -28,15 +29,21 @@ from builder.tables.tuner import tune
 Files = Sequence[str | Path]
 
 
-def _open_tables(recipe: Recipe, files: Files, gpu: str | None, aiter: str | None) -> tuple[Inputs, list[Table]]:
+def inputs_for(recipe: Recipe, gpu: str | None, aiter: str | None) -> Inputs:
     inputs = recipe.at(aiter=aiter)
     if gpu:
         if gpu not in COMPUTE_UNITS:
             raise BadInput(f"there is no GPU {gpu!r}", hint=did_you_mean(gpu, COMPUTE_UNITS))
         inputs = inputs.with_manifest(replace(inputs.manifest, gpu=gpu, compute_units=COMPUTE_UNITS[gpu]))
+    return inputs
+
+
+def _open_tables(recipe: Recipe, files: Files, gpu: str | None, aiter: str | None) -> tuple[Inputs, list[Table]]:
+    inputs = inputs_for(recipe, gpu, aiter)
     if files:
         return inputs, [read_table(Path(name)) for name in dict.fromkeys(files)]
-    return inputs, [load_table(pin, inputs.context).table for pin in inputs.manifest.tables]
+    tables = (load_table(pin, inputs.context).table for pin in inputs.manifest.tables)
+    return inputs, [table for table in tables if table.kind == MOE]
 
 
 def moe_check(recipe: Recipe, tables: Files = (), *, gpu: str | None = None, aiter: str | None = None) -> TableCheck:
@@ -62,14 +69,18 @@ def moe_merge(
     """Write the fastest valid row for each key."""
     inputs, read = _open_tables(recipe, tables, gpu, aiter)
     facts, unchecked = facts_for(inputs, read)
-    merged, out = merge_tables(read, facts, inputs.manifest.gpu, inputs.manifest.compute_units), Path(out)
+    merged = merge_tables(read, facts, inputs.manifest.gpu, inputs.manifest.compute_units)
+    return write_merged(merged, Path(out), unchecked, "moe")
+
+
+def write_merged(merged: Merged, out: Path, unchecked: list[str], command: str) -> TableMerge:
     if lost := [str(problem) for problem in merged.rejected if out.exists() and out.samefile(problem.table)]:
         raise BadInput(f"writing to {out} would lose rows of it", details=lost[:10], hint="name a new file with -o")
     if not merged.rows:
         raise CheckFailed(
             "no row is valid, so nothing was written",
             details=problem_lines(merged.rejected),
-            hint="see: dayzero moe check",
+            hint=f"see: dayzero {command} check",
         )
     write_atomic(out, merged.csv)
     return TableMerge(len(merged.rows), out, merged.rejected, unchecked)

@@ -1,6 +1,5 @@
 """What one aiter expects of a table: its columns, its kernels, and the keys that it already has."""
 
-import fnmatch
 import json
 import posixpath
 import sys
@@ -14,6 +13,7 @@ from builder.support import process
 from builder.support.context import Context
 from builder.support.files import content_key, sha256
 from builder.tables.columns import TOKEN
+from builder.tables.kinds import MOE
 from builder.tables.recorded import RECORDED
 from builder.tables.rules import JUNE_2026_RULES, LookupRules, read_rules
 from builder.tables.table import Key, Table, parse_table
@@ -24,7 +24,7 @@ MODEL_TABLES = "configs/model_configs"
 KERNEL_REGISTRY = "ops/flydsl/moe_kernels.py"
 KERNEL_NAME_PARSERS = "ops/flydsl/mxfp4_kname.py"  # from v0.1.18
 LOOKUP_SOURCE = "fused_moe.py"
-TABLE_LIST_VARIABLE = "AITER_CONFIG_FMOE"
+TABLE_LIST_VARIABLE = MOE.variable
 _PROBE_SECONDS = 60
 
 
@@ -61,7 +61,7 @@ class AiterFacts:
             shapes[shape] = f"{shapes.get(shape, '')} {key[TOKEN]}".strip()
         return {
             "columns": None if self.columns is None else list(self.columns),
-            "rules": self.rules and {**vars(self.rules), "buckets": list(self.rules.buckets)},
+            "rules": self.rules and _rules_json(self.rules),
             "optional_columns": list(self.optional_columns),
             "missing_kernels": None if self.missing_kernels is None else sorted(self.missing_kernels),
             "tokens_by_shape": None if self.own_keys is None else keys,
@@ -85,14 +85,20 @@ class AiterFacts:
         )
 
 
+def _rules_json(rules: LookupRules) -> dict[str, Any]:
+    values = {**vars(rules), "buckets": list(rules.buckets)}
+    if not rules.finds_tagged:
+        del values["finds_tagged"]  # so that a released lock stays as it is
+    return values
+
+
 def is_merged_by_aiter(filename: str) -> bool:
-    return fnmatch.fnmatchcase(filename, "*tuned_fmoe*.csv") and "untuned" not in filename
+    return MOE.is_merged(filename)
 
 
 def flydsl_names(tables: Iterable[Table]) -> list[str]:
-    return sorted(
-        {name for table in tables for row in table.rows for name in row.kernels if name.startswith("flydsl_")}
-    )
+    rows = (row for table in tables if table.kind == MOE for row in table.rows)
+    return sorted({name for row in rows for name in row.kernels if name.startswith("flydsl_")})
 
 
 def missing_kernels(
@@ -130,6 +136,7 @@ def read_facts(
     names: list[str],
     compute_units: int,
     context: Context,
+    gpu: str | None = None,
 ) -> AiterFacts:
     """The facts from an aiter package's files. `tables` are those that it merges, the main one first."""
     parsed = {
@@ -138,7 +145,10 @@ def read_facts(
     columns = parsed[tables[0]].columns if tables[0] in parsed else None
     optional = sorted({column for table in parsed.values() for column in table.columns} - set(columns or ()))
     keys = {
-        row.identity: row.table for table in parsed.values() for row in table.rows if row.key[0] == str(compute_units)
+        row.identity: row.table
+        for table in parsed.values()
+        for row in table.rows
+        if row.key[0] == str(compute_units) and (gpu is None or row.cells.get("gfx", "") in ("", "0", gpu))
     }
     missing, lookup = None, read(LOOKUP_SOURCE) or b""
     if registry := read(KERNEL_REGISTRY):

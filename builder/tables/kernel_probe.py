@@ -8,20 +8,26 @@ import importlib.machinery
 import json
 import runpy
 import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
 
-class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """For every module but the `real` ones. Any of them has the `known` values."""
+
+    def __init__(self, known: Mapping[str, Any], real: Collection[str] = ()) -> None:
+        self._known, self._real = known, real
+
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname.split(".")[0] in sys.stdlib_module_names:
+        if fullname.split(".")[0] in sys.stdlib_module_names or fullname in self._real:
             return None
         return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: MagicMock(name=name)
+        vars(module)["__getattr__"] = lambda name: self._known.get(name, MagicMock(name=name))
 
 
 # For each beginning of a name, the function of mxfp4_kname.py that aiter's fused_moe.py gives it to.
@@ -44,7 +50,7 @@ def _is_known(name: str, code: dict[str, Any]) -> bool:
 
 def main() -> None:
     names = json.load(sys.stdin)
-    sys.meta_path.insert(0, _StandIns())
+    sys.meta_path.insert(0, StandIns({}))
     code: dict[str, Any] = {}
     for file in sys.argv[1:]:
         code |= runpy.run_path(file, run_name=f"aiter.ops.flydsl.{Path(file).stem}")

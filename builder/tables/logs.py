@@ -1,15 +1,37 @@
-"""The lookups that aiter reports in a server's log."""
+"""The lookups that aiter and sglang report in a server's log."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable
 
 from builder.tables.columns import KEY_COLUMNS
+from builder.tables.kinds import KINDS, TableKind, kind_of_file
 from builder.tables.table import Key
 
 _LOOKUP = re.compile(
     r"\[fused_moe\] (?:(?P<miss>using \dstage (?:\w+ )?default|no tuned FlyDSL config)|using \dstage .{0,600}?) for \((?P<key>[^()]{0,600})\)"
 )
+_GEMM_MISS = re.compile(r"shape is (?P<fields>.{0,400}?),? not found tuned config in (?P<table>[^\s,]+)")
+_GEMM_FIELD = re.compile(r"\b(\w+)[:=]'?([\w.]+)")
+_CONFIG_MISS = re.compile(
+    r"MoE kernel config.*not found at (.{1,600}?\.json)|not found at (.{1,600}?\.json)\. Fallback"
+)
+
+
+def gemm_miss_in(line: str) -> tuple[TableKind | None, dict[str, str]] | None:
+    """The table, if we know it, and the key's cells but for the GPU's."""
+    if not (found := _GEMM_MISS.search(line)):
+        return None
+    cells = {name.replace("otype", "outdtype"): value for name, value in _GEMM_FIELD.findall(found["fields"])}
+    if found["table"] == "CKGEMM":  # the batched kinds do not name their file
+        return KINDS[f"{'bf16' if 'is bf16' in found['fields'] else 'a8w8'}_tuned_batched_gemm"], cells
+    return kind_of_file(found["table"]), cells
+
+
+def config_miss_in(line: str) -> str | None:
+    found = _CONFIG_MISS.search(line)
+    return posixpath.basename(found[1] or found[2]) if found else None
 
 
 def key_in(text: str) -> Key | None:

@@ -62,7 +62,11 @@ class TunedKeys:
 
     def __init__(self, tables_by_identity: Mapping[Key, str], rules: LookupRules) -> None:
         self.rules = rules
-        self._exact = {identity[:-1]: table for identity, table in tables_by_identity.items() if not identity[-1]}
+        self._exact = {
+            identity[:-1]: table
+            for identity, table in tables_by_identity.items()
+            if not identity[-1] or (rules.finds_tagged and identity[-1] != "flydsl_fallback")
+        }
         self._any_activation: dict[Key, Key] = {}
         for key in self._exact if rules.any_activation else ():
             self._any_activation.setdefault(_with(key, ACT_TYPE, ""), key)

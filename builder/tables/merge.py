@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from builder.errors import BadInput
-from builder.tables.checks import column_problems, row_problems
-from builder.tables.columns import KEY_COLUMNS, number_in
+from builder.tables.columns import number_in
 from builder.tables.facts import AiterFacts
+from builder.tables.judges import MoeJudge, RowJudge
+from builder.tables.kinds import MOE, TRITON, TableKind
 from builder.tables.table import Key, Problem, Row, Table, key_order, write_table
+from builder.tables.triton_configs import write_config
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,24 @@ def _origin(row: Row) -> str:
 
 
 def merge_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_units: int) -> Merged:
+    return merge_judged(tables, MoeJudge(facts, gpu, compute_units), gpu)
+
+
+def merge_judged(tables: Sequence[Table], judge: RowJudge, gpu: str) -> Merged:
+    """Tables of one kind. Among rows with no time, as in a Triton config, the first stays."""
     for table in tables:
-        if broken := [str(p) for p in (*table.problems, *column_problems(table)) if p.line == table.header_line]:
+        if broken := [str(p) for p in (*table.problems, *judge.of_header(table)) if p.line == table.header_line]:
             raise BadInput(f"{table.name} cannot be merged", details=broken, hint="correct its header")
     rejected = [problem for table in tables for problem in table.problems]
     best: dict[Key, Row] = {}
     for row in (row for table in tables for row in table.rows):
-        if problems := list(row_problems(row, facts, gpu, compute_units)):
+        if problems := list(judge.of_row(row)):
             rejected.append(problems[0])
-        elif row.identity not in best or _microseconds(row) < _microseconds(best[row.identity]):
-            best[row.identity] = row
+        elif (key := judge.identity(row)) not in best or _microseconds(row) < _microseconds(best[key]):
+            best[key] = row
     rows = tuple(best[identity] for identity in sorted(best, key=key_order))
+    if tables and tables[0].kind == TRITON:
+        return Merged(rows, write_config(rows), tuple(rejected))
     columns = [
         column for column in dict.fromkeys(column for table in tables for column in table.columns) if column != "origin"
     ]
@@ -48,7 +57,9 @@ def merge_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_u
 
 
 def untuned_csv(keys: Iterable[Key]) -> bytes:
-    """The tuner's input: the key without `cu_num`, which it takes from the GPU."""
-    return write_table(
-        (dict(zip(KEY_COLUMNS, key, strict=True)) for key in sorted(set(keys), key=key_order)), KEY_COLUMNS[1:]
-    )
+    return tuner_input(MOE, sorted(set(keys), key=key_order))
+
+
+def tuner_input(kind: TableKind, keys: Iterable[Key]) -> bytes:
+    """The keys without `cu_num`, which a tuner takes from the GPU."""
+    return write_table(map(kind.cells_of, keys), kind.key_columns[1:])

@@ -9,11 +9,13 @@ from builder.sources.inputs import Inputs
 from builder.sources.remotes import fetch_commit
 from builder.sources.tree import SourceTree
 from builder.support.context import Context
+from builder.tables.aiter_files import AiterFiles, files_in_source
 from builder.tables.facts import (
     KERNEL_NAME_PARSERS,
     KERNEL_REGISTRY,
     LOOKUP_SOURCE,
     MODEL_TABLES,
+    TABLE_LIST_VARIABLE,
     AiterFacts,
     completed_from_record,
     merged_tables,
@@ -31,6 +33,13 @@ _MOE_FILES = tuple(
         LOOKUP_SOURCE,
     )
 )
+_TABLE_FILES = (
+    *(
+        f"aiter/{path}"
+        for path in ("configs/**/*.csv", "jit/core.py", "jit/*.json", "ops/*gemm*.py", "ops/flydsl/*.py")
+    ),
+    *(f"aiter/{LOOKUP_SOURCE}", "aiter/tuned_gemm.py", "csrc/*gemm*/*.py", "hsa/*/*gemm*/*.csv"),
+)
 # What it takes to import aiter and have it look a shape up.
 _PYTHON_FILES = ("aiter/**/*.py", "aiter/configs/**/*.csv", "aiter/jit/*.json", "csrc/include/*.h")
 
@@ -40,6 +49,11 @@ def aiter_moe_source(inputs: Inputs) -> SourceTree:
     return (
         replace(_part_of_aiter(inputs, _MOE_FILES), package_only=True) if _commit_of(inputs) else inputs.tree("aiter")
     )
+
+
+def aiter_table_source(inputs: Inputs) -> SourceTree:
+    """With every kind of table, and the lists of their kernels."""
+    return _part_of_aiter(inputs, _TABLE_FILES) if _commit_of(inputs) else inputs.tree("aiter")
 
 
 def aiter_python_source(inputs: Inputs) -> SourceTree:
@@ -57,15 +71,18 @@ def _part_of_aiter(inputs: Inputs, files: tuple[str, ...]) -> SourceTree:
     return SourceTree(AITER, root, "git", root.name, pin.label, commit)
 
 
-def facts_from_source(aiter: PatchedTree, names: list[str], compute_units: int, context: Context) -> AiterFacts:
-    def read(path: str) -> bytes | None:
-        state = aiter.read(f"{AITER.package}/{path}")
-        return state.data if state else None
+def facts_from_source(
+    aiter: PatchedTree, names: list[str], compute_units: int, context: Context, gpu: str | None = None
+) -> AiterFacts:
+    return facts_from_files(files_in_source(aiter), names, compute_units, context, gpu)
 
-    folder = f"{AITER.package}/{MODEL_TABLES}/"
-    listed = {file.name for file in aiter.tree.locate(folder).glob("*.csv")}
-    listed |= {path.removeprefix(folder) for path in aiter.changes if path.startswith(folder)}
-    return read_facts(f"aiter {aiter.tree.label}", read, merged_tables(listed), names, compute_units, context)
+
+def facts_from_files(
+    files: AiterFiles, names: list[str], compute_units: int, context: Context, gpu: str | None
+) -> AiterFacts:
+    listed = files.env.get(TABLE_LIST_VARIABLE)
+    tables = listed.split(":") if listed else merged_tables(files.listing(MODEL_TABLES))
+    return read_facts(files.origin, files.read, tables, names, compute_units, context, gpu)
 
 
 def pinned_facts(inputs: Inputs, names: list[str], patched: PatchedTree | None = None) -> tuple[AiterFacts, str | None]:
@@ -74,7 +91,7 @@ def pinned_facts(inputs: Inputs, names: list[str], patched: PatchedTree | None =
     facts, obstacle = AiterFacts(""), None
     try:
         aiter = patched or PatchedTree(aiter_moe_source(inputs))
-        facts = facts_from_source(aiter, names, inputs.manifest.compute_units, inputs.context)
+        facts = facts_from_source(aiter, names, inputs.manifest.compute_units, inputs.context, inputs.manifest.gpu)
     except Unavailable as error:
         obstacle = error.message
     return completed_from_record(facts, locked.commit if locked else None, names), obstacle

@@ -18,7 +18,7 @@ def problem_lines(problems: Sequence[Problem], word: str = "") -> list[str]:
     return [*(f"{word}{problem}" for problem in problems[:_SHOWN_PROBLEMS]), *more]
 
 
-def _problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
+def problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
     return [{"file": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in problems]
 
 
@@ -35,7 +35,7 @@ class TableCheck:
         return "fail" if self.problems else "pass"
 
     def to_json(self) -> dict[str, Any]:
-        found = {"problems": _problems_json(self.problems), "warnings": _problems_json(self.warnings)}
+        found = {"problems": problems_json(self.problems), "warnings": problems_json(self.warnings)}
         return {"rows": self.rows, **found, "not_checked": self.not_checked}
 
 
@@ -47,7 +47,7 @@ class TableMerge:
     not_checked: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        left_out = _problems_json(self.left_out)
+        left_out = problems_json(self.left_out)
         return {"rows": self.rows, "out": str(self.out), "left_out": left_out, "not_checked": self.not_checked}
 
 
@@ -101,5 +101,5 @@ class TableTuning:
         return "fail" if self.missing else "pass"
 
     def to_json(self) -> dict[str, Any]:
-        left = {"missing": list(map(key_json, self.missing)), "rejected": _problems_json(self.rejected)}
+        left = {"missing": list(map(key_json, self.missing)), "rejected": problems_json(self.rejected)}
         return {"out": str(self.out) if self.out else None, "rows": self.rows, **left}

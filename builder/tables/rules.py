@@ -28,6 +28,7 @@ class LookupRules:
     any_activation: bool  # a miss is tried again with any act_type
     tiers_fall_back: bool  # a tier above 32768 borrows the row of the one below
     ep_lowers_topk: bool
+    finds_tagged: bool = False  # only the tag of its fallback rows hides a row
 
     def bucket(self, tokens: int) -> int:
         return round_up(tokens, self.buckets)
@@ -71,4 +72,5 @@ def read_rules(source: bytes, context: Context) -> LookupRules | None:
         any_activation=re.search(rb"keys_disabled|ACT_TYPE_DISABLED", source) is not None,
         tiers_fall_back=b"_PADDED_M_TIERS" in source,
         ep_lowers_topk=b"topk -= int(is_ep)" in source,
+        finds_tagged=b'!= "flydsl_fallback"' in source,
     )

@@ -6,20 +6,27 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
 
 from builder.errors import BadInput, Unavailable
 from builder.support.files import MB, human_size, read_limited
-from builder.tables.columns import KERNEL_COLUMNS, KEY_COLUMNS, READERS, ZERO_BY_DEFAULT, column_name
+from builder.tables.columns import (
+    GEMM_READERS,
+    KERNEL_COLUMNS,
+    KEY_COLUMNS,
+    READERS,
+    ZERO_BY_DEFAULT,
+    column_name,
+    gemm_column_names,
+)
+from builder.tables.kinds import GEMM_KEY, MOE, TableKind, gemm_kind_of, with_key_in
 
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
 MAX_TABLE_SIZE = 256 * MB
 MAX_LINES_ABOVE_HEADER = 50
-_key_of = itemgetter(*KEY_COLUMNS)
 _SEPARATORS = (",", ";", "\t", "|")
 _REMARKS = re.compile(r"(note|remark|comment|description|author|date|reason|tuned[ _]?(by|on))s?", re.IGNORECASE)
-MEASURES = ("us", "us1", "us2", "tflops", "bw", "err1", "err2")
+MEASURES = ("us", "us1", "us2", "tflops", "bw", "err1", "err2", "errRatio", "err_ratio")
 
 Key = tuple[str, ...]
 Records = list[tuple[int, list[str]]]  # each line's number and cells
@@ -43,7 +50,11 @@ class Row:
 
     @property
     def kernels(self) -> list[str]:
-        return [name for column in KERNEL_COLUMNS if (name := self.cells.get(column, "")) not in ("", "Null")]
+        names = (self.cells.get(column, "") for column in (*KERNEL_COLUMNS, "kernelName"))
+        return [name for name in names if name not in ("", "Null")]
+
+    def problem(self, kind: str, message: str) -> "Problem":
+        return Problem(self.table, self.line, kind, message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,28 +76,37 @@ class Table:
     rows: tuple[Row, ...]
     problems: tuple[Problem, ...]  # of lines that could not be read as rows
     row_count: int
+    kind: TableKind = MOE
 
 
-def read_table(path: Path, name: str | None = None) -> Table:
-    return parse_table(read_limited(path, MAX_TABLE_SIZE), name or str(path))
+def read_table(path: Path, name: str | None = None, kind: TableKind | None = MOE) -> Table:
+    return parse_table(read_limited(path, MAX_TABLE_SIZE), name or str(path), kind=kind)
 
 
-def _find_header(lines: list[str], name: str) -> tuple[int, str]:
+def _find_header(lines: list[str], name: str, kind: TableKind | None) -> tuple[int, str, bool]:
+    """Its line, its separator, and whether it is a MoE table's."""
     for index, line in enumerate(lines[:MAX_LINES_ABOVE_HEADER]):
         for separator in _SEPARATORS:
-            headings = {column_name(cell.strip().strip('"')) for cell in line.split(separator)}
-            if len(headings.intersection(KEY_COLUMNS)) >= 4:
-                return index, separator
+            cells = [cell.strip().strip('"') for cell in line.split(separator)]
+            is_gemm = len(set(gemm_column_names(cells)).intersection(GEMM_KEY)) >= 3
+            is_moe = not is_gemm and len(set(map(column_name, cells)).intersection(KEY_COLUMNS)) >= 4
+            if (is_moe or is_gemm) and (kind is None or is_moe == ("token" in kind.key_columns)):
+                return index, separator, is_moe
+    what = "MoE table" if kind == MOE else f"table of {kind.name}" if kind else "table"
+    keys = [kind.key_columns[:6]] if kind else [KEY_COLUMNS[:6], GEMM_KEY]
     raise BadInput(
-        f"{name} is not a tuned MoE table: no header in its first {MAX_LINES_ABOVE_HEADER} lines",
-        hint=f"save it as CSV, with the columns {', '.join(KEY_COLUMNS[:6])}, ...",
+        f"{name} is not a tuned {what}: no header in its first {MAX_LINES_ABOVE_HEADER} lines",
+        hint=f"save it as CSV, with the columns {' or '.join(', '.join(key) + ', ...' for key in keys)}",
     )
 
 
-def parse_table(data: bytes, name: str, *, keys_only: bool = False) -> Table:
-    """With `keys_only` the other cells are not judged, so a flaw in one cannot hide a row that aiter loads."""
+def parse_table(data: bytes, name: str, *, keys_only: bool = False, kind: TableKind | None = MOE) -> Table:
+    """With `keys_only` the other cells are not judged, so a flaw in one cannot hide a row that aiter loads.
+
+    A `kind` of None is read from the table.
+    """
     with suppress(MemoryError):  # the rows are let go before the error is made
-        return _parse(data, name, keys_only)
+        return _parse(data, name, keys_only, kind)
     raise Unavailable(
         f"there is not enough memory for {name}, a table of {human_size(len(data))}",
         hint="leave out the rows of other models and GPUs, or allow dayzero more memory",
@@ -103,12 +123,12 @@ def _text_of(data: bytes, name: str) -> str:
     return str(found)
 
 
-def _parse(data: bytes, name: str, keys_only: bool) -> Table:
+def _parse(data: bytes, name: str, keys_only: bool, kind: TableKind | None) -> Table:
     lines = _text_of(data, name).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    start, separator = _find_header(lines, name)
+    start, separator, is_moe = _find_header(lines, name, kind)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     try:
-        headings = [column_name(cell) for cell in next(reader)]
+        headings = list(map(column_name, next(reader))) if is_moe else gemm_column_names(next(reader))
         records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error as error:
         raise BadInput(f"{name}:{start + reader.line_num}: {error}", hint="look for an unclosed quote") from error
@@ -119,17 +139,22 @@ def _parse(data: bytes, name: str, keys_only: bool) -> Table:
     ]
     headings, records = _without_remarks(headings, records)
     columns = tuple(filter(None, headings))
+    if kind is None and not is_moe:
+        places = [place for place, heading in enumerate(headings) if heading == "kernelName"]
+        kernels = {cells[place] for _, cells in records for place in places if place < len(cells)}
+        kind = gemm_kind_of(name, columns, kernels)
+    kind = with_key_in(kind or MOE, columns)
     problems = [
         Problem(name, start + 1, "duplicate-column", f"the column {column} stands twice")
         for column in dict.fromkeys(columns)
         if columns.count(column) > 1
     ]
-    if missing := [column for column in KEY_COLUMNS if column not in columns]:
+    if missing := [column for column in kind.key_columns if column not in columns]:
         problems.append(
             Problem(name, start + 1, "missing-column", f"columns of the key are missing: {', '.join(missing)}")
         )
-    rows = [] if problems else _read_rows(name, headings, records, problems, keys_only)
-    return Table(name, start + 1, columns, tuple(rows), tuple(problems), len(records))
+    rows = [] if problems else _read_rows(name, kind, headings, records, problems, keys_only)
+    return Table(name, start + 1, columns, tuple(rows), tuple(problems), len(records), kind)
 
 
 def _without_remarks(headings: list[str], records: Records) -> tuple[list[str], Records]:
@@ -158,10 +183,14 @@ def _writes_decimal_commas(headings: list[str], records: Records) -> bool:
     return False
 
 
-def _read_rows(name: str, headings: list[str], records: Records, problems: list[Problem], keys_only: bool) -> list[Row]:
+def _read_rows(
+    name: str, kind: TableKind, headings: list[str], records: Records, problems: list[Problem], keys_only: bool
+) -> list[Row]:
     decimal_comma = _writes_decimal_commas(headings, records)
     known: dict[str, dict[str, str]] = {heading: {} for heading in headings}  # most cells repeat
-    readers = {column: READERS[column] for column in KEY_COLUMNS} if keys_only else READERS
+    readers = READERS if "token" in kind.key_columns else GEMM_READERS
+    if keys_only:
+        readers = {column: read for column, read in readers.items() if column in kind.key_columns}
     named = [
         (place, heading, readers.get(heading), known[heading]) for place, heading in enumerate(headings) if heading
     ]
@@ -186,7 +215,7 @@ def _read_rows(name: str, headings: list[str], records: Records, problems: list[
         except (ValueError, ArithmeticError) as error:
             problems.append(Problem(name, line, "bad-value", f"{heading} is {cell[:80]!r}, which {error}"))
             continue
-        rows.append(Row(name, line, _key_of(values), values))
+        rows.append(Row(name, line, kind.key_of(values), values))
     return rows
 
 
@@ -199,6 +228,12 @@ def write_table(rows: Iterable[Mapping[str, str]], columns: Sequence[str]) -> by
         [cells.get(column, default) for column, default in zip(columns, defaults, strict=True)] for cells in rows
     )
     return output.getvalue().encode()
+
+
+def row_name(kind: TableKind, row: Row) -> str:
+    """For `diff` and `bisect`."""
+    key = ",".join(filter(None, row.identity))
+    return key if kind == MOE else f"{kind.name} {key}"
 
 
 def key_order(key: Key) -> tuple[tuple[int, str], ...]:

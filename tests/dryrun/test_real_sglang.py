@@ -3,13 +3,11 @@
 import re
 import shlex
 import sys
-import zipfile
 
 import pytest
 
 from builder.proofs.quark import quark_config
 from builder.recipe.workspace import find_workspace
-from builder.sources.wheels import fetch_wheel
 from tests.helpers import checkpoints, dry_runs, models, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.dry_runs import moe_keys, of_kind
@@ -38,11 +36,7 @@ def workspace(shipped, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def aiter(tmp_path_factory):
     """The one published aiter package, with its headers."""
-    folder = tmp_path_factory.mktemp("aiter")
-    with zipfile.ZipFile(fetch_wheel(releases.AITER_WHEEL, releases.CONTEXT)) as wheel:
-        wanted = re.compile(r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/include/\w+\.h")
-        wheel.extractall(folder, filter(wanted.fullmatch, wheel.namelist()))
-    return f'path = "{folder}"'
+    return f'path = "{releases.unpacked_aiter(tmp_path_factory.mktemp("aiter"))}"'
 
 
 @pytest.fixture
@@ -105,6 +99,23 @@ def test_sglang_pads_the_experts_and_aiters_own_code_makes_the_key(audit, recipe
     assert not any(lookup["assumed"] for lookup in report["moe_lookups"])
     static = audit(tmp_path / "model", "own", "--static")
     assert moe_keys(static) == [(3072, 192, 256, 8)] and all(lookup["assumed"] for lookup in static["moe_lookups"])
+
+
+def test_tables_coverage_has_the_dry_runs_shapes_and_a_wrong_moe_shape_is_reported(workspace, recipe, tmp_path):
+    dry_runs.make_environment("0.5.14")
+    with (workspace / f"manifests/{recipe()}.toml").open("a") as manifest:
+        manifest.write('[moe.shape]\nmodel_dim = 6144\ninter_dim = 2048\nexperts = 256\ntopk = 8\nquant = "mxfp4"\n')
+    options = ["own", "--model", checkpoints.write_glm(tmp_path / "glm"), "--offline", "--json"]
+    report = dayzero("tables", "coverage", *options, code=None).json
+    experts = {each["role"]: each["shape"] for each in report["layouts"] if each["kind"] == "tuned_fmoe"}
+    assert {role: (shape["expert"], shape["q_dtype_w"]) for role, shape in experts.items()} == {
+        "target": (257, "torch.float4_e2m1fn_x2"),
+        "draft": (257, "torch.bfloat16"),
+    }
+    gemms = {(each["shape"]["N"], each["shape"]["K"]) for each in report["layouts"] if "gemm" in each["kind"]}
+    assert (6144, 64 * 256 // 8) in gemms  # o_proj at TP8
+    (disagreement,) = report["disagreements"]
+    assert "257" in disagreement and "256" in disagreement
 
 
 def test_skipped_weights_a_dead_variable_and_a_missing_file(audit, recipe, tmp_path):

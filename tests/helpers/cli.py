@@ -26,7 +26,7 @@ class Result:
         return json.loads(self.out)
 
     def expect(self, code):
-        assert self.code == code, f"exit {self.code}\n{self.out}\n{self.err}"
+        assert code in (None, self.code), f"exit {self.code}\n{self.out}\n{self.err}"
         assert not _OWN_TRACEBACK.search(self.err), self.err
         return self
 

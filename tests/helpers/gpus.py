@@ -15,3 +15,11 @@ def write_gpus(folder, percents_used):
         files[f"drm/renderD{minor}/device/mem_info_vram_used"] = f"{_MEMORY * percent // 100}\n"
     for name, text in files.items():
         write_atomic(folder / name, text.encode())
+
+
+def use_idle_gpu(folder, monkeypatch):
+    """An idle MI355X as the driver lists it. Containers get a harmless device in the place of its own."""
+    write_gpus(folder, [1])
+    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", folder / "kfd")
+    monkeypatch.setattr("builder.engine.gpus.DRM_DEVICES", folder / "drm")
+    monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/full",))

@@ -1,5 +1,8 @@
 """Real releases, downloaded once and checked against the hashes here."""
 
+import re
+import zipfile
+
 from builder.recipe.lock import Wheel
 from builder.recipe.upstreams import AITER, SGLANG
 from builder.sources.wheels import fetch_wheel, wheel_tree
@@ -38,6 +41,14 @@ def sglang_tree(release="0.5.14"):
 
 def aiter_tree():
     return wheel_tree(AITER, AITER_WHEEL, CONTEXT)
+
+
+def unpacked_aiter(folder):
+    """Its Python and tables, with the few sources that tests read."""
+    wanted = re.compile(r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/(include/\w+\.h|py_itfs_cu/gemm_common\.cu)")
+    with zipfile.ZipFile(fetch_wheel(AITER_WHEEL, CONTEXT)) as wheel:
+        wheel.extractall(folder, filter(wanted.fullmatch, wheel.namelist()))
+    return folder
 
 
 def mirror_of(folder, *releases):

@@ -1,8 +1,11 @@
 """Small git repositories."""
 
 import os
+import subprocess
+import time
 from pathlib import Path
 
+from tests.helpers.servers import serving
 from tests.helpers.tools import sh
 
 IDENTITY = {
@@ -61,3 +64,28 @@ class Repo:
         self.export(target)
         self.git("reset", "-q", "--hard", "HEAD~1")
         return Path(target)
+
+
+def git_over_http(root, seconds_a_piece=0):
+    def answer(request):
+        path, _, query = request.path.partition("?")
+        env = {
+            "GIT_PROJECT_ROOT": str(root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "REQUEST_METHOD": request.command,
+            "CONTENT_TYPE": request.headers.get("Content-Type", ""),
+            "GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
+        }
+        output = subprocess.run(
+            ["git", "http-backend"], input=request.body(), env={**os.environ, **env}, capture_output=True
+        ).stdout
+        head, _, body = output.partition(b"\r\n\r\n")
+        request.start_chunks(dict(line.split(": ") for line in head.decode().split("\r\n"))["Content-Type"])
+        for start in range(0, len(body), 100):
+            time.sleep(seconds_a_piece)
+            request.chunk(body[start : start + 100])
+        request.chunk(b"")
+
+    return serving(answer)

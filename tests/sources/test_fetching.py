@@ -1,8 +1,6 @@
 import hashlib
 import os
 import socket
-import subprocess
-import time
 import zipfile
 
 import pytest
@@ -15,36 +13,10 @@ from builder.sources.fetch import fetch_remote, fetch_table
 from builder.sources.index import list_releases
 from builder.sources.remotes import fetch_commit, list_refs
 from builder.support.context import Context
-from tests.helpers.repos import Repo, read_files, write_files
-from tests.helpers.servers import serving
+from tests.helpers.repos import Repo, git_over_http, read_files, write_files
 from tests.helpers.tools import free_port
 
 UNREACHABLE = "http://127.0.0.1:1/org/upstream"
-
-
-def git_over_http(root, seconds_a_piece=0):
-    def answer(request):
-        path, _, query = request.path.partition("?")
-        env = {
-            "GIT_PROJECT_ROOT": str(root),
-            "GIT_HTTP_EXPORT_ALL": "1",
-            "PATH_INFO": path,
-            "QUERY_STRING": query,
-            "REQUEST_METHOD": request.command,
-            "CONTENT_TYPE": request.headers.get("Content-Type", ""),
-            "GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
-        }
-        output = subprocess.run(
-            ["git", "http-backend"], input=request.body(), env={**os.environ, **env}, capture_output=True
-        ).stdout
-        head, _, body = output.partition(b"\r\n\r\n")
-        request.start_chunks(dict(line.split(": ") for line in head.decode().split("\r\n"))["Content-Type"])
-        for start in range(0, len(body), 100):
-            time.sleep(seconds_a_piece)
-            request.chunk(body[start : start + 100])
-        request.chunk(b"")
-
-    return serving(answer)
 
 
 def test_one_commit_and_one_file_over_http(tmp_path, context):

@@ -9,7 +9,6 @@ from builder.contents.image_recipe import recipe_in, sound_record
 from builder.errors import BadInput, Unavailable
 from builder.gate.image_need import need_of
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.image.layer_files import BAKED_FILE
 from builder.image.recorded import Recorded
 from builder.oci.layout import write_layout
 from builder.oci.model import Image, hex_of, manifest_for
@@ -21,7 +20,7 @@ from builder.sources.inputs import Inputs
 from builder.sources.installed import image_tree
 from builder.support.context import Context
 from builder.support.files import canonical_json
-from builder.tables.facts import TABLE_LIST_VARIABLE
+from builder.tables.kinds import KINDS
 
 
 def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs:
@@ -67,10 +66,11 @@ def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
 
 
 def _environment(recorded: Recorded) -> dict[str, str]:
-    """Without the entry for our table, which a build adds by itself."""
+    """Without the entries for our tables, which a build adds by itself."""
     env = recorded.image.environment
-    if listed := env.get(TABLE_LIST_VARIABLE):
-        env[TABLE_LIST_VARIABLE] = ":".join(path for path in listed.split(":") if not path.endswith(BAKED_FILE))
+    for kind in KINDS.values():
+        if listed := env.get(kind.variable):
+            env[kind.variable] = ":".join(path for path in listed.split(":") if not path.endswith(kind.baked_name))
     return env
 
 

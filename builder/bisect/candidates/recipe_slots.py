@@ -22,7 +22,7 @@ from builder.sources.inputs import Inputs
 from builder.sources.package_wheels import text_in, wheel_file
 from builder.support.files import content_key, read_limited, sha256
 from builder.tables.bake import LoadedTable, load_table
-from builder.tables.table import MAX_TABLE_SIZE, MEASURES, Row
+from builder.tables.table import MAX_TABLE_SIZE, MEASURES, Row, row_name
 
 Parts = dict[Slot, Part]
 TableRow = tuple[LoadedTable, Row]
@@ -136,6 +136,7 @@ def _tables(ends: Sequence[End]) -> list[Parts]:
         content_key(
             [
                 (sha256(read_limited(t.file, MAX_TABLE_SIZE)) if t.file else t.sha256, t.drop_tags, t.drop_rows)
+                + ("rebuild",) * t.rebuild  # left out otherwise, so that a saved bisection still fits
                 for t in end.inputs.manifest.tables
             ]
         )
@@ -155,12 +156,11 @@ def _rows(inputs: Inputs) -> Iterator[tuple[Slot, Part]]:
             raise CheckFailed(f"{loaded.table.name} cannot be read", details=map(str, problems[:10]), hint="correct it")
         for row in loaded.table.rows:
             if row.tag not in loaded.pin.drop_tags:
-                by_key[",".join(filter(None, row.identity))].append((loaded, row))
+                by_key[row_name(loaded.table.kind, row)].append((loaded, row))
     for key, rows in by_key.items():
         identity, row = content_key([_choices(row) for _, row in rows]), rows[-1][1]
-        label = (
-            f"the row for {row.cells['token']} tokens at inter_dim {row.cells['inter_dim']} ({', '.join(row.kernels)})"
-        )
+        what = f"{row.cells['token']} tokens at inter_dim {row.cells['inter_dim']}" if "token" in row.cells else key
+        label = f"the row for {what}" + (f" ({', '.join(row.kernels)})" if row.kernels else "")
         yield Slot("tables", key), Part(identity, label, rows, f"{row.table}:{row.line}")
 
 

@@ -33,8 +33,10 @@ from builder.sources.inputs import Inputs
 from builder.sources.tree import FileState
 from builder.support.context import Context
 from builder.support.files import write_atomic
-from builder.tables.plan import planned_tables
+from builder.tables.kinds import TRITON
+from builder.tables.plan import planned_others, planned_tables
 from builder.tables.table import write_table
+from builder.tables.triton_configs import place_of, write_config
 
 
 class Unbuildable(Exception):
@@ -191,14 +193,15 @@ class Preparer:
         return {pin.upstream.name: upstream_patch(inputs, candidate.base, pin, self.holdings) for pin in lacking}
 
     def _with_table(self, trees: dict[str, PatchedTree], inputs: Inputs) -> dict[str, PatchedTree]:
-        """The aiter that a test gets holds the table where an image would."""
+        """The aiter that a test gets holds the tables where an image would."""
         if "aiter" not in trees or "aiter" not in self.wanted.sources or not inputs.manifest.tables:
             return trees
         planned = planned_tables(inputs)
         for line in planned.out_of_reach:
             self._note(f"DAYZERO_AITER_DIR lacks {line}")
-        baked = planned.baked
-        return {**trees, "aiter": trees["aiter"].changed({BAKED_FILE: FileState(baked.csv)} if baked.rows else {})}
+        files = {BAKED_FILE: FileState(planned.baked.csv)} if planned.baked.rows else {}
+        files |= {name: FileState(file.data) for name, file in planned_others(inputs, None).files.items()}
+        return {**trees, "aiter": trees["aiter"].changed(files)}
 
     def _image(self, prepared: Prepared, candidate: Candidate, built: str | None) -> str:
         if prepared.method == "base":
@@ -233,6 +236,13 @@ def _tables(candidate: Candidate, folder: Path) -> tuple[TablePin, ...]:
     for number, rows in enumerate(by_table.values(), 1):
         loaded = rows[0][0]
         file = folder / f"{number}-{loaded.pin.name}"
-        write_atomic(file, write_table((row.cells for _, row in rows), loaded.table.columns))
-        pins.append(TablePin(file.name, file, drop_rows=loaded.pin.drop_rows))
+        if loaded.table.kind == TRITON:
+            file = folder / str(number) / place_of(rows[0][1])
+            write_atomic(file, write_config(row for _, row in rows))
+        else:
+            write_atomic(file, write_table((row.cells for _, row in rows), loaded.table.columns))
+        own = loaded.pin
+        pins.append(
+            TablePin(file.name, file, drop_rows=own.drop_rows, kind=loaded.table.kind.name, rebuild=own.rebuild)
+        )
     return tuple(pins)

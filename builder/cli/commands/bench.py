@@ -2,37 +2,22 @@ import argparse
 from typing import Any
 
 from builder import api
-from builder.bench import load
-from builder.bench.load import SWEEP
 from builder.bench.speed import points_of
-from builder.cli.options import add_common, given, open_recipe
+from builder.cli.options import add_common, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
-from builder.cli.server_options import add_server_options, count, positive, server_of
+from builder.cli.server_options import add_server_options, server_of
+from builder.cli.workload_options import add_workload_options, workload_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--workload", choices=["all", "single-stream", "sweep"], default="all")
-    add(
-        "--rates",
-        type=lambda text: [positive(rate) for rate in text.split(",")],
-        default=load.SWEEP_RATES,
-        help="requests a second, with commas",
-    )
-    add("--seconds", type=positive, default=180, help="how long requests arrive at each rate (default: 180)")
-    add("--requests", type=count, default=load.SINGLE_STREAM_REQUESTS, help="for the single stream (default: 8)")
-    add("--input-tokens", type=count, help="default: 10,000 for the single stream, 20,000 for the sweep")
-    add("--output-tokens", type=count, help="default: 1,500 and 1,000")
-    add("--cache-hit-rate", type=float, default=SWEEP.cache_hit_rate, help="of the sweep's prompts (default: 0.6)")
-    add("--price", type=positive, metavar="DOLLARS", help="of the node for an hour")
+    add_workload_options(parser)
     add_server_options(parser)
     add_common(parser, run)
 
 
 def run(args: argparse.Namespace) -> Outcome:
     recipe = open_recipe(args)
-    sizes = given(args, "rates", "seconds", "requests", "input_tokens", "output_tokens", "cache_hit_rate")
-    result = api.bench(recipe, **given(args, "workload", "price", "profile"), **sizes, **server_of(args))
+    result = api.bench(recipe, profile=args.profile, **workload_of(args), **server_of(args))
     lines = [*_table(points_of(result.report)), *result.problems]
     if knee := result.report["knee"]:
         lines.append(f"knee (p95 TTFT within 5 s): {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps")

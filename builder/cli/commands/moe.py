@@ -1,13 +1,12 @@
 import argparse
 import os
-from collections.abc import Sequence
 
 from builder import api
 from builder.cli.options import add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.runner_options import add_runner_options, where_of
+from builder.cli.table_options import check_outcome, merge_outcome, not_checked, recipe_after_tables
 from builder.recipe.upstreams import COMPUTE_UNITS
-from builder.sources.opened_recipe import Recipe
 from builder.tables.results import problem_lines
 
 
@@ -40,33 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(tuning, run_tune)
 
 
-def _recipe_after_tables(args: argparse.Namespace) -> Recipe:
-    if args.tables and args.tables[-1].endswith(".toml"):
-        args.manifest = args.tables.pop()
-    return open_recipe(args)
-
-
-def _not_checked(lines: Sequence[str]) -> list[str]:
-    return [f"not checked: {line}" for line in lines]
-
-
 def run_check(args: argparse.Namespace) -> Outcome:
-    found = api.moe_check(_recipe_after_tables(args), args.tables, gpu=args.gpu, aiter=args.aiter)
-    lines = [
-        *problem_lines(found.problems),
-        *problem_lines(found.warnings, "warning: "),
-        *_not_checked(found.not_checked),
-    ]
-    summary = f"{found.rows} rows, {len(found.problems)} problems" + (
-        f", against {found.against}" if found.against else ""
-    )
-    return Outcome(found.to_json(), [*lines, summary], EXIT_CODES[found.verdict])
+    return check_outcome(api.moe_check(recipe_after_tables(args), args.tables, gpu=args.gpu, aiter=args.aiter))
 
 
 def run_merge(args: argparse.Namespace) -> Outcome:
-    merged = api.moe_merge(_recipe_after_tables(args), args.tables, args.out, gpu=args.gpu, aiter=args.aiter)
-    lines = [*problem_lines(merged.left_out, "left out: "), *_not_checked(merged.not_checked)]
-    return Outcome(merged.to_json(), [*lines, f"wrote {merged.rows} rows to {merged.out}"])
+    recipe = recipe_after_tables(args)
+    return merge_outcome(api.moe_merge(recipe, args.tables, args.out, gpu=args.gpu, aiter=args.aiter))
 
 
 def run_coverage(args: argparse.Namespace) -> Outcome:
@@ -79,7 +58,7 @@ def run_coverage(args: argparse.Namespace) -> Outcome:
     grid = [["tokens", *(f"{each.profile.name} ({each.profile.layout})" for each in found.layouts)]]
     for row in zip(*(each.buckets for each in found.layouts), strict=True):
         grid.append([str(row[0].tokens), *("tuned" if bucket.table else "fallback" for bucket in row)])
-    lines = [*columns(grid), *(f"required: {line}" for line in found.unmet), *_not_checked(found.not_checked)]
+    lines = [*columns(grid), *(f"required: {line}" for line in found.unmet), *not_checked(found.not_checked)]
     return Outcome(found.to_json(), lines, EXIT_CODES[found.verdict])
 
 

@@ -1,0 +1,50 @@
+import argparse
+from pathlib import Path
+
+from builder import api
+from builder.cli.options import add_common, given, open_recipe
+from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.release_options import add_tag_options
+from builder.cli.runner_options import add_worker_options, where_of
+from builder.cli.server_options import add_model_options
+from builder.cli.table_options import duration
+from builder.cli.workload_options import add_workload_options, workload_of
+from builder.shipping.plan import SKIPPABLE
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="REF", help="REGISTRY/NAME, with or without a tag")
+    add("--dry-run", action="store_true", help="show the plan, and do nothing")
+    add("--restart", action="store_true", help="forget what earlier runs finished")
+    add("--skip", action="append", default=[], choices=list(SKIPPABLE), help="leave a step out; no gate can be")
+    add("--budget", type=duration, metavar="TIME", help="for tuning, such as 90m or 2h")
+    add("--python", metavar="PATH", help="dry-run with this Python, instead of an environment of dayzero's")
+    add("--out", type=Path, metavar="DIR", help="for the page and the reports (default: the last run's, or a new one)")
+    add_model_options(parser)
+    add_tag_options(parser)
+    add_workload_options(parser)
+    add_worker_options(parser)
+    add_common(parser, run)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    result = api.ship(
+        open_recipe(args),
+        args.target,
+        bench=workload_of(args),
+        where=where_of(args),
+        transparency_log=not args.no_transparency_log,
+        **given(args, "dry_run", "restart", "skip", "budget", "python", "out", "model_path", "timeout"),
+        **given(args, "request_timeout", "tag_template", "force", "sign", "key"),
+    )
+    rows = []
+    for step in result.steps:
+        status = "not reached" if step.status == "planned" and not args.dry_run else step.status.replace("-", " ")
+        rows.append([step.title, status, step.summary + " (from an earlier run)" * step.resumed])
+        rows += [["", "", line] for line in step.details]
+    lines = columns(rows)
+    if not args.dry_run:
+        lines += ["", f"page: {result.page}", f"released: {result.ref}" if result.ref else "nothing is released"]
+        lines.append(f"verdict: {result.verdict.replace('-', ' ')}")
+    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])

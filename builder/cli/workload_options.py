@@ -1,0 +1,31 @@
+"""What `bench` and `ship` measure."""
+
+import argparse
+from typing import Any
+
+from builder.bench import load
+from builder.bench.load import SWEEP
+from builder.cli.options import given
+from builder.cli.server_options import count, positive
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the workload").add_argument
+    add("--workload", choices=["all", "single-stream", "sweep"], default="all")
+    add(
+        "--rates",
+        type=lambda text: [positive(rate) for rate in text.split(",")],
+        default=load.SWEEP_RATES,
+        help="requests a second, with commas",
+    )
+    add("--seconds", type=positive, default=180, help="how long requests arrive at each rate (default: 180)")
+    add("--requests", type=count, default=load.SINGLE_STREAM_REQUESTS, help="for the single stream (default: 8)")
+    add("--input-tokens", type=count, help="default: 10,000 for the single stream, 20,000 for the sweep")
+    add("--output-tokens", type=count, help="default: 1,500 and 1,000")
+    add("--cache-hit-rate", type=float, default=SWEEP.cache_hit_rate, help="of the sweep's prompts (default: 0.6)")
+    add("--price", type=positive, metavar="DOLLARS", help="of the node for an hour")
+
+
+def workload_of(args: argparse.Namespace) -> dict[str, Any]:
+    sizes = given(args, "rates", "seconds", "requests", "input_tokens", "output_tokens", "cache_hit_rate")
+    return {**given(args, "workload", "price"), **sizes}

@@ -1,0 +1,1 @@
+"""`dayzero ship`: the GPU day in one command."""

@@ -1,0 +1,120 @@
+"""Every tuned row that the recipe's image will have, and which of them a lookup finds."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from builder.patching.patched_tree import PatchedTree
+from builder.sources.inputs import Inputs
+from builder.tables.aiter_tables import AiterTables
+from builder.tables.bake_others import OtherTables
+from builder.tables.columns import GEMM_READERS
+from builder.tables.image_aiter import Reached, image_aiter
+from builder.tables.kinds import KINDS, MOE, TRITON, TableKind
+from builder.tables.lookup import TunedKeys
+from builder.tables.merged_set import Asked, SetExaminer
+from builder.tables.plan import Planned, patched_aiter, planned_others, planned_tables
+from builder.tables.sglang_tables import added_rows, files_under, rows_for_aiter
+from builder.tables.table import Key, Problem, Row, Table
+from builder.tables.triton_configs import configs_folder
+
+
+class Found(NamedTuple):
+    table: str
+    problem: Problem | None = None  # the row is found, and cannot run
+
+
+def gemm_key(kind: TableKind, values: Mapping[str, Any]) -> Key:
+    """In a table's spelling. Raises ValueError or KeyError for values that make no key of this kind."""
+    return tuple(GEMM_READERS[column](str(values[column]), False) for column in kind.key_columns)
+
+
+class TunedSet:
+    """With `stock`, without the recipe's tables and patches. Each part is read when it is first asked about."""
+
+    def __init__(self, inputs: Inputs, sglang: PatchedTree, *, stock: bool = False) -> None:
+        self._inputs = inputs.with_manifest(replace(inputs.manifest, moe_shape=None))
+        self._sglang, self._stock = sglang, stock
+        self._rows: dict[str, dict[Key, Row]] = {}
+        self._problems: dict[tuple[str, Key], Problem | None] = {}
+
+    @cached_property
+    def planned(self) -> Planned:
+        return planned_tables(self._inputs, stock=self._stock)
+
+    @cached_property
+    def others(self) -> OtherTables:
+        return OtherTables() if self._stock else planned_others(self._inputs, self._sglang)
+
+    @cached_property
+    def reached(self) -> Reached:
+        return image_aiter(self._inputs, None if self._stock else patched_aiter(self._inputs))
+
+    @cached_property
+    def aiter(self) -> AiterTables | None:
+        files, manifest = self.reached.files, self._inputs.manifest
+        return AiterTables(files, manifest.gpu, manifest.compute_units) if files else None
+
+    @cached_property
+    def _examiner(self) -> SetExaminer | None:
+        if self.aiter is None:
+            return None
+        return SetExaminer(self.aiter, Asked(self.aiter.gpu, self.aiter.compute_units), self._inputs.context)
+
+    @cached_property
+    def _sglangs_tables(self) -> list[Table]:
+        return list(map(added_rows, rows_for_aiter(self._sglang)))
+
+    def _of_sglang(self, kind: TableKind) -> list[Row]:
+        manifest, tables = self._inputs.manifest, [each for each in self._sglangs_tables if each.kind.name == kind.name]
+        if not tables or kind.variable in manifest.env or (self.aiter and self.aiter.files.env.get(kind.variable)):
+            return []
+        ours = (str(manifest.compute_units), manifest.gpu)
+        return [r for t in tables for r in t.rows if (r.cells["cu_num"], r.cells.get("gfx") or manifest.gpu) == ours]
+
+    @cached_property
+    def moe(self) -> TunedKeys:
+        baked = self.planned.baked
+        tables = {row.identity: row.table for row in self._of_sglang(MOE)} | dict(baked.facts.own_keys or {})
+        return TunedKeys(tables | {row.identity: MOE.baked_name for row in baked.rows}, baked.tuned.rules)
+
+    def gemm_kind(self, name: str) -> TableKind | None:
+        """As this aiter keys it. None where we cannot follow its lookup."""
+        return self.aiter.kinds.get(name) if self.aiter and name in KINDS and KINDS[name].is_gemm else None
+
+    def _rows_of(self, kind: TableKind) -> dict[Key, Row]:
+        if kind.name not in self._rows:
+            self._rows[kind.name] = rows = {kind.key_of(row.cells): row for row in self._of_sglang(kind)}
+            rows |= self.aiter.own_rows(kind) if self.aiter else {}
+            for file in (file for file in self.others.files.values() if file.kind == kind.name):
+                rows |= {kind.key_of(row.cells): replace(row, table=kind.baked_name) for row in file.rows}
+        return self._rows[kind.name]
+
+    def keys_tried(self, kind: TableKind, key: Key) -> list[Key]:
+        return list(self.aiter.keys_tried(kind, key)) if self.aiter and kind.is_gemm else [key]
+
+    def _found(self, kind: TableKind, row: Row) -> Found:
+        """Ours have been judged, and the base has compiled its own."""
+        if row.table == kind.baked_name or self._examiner is None:
+            return Found(row.table)
+        if (kind.name, row.key) not in self._problems:
+            problems = self._examiner.unrunnable(kind, [row])
+            is_sglangs = row.table.startswith("sglang's")
+            self._problems[kind.name, row.key] = next(
+                (p for p in problems if is_sglangs or p.kind != "not-built"), None
+            )
+        return Found(row.table, self._problems[kind.name, row.key])
+
+    def find(self, kind: TableKind, key: Key) -> Found | None:
+        if kind == TRITON:
+            places = [*self.others.files, *files_under(self._sglang, configs_folder(self._sglang))]
+            return next((Found(place) for place in places if posixpath.basename(place) == key[0]), None)
+        if kind == MOE:
+            if (table := self.moe.table_of(key)) is None:
+                return None
+            own = [row for row in self._of_sglang(MOE) if (row.table, row.key) == (table, self.moe.find(key))]
+            return self._found(kind, own[0]) if own else Found(table)
+        rows = self._rows_of(kind)
+        return next((self._found(kind, rows[tried]) for tried in self.keys_tried(kind, key) if tried in rows), None)

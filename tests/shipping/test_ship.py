@@ -1,0 +1,128 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.images import under
+from tests.helpers.repos import read_files, write_files
+from tests.helpers.scripted_image import scripted_base
+from tests.helpers.scripted_tuners import AITER_TUNERS
+from tests.helpers.tools import PROJECT, eventually
+from tests.helpers.toy import base_layer
+
+BRIEFLY = ["--input-tokens=50", "--output-tokens=40", "--rates=20,40", "--seconds=0.3", "--requests=3"]
+# A server is twice as slow while the image has no row for one token.
+PACE = """
+tuned = open("/sgl-workspace/aiter/aiter/configs/model_configs/dayzero_tuned_fmoe.csv").read()
+os.environ["SCRIPT"] = json.dumps({"step_seconds": 0.0002 if "256,1,6144" in tuned else 0.0004, "noise": 0.01})
+"""
+DEEP = {"tp": 4, "speculation": {"steps": 4, "topk": 1, "draft_tokens": 5}, "env": {"BEFORE": PACE}}
+WIDE = {"tp": 4, "dp": 2, "env": {"BEFORE": PACE}}
+
+
+@pytest.fixture
+def shippable(toy, docker, python_in_docker):
+    """The model's folder is only on the node, as far as the dry run can tell, so the shapes are [moe.shape]'s."""
+    top = base_layer() | under("sgl-workspace/aiter", AITER_TUNERS)
+    base = scripted_base(toy.folder / "scripted", python_in_docker, docker.labels, top)
+    toy.set(base={"image": base}, profiles={"deep": DEEP})
+    write_files(toy.folder, {"models/tuned": ""})
+    return toy
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+
+
+def statuses(report):
+    return [(step["name"], step["status"]) for step in report["steps"] if step["status"] != "planned"]
+
+
+def ship_until(toy, target, words=None):
+    """Kill it once it has said these words. Without them, returns its report."""
+    command = [sys.executable, "-m", "tests.helpers.on_scripted_gpu", "ship", target, "--workspace", str(toy.root)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    env, said = {**os.environ, "PYTHONPATH": str(PROJECT)}, ""
+    with subprocess.Popen([*command, *BRIEFLY, "--json"], env=env, **pipes) as run:
+        for line in run.stderr:
+            said += line
+            if words and words in line:
+                run.kill()
+                break
+        report = run.stdout.read() if not words else ""
+    assert run.returncode == (-signal.SIGKILL if words else 0), said + report
+    return report and json.loads(report)
+
+
+def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_work(shippable, docker, registry):
+    write_files(shippable.root, {"manifests/sums.jsonl": '{"question": "What is 1 + 2?", "answer": "#### 3"}\n'})
+    shippable.set(profiles={"deep": DEEP, "wide": WIDE}, eval={"data": "sums.jsonl"})
+    target = f"{registry.host}/team/sglang:1"
+    plan = shippable.run("ship", target, "--dry-run", "--json").json["steps"]
+    write_files(".", {"models/stall": "64", "jobs": ""})
+    kills = [f"step {number} of {len(plan)}" for number in range(1, len(plan) + 1)]
+    kills.insert(4, "tuning 64")
+    kills.insert(8, "depth-3")
+    for words in kills:
+        ship_until(shippable, target, words)
+        eventually(lambda: not docker.containers())
+        if words == "tuning 64":
+            Path("models/stall").unlink()
+    report = ship_until(shippable, target)
+
+    assert report["ref"] == target and registry.inspect("team/sglang:1")["Digest"] == report["digest"]
+    assert [step["name"] for step in report["steps"] if step["status"] != "ok"] == ["dry run", "tune"]
+    tuned = Path("models/tuned").read_text().split()
+    assert len(tuned) == len(set(tuned)) == 14
+    jobs = Counter(Path("jobs").read_text().splitlines())
+    repeated = {Path(log).parent.name.rsplit("-", 1)[0] for log, count in jobs.items() if count > 1}
+    assert repeated <= {"tuned_fmoe", "full-gate-deep"}, jobs  # the two that were killed half-way
+    assert ship_until(shippable, target)["digest"] == report["digest"]
+    assert Counter(Path("jobs").read_text().splitlines()) == jobs
+    checks = shippable.run("verify", target, "--json").json["checks"]
+    assert {check["name"]: check["result"] for check in checks}["smoke"] == "pass"
+
+    page = Path(report["page"]).read_text()
+    assert not re.search(r"<script|<link|src=|url\(", page)
+    assert all(words in page for words in ("is released", "0001-fix", "deep (TP4)", "wide (TP4xDP2)", "improvement"))
+    if keep := os.environ.get("KEEP_PAGE"):
+        Path(keep).write_text(page)
+
+
+def test_with_no_gpu_it_stops_at_the_gate_and_releases_nothing(shippable, registry, no_gpu):
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=3).json
+    assert statuses(shipped) == [("dry run", "not-run"), ("build", "ok"), ("quick gate", "not-run")]
+    assert shipped["ref"] is None and "team/sglang" not in registry.log
+    assert "It stopped at quick gate (not run)" in Path(shipped["page"]).read_text()
+
+
+def test_it_stops_at_the_first_failure_with_its_cause(shippable, registry, amd_gpu):
+    shippable.set(profiles={"deep": {**DEEP, "env": {"BEFORE": "sys.exit('<b>out of memory')"}}})
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "tune", "--json", code=1).json
+    assert statuses(shipped)[-1] == ("full gate", "fail") and "team/sglang" not in registry.log
+    page = Path(shipped["page"]).read_text()
+    assert "&lt;b&gt;out of memory" in page and "<b>out" not in page
+
+
+def test_shapes_that_stay_untuned_stop_it_before_the_full_gate(shippable, registry, amd_gpu):
+    write_files(".", {"models/stall": "1"})
+    said = shippable.run("ship", f"{registry.host}/team/sglang:1", "--budget", "1s", code=1).out
+    assert "0 of 14 shapes tuned" in said and "the time ran out" in said and "nothing is released" in said
+
+
+def test_the_plan_touches_nothing_and_what_cannot_work_is_refused_first(toy):
+    before = read_files(toy.folder)
+    steps = toy.run("ship", "127.0.0.1:1/team/sglang", "--dry-run", "--skip", "untuned", "--json").json["steps"]
+    assert [step["name"] for step in steps if step["status"] == "planned"] == [
+        *("dry run", "build", "quick gate", "tune", "add tables", "rebuild", "full gate", "bench", "publish")
+    ]
+    assert "say nothing about the image" in toy.run("ship", "127.0.0.1:1/a", "--runner", "local", code=2).err
+    assert "names a digest" in toy.run("ship", f"127.0.0.1:1/a@sha256:{'0' * 64}", code=2).err
+    assert read_files(toy.folder) == before
