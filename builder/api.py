@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from builder.rebase.patch_status import patch_status, prove
     from builder.recipe.workspace import init
     from builder.release.differences import diff
-    from builder.release.entry import promote
+    from builder.release.entry import promote, publish_check
     from builder.release.entry import publish_image as publish
     from builder.release.verify import verify_image as verify
     from builder.runners.workers import Where
@@ -79,6 +79,7 @@ _HOMES = {
     "compare": "bench.compare:compare_reports",
     "publish": "release.entry:publish_image",
     "ship": "shipping.entry:ship",
+    "publish_check": "release.entry:publish_check",
     "promote": "release.entry:promote",
     "verify": "release.verify:verify_image",
     "diff": "release.differences:diff",
@@ -122,6 +123,7 @@ __all__ = [
     "promote",
     "prove",
     "publish",
+    "publish_check",
     "rebase",
     "rebase_abort",
     "rebase_continue",

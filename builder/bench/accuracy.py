@@ -17,6 +17,7 @@ from builder.serving.choice import ServerChoice
 from builder.serving.client import Server
 from builder.sources.opened_recipe import Recipe
 from builder.support import process
+from builder.support.context import Context
 from builder.support.files import MB, decode_verbatim, read_limited, readable_json, require_utf8, sha256
 from builder.support.progress import Progress
 
@@ -138,6 +139,17 @@ def evaluate(
     ]
 
 
+def prepare_evaluation(data: str | Path | None, shots: int, context: Context) -> bytes | None:
+    """Finds what would fail before minutes go into loading the model. Returns the local questions, if any."""
+    questions = read_questions(Path(data)) if data else None
+    if questions and (count := questions.count(b"\n")) <= shots:
+        raise BadInput(f"{data} has {count} questions, too few for {shots} examples before each", hint="lower --shots")
+    find_harness()
+    if questions is None:
+        context.require_network("the task's data set")
+    return questions
+
+
 def measure_accuracy(
     recipe: Recipe,
     *,
@@ -156,10 +168,7 @@ def measure_accuracy(
 ) -> Measurement:
     """Score tasks of the harness (by default GSM8K), or the questions of a JSON Lines file."""
     choice, context = ServerChoice(image, url, model_path, timeout, request_timeout, where), recipe.context
-    questions = read_questions(Path(data)) if data else None
-    find_harness()  # before minutes go into loading the model
-    if questions is None:
-        context.require_network("the task's data set")
+    questions = prepare_evaluation(data, shots, context)
     served = profiles_named(recipe.manifest, [profile])[0] if profile else default_profile(recipe.manifest)
     folder, report = report_folder(Path(out) if out else None, "eval"), new_report("eval", recipe)
     report["settings"] = {"limit": limit, "shots": shots}

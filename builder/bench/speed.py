@@ -19,11 +19,13 @@ from builder.records.reports import report_folder
 from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where
 from builder.serving.choice import ServerChoice
+from builder.serving.client import Server
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import readable_json, write_atomic
 from builder.support.http import host_of, is_loopback
 
 _MAX_REQUESTS_A_RATE = 20_000
+_SECONDS_A_RATE = 180
 
 
 def _measured(measure: Callable[[], dict[str, Any]], server: ServerChoice, price: float | None) -> dict[str, Any]:
@@ -42,12 +44,28 @@ def points_of(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return single | {f"{point['rate']:g} rps": point for point in report["sweep"]}
 
 
+def check_workload(
+    *,
+    rates: Sequence[float] = load.SWEEP_RATES,
+    seconds: float = _SECONDS_A_RATE,
+    requests: int = load.SINGLE_STREAM_REQUESTS,
+    cache_hit_rate: float = SWEEP.cache_hit_rate,
+    **others: object,
+) -> None:
+    """Takes the arguments of `bench`."""
+    if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= _MAX_REQUESTS_A_RATE):
+        raise BadInput(
+            "the workload is out of range",
+            hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
+        )
+
+
 def bench(
     recipe: Recipe,
     *,
     workload: Literal["all", "single-stream", "sweep"] = "all",
     rates: Sequence[float] = load.SWEEP_RATES,
-    seconds: float = 180,
+    seconds: float = _SECONDS_A_RATE,
     requests: int = load.SINGLE_STREAM_REQUESTS,
     input_tokens: int | None = None,
     output_tokens: int | None = None,
@@ -64,11 +82,7 @@ def bench(
 ) -> Measurement:
     """Measure a single stream and a sweep of request rates. Finished results are kept if the server dies."""
     choice = ServerChoice(image, url, model_path, timeout, request_timeout, where)
-    if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= _MAX_REQUESTS_A_RATE):
-        raise BadInput(
-            "the workload is out of range",
-            hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
-        )
+    check_workload(rates=rates, seconds=seconds, requests=requests, cache_hit_rate=cache_hit_rate)
     manifest, progress = recipe.manifest, recipe.context.progress
     chosen = profiles_named(manifest, [profile] if profile else [])
     latency = chosen[0] if chosen else default_profile(manifest)
@@ -88,22 +102,31 @@ def bench(
     def save_so_far() -> None:
         write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
 
+    def measure_single(server: Server) -> None:
+        with progress.task("single stream"):
+            report["single_stream"] = _measured(partial(load.single_stream, server, single, requests), choice, price)
+        save_so_far()
+
+    def measure_sweep(server: Server) -> None:
+        for rate in sorted(set(rates)):
+            with progress.task(f"{rate:g} requests a second"):
+                report["sweep"].append(_measured(partial(load.open_loop, server, sweep, rate, seconds), choice, price))
+            report["knee"] = load.knee_of(report["sweep"])
+            save_so_far()
+
+    work: dict[str, list[Callable[[Server], None]]] = {}  # by profile, since a server takes minutes to start
+    if workload != "sweep":
+        work[latency.name] = [measure_single]
+    if workload != "single-stream":
+        work.setdefault(throughput.name, []).append(measure_sweep)
     obstacle = None
     try:
-        if workload != "sweep":
-            with ready_server(recipe, choice, latency, folder, report) as server, progress.task("single stream"):
-                report["single_stream"] = _measured(
-                    partial(load.single_stream, server, single, requests), choice, price
-                )
-                save_so_far()
-        if workload != "single-stream":
-            with ready_server(recipe, choice, throughput, folder, report) as server:
-                for rate in sorted(set(rates)):
-                    with progress.task(f"{rate:g} requests a second"):
-                        point = _measured(partial(load.open_loop, server, sweep, rate, seconds), choice, price)
-                    report["sweep"].append(point)
-                    report["knee"] = load.knee_of(report["sweep"])
-                    save_so_far()
+        for name, measures in work.items():
+            with ready_server(
+                recipe, choice, latency if name == latency.name else throughput, folder, report
+            ) as server:
+                for measure in measures:
+                    measure(server)
     except (CheckFailed, Unavailable) as error:
         if not (report["single_stream"] or report["sweep"]):
             raise

@@ -107,6 +107,12 @@ class Pusher:
 
             return in_parallel(carry_out, plan, PARALLEL_TRANSFERS)
 
+    def require_write_access(self) -> None:
+        """Opens an upload and cancels it. A registry that keeps it lets it expire."""
+        response = self.transport.request("POST", self.transport.url("blobs/uploads/"))
+        location = self.transport.expect(response, "starting an upload", 202).headers["Location"]
+        self.transport.request("DELETE", urljoin(response.url, location))
+
     def has_blob(self, descriptor: Descriptor) -> bool:
         response = self.transport.request("HEAD", self.transport.url(f"blobs/{descriptor.digest}"))
         return self.transport.expect(response, "asked for a blob", 200, 404).status_code == 200

@@ -12,7 +12,7 @@ from builder.oci.stores import open_image
 from builder.records.builds import image_to_use
 from builder.release.cosign import Cosign
 from builder.release.protection import CANDIDATE
-from builder.release.publish import DEFAULT_TEMPLATE, Published, PublishOptions, publish
+from builder.release.publish import DEFAULT_TEMPLATE, Published, PublishOptions, publish, require_room
 from builder.support.context import Context
 
 if TYPE_CHECKING:
@@ -51,6 +51,20 @@ def publish_image(
     signer = signer_for(sign, key, transparency_log)
     options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer)
     return publish(recorded, destination, options, context)
+
+
+def publish_check(
+    target: str,
+    image: str,
+    *,
+    tag_template: str = DEFAULT_TEMPLATE,
+    force: bool = False,
+    context: Context | None = None,
+) -> None:
+    """Raises unless the registry lets us write, and the release's tag is free. It stores nothing."""
+    context = context or Context.from_environment()
+    recorded = Recorded(open_image(parse_reference(image), context), image)
+    require_room(recorded, parse_registry_reference(target), PublishOptions(tag_template, force=force), context)
 
 
 def promote(

@@ -133,6 +133,21 @@ def _require_met(standing: Standing, digest: str, reports: list[dict[str, Any]])
     )
 
 
+def _holder_of(target: RegistryReference, pusher: Pusher, digest: str, *, may_move: bool) -> str | None:
+    holder = pusher.manifest_digest(target.selector)
+    if holder not in (None, digest) and not may_move:
+        raise CheckFailed(f"{target} already names {holder}", hint="choose another tag, or move it with --force")
+    return holder
+
+
+def require_room(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> None:
+    """Raises for what would stop a release of this image after its gate: the login, or a tag that is taken."""
+    target = asked.tagged(asked.tag or tag_from(options.template, recorded))
+    pusher = Pusher(target, context)
+    pusher.require_write_access()
+    _holder_of(target, pusher, recorded.image.digest, may_move=options.force)
+
+
 def publish(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
     image, kind, need = recorded.require_ours().image, str(recorded.label("kind")), need_of(recorded)
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
@@ -157,10 +172,7 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     reports = _distinct(known if is_release else reports)
 
     def holder_of_the_tag() -> str | None:
-        holder = pusher.manifest_digest(target.selector)
-        if is_release and holder not in (None, image.digest) and not options.force:
-            raise CheckFailed(f"{target} already names {holder}", hint="choose another tag, or move it with --force")
-        return holder
+        return _holder_of(target, pusher, image.digest, may_move=options.force or not is_release)
 
     previous = holder_of_the_tag()
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from builder import api
+from builder.bench.accuracy import prepare_evaluation
 from builder.bench.compare import Comparison
+from builder.bench.speed import check_workload
 from builder.errors import BadInput, DayzeroError, Unavailable
 from builder.oci.reference import parse_registry_reference
 from builder.proofs.model import Verdict
@@ -183,9 +185,12 @@ class _Run:
                 plan.BASELINE, lambda: ShipStep(plan.BASELINE, "skipped", "no row was added", profile=profile), profile
             )
         elif (untuned := self._bench(plan.BASELINE, first, profile)).report and tuned.report:
-            with suppress(BadInput):  # the untuned server may have stopped before any measure; its step says so
+            try:
                 folder = Path(tuned.report).parent
                 self.result.comparisons[profile] = api.compare(untuned.report, tuned.report, out=folder)
+            except BadInput as error:  # the untuned server may have stopped before any measure
+                not_compared = replace(untuned, status="warning", summary=f"not compared: {error.message}")
+                self.result.steps[self._place(plan.BASELINE, profile)] = not_compared
 
 
 def _check(recipe: Recipe, orders: Orders) -> None:
@@ -202,6 +207,9 @@ def _check(recipe: Recipe, orders: Orders) -> None:
         )
     if not orders.skips(plan.TUNE):
         recipe.workspace.require_writable()
+    check_workload(**orders.bench)
+    if asked := recipe.manifest.evaluation:
+        prepare_evaluation(asked.data, asked.shots, recipe.context)
     signer_for(*(orders.release[name] for name in ("sign", "key", "transparency_log")))
 
 

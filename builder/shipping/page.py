@@ -13,7 +13,7 @@ from builder.shipping import plan
 from builder.shipping.state import ShipStep
 
 _STYLE = (
-    "h2{margin-top:1.8em}td{vertical-align:top;overflow-wrap:anywhere}td:first-child,.status{white-space:nowrap}"
+    "h2{margin-top:1.8em}td{vertical-align:top;overflow-wrap:anywhere}td:first-child,.status,.took{white-space:nowrap}"
     ".ok .status,.pass .status{color:#17692d}.fail{background:#fde3e0}.not-run,.warning{background:#fdf3d7}"
     ".planned,.skipped{color:#666}small{display:block;color:#555}summary{cursor:pointer;padding:.3em 0}"
 )
@@ -53,7 +53,7 @@ def _steps(steps: Sequence[ShipStep]) -> str:
                 escape(s.title),
                 _in_words(s.status),
                 _with_details(s.summary, s.details),
-                _time(s).replace(" ", "&nbsp;"),
+                f"<span class=took>{_time(s)}</span>",
             ],
         )
         for s in steps
@@ -97,7 +97,7 @@ def _tuning(steps: Sequence[ShipStep], comparisons: Mapping[str, Comparison]) ->
     for untuned in (step for step in steps if step.name == plan.BASELINE):
         yield f"<h3>{escape(str(untuned.profile))}</h3>"
         if (compared := comparisons.get(str(untuned.profile))) is None:
-            yield f"<p>Not measured: {escape('not reached' if untuned.status == 'planned' else untuned.summary)}.</p>"
+            yield f"<p>No comparison ({escape('not reached' if untuned.status == 'planned' else untuned.summary)}).</p>"
             continue
         yield legend(["untuned", "tuned"]) + sweep_charts([untuned.data, reports[plan.BENCH, untuned.profile]])
         yield "".join(f"<p><b>{escape(note)}</b></p>" for note in compared.notes)

@@ -52,7 +52,11 @@ def build(recipe: Recipe, orders: Orders, name: str, *, for_nodes: bool) -> tupl
     assert made.image and made.digest
     labels = {key: value for key, value in made.image.labels.items() if key not in ("dayzero.tables", NEED_LABEL)}
     reference = f"oci:{made.layout}:{made.tag}"
-    details = [f"{stage.name}: {stage.summary}" for stage in made.stages if stage.status == "warning"]
+    warned = [stage for stage in made.stages if stage.status == "warning"]
+    details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
+    if name == plan.BUILD:  # before any GPU time is spent
+        tagging = {key: orders.release[key] for key in ("tag_template", "force")}
+        api.publish_check(orders.target, reference, context=recipe.context, **tagging)
     if for_nodes:
         options = {"tag_template": orders.release["tag_template"], "context": recipe.context}
         pushed = api.publish(orders.target, reference, candidate=True, **options).target

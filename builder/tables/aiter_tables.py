@@ -12,6 +12,7 @@ from functools import cached_property
 from builder.errors import BadInput
 from builder.support.files import content_key, sha256
 from builder.tables.aiter_files import AiterFiles
+from builder.tables.columns import number_in
 from builder.tables.facts import KERNEL_NAME_PARSERS, KERNEL_REGISTRY, LOOKUP_SOURCE, MODEL_TABLES
 from builder.tables.kinds import KINDS, MOE, TRITON, TableKind
 from builder.tables.table import Key, Problem, Row, Table, parse_table
@@ -73,7 +74,11 @@ class AiterTables:
         if listed := self.files.env.get(kind.variable):
             return listed.split(":")
         for_models = filter(kind.is_merged, self.files.listing(MODEL_TABLES))
-        return [f"configs/{kind.name}.csv", *(f"{MODEL_TABLES}/{name}" for name in for_models)]
+        default = re.search(rf'"{kind.variable}",\s*f"{{AITER_ROOT_DIR}}/aiter/(configs/\w+\.csv)"', self._merge)
+        return [
+            default[1] if default else f"configs/{kind.name}.csv",
+            *(f"{MODEL_TABLES}/{name}" for name in for_models),
+        ]
 
     def table(self, kind: TableKind, path: str, data: bytes) -> Table:
         name = posixpath.basename(path)
@@ -104,8 +109,17 @@ class AiterTables:
         is_of_it = row.cells.get("gfx", "") in ("", "0", self.gpu)
         return is_of_it and row.cells.get("cu_num", str(self.compute_units)) == str(self.compute_units)
 
+    def _fastest(self, kind: TableKind, rows: list[Row]) -> list[Row]:
+        """As an early merge chooses. The earliest lets a faster row of another GPU push ours out."""
+        skipped = 0 if '"cu_num"' in self._merge else 1
+        slowest_first = sorted(rows, key=lambda row: number_in(row.cells.get("us") or "0"), reverse=True)
+        return list({kind.key_of(row.cells)[skipped:]: row for row in slowest_first}.values())
+
     def own_rows(self, kind: TableKind) -> dict[Key, Row]:
-        rows = (row for table in reversed(self.tables(kind)) for row in table.rows)
+        tables = self.tables(kind)
+        rows = [row for table in reversed(tables) for row in table.rows]
+        if len(tables) > 1 and kind.is_gemm and not self.raises_on_duplicates:
+            rows = self._fastest(kind, rows)
         return {kind.key_of(row.cells): row for row in rows if self.is_for_this_gpu(row)}
 
     def _defined_in(self, path: str) -> dict[str, str]:

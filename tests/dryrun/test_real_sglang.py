@@ -78,6 +78,19 @@ def test_the_default_recipe_loads_and_starts(audit, tmp_path):
     assert moe_keys(report) == [(6144, 256, 257, 9), (6144, 512, 257, 9)]
 
 
+def test_ship_stops_at_a_fault_that_the_dry_run_finds(workspace, tmp_path):
+    dry_runs.make_environment("0.5.14")
+    write_files(
+        workspace, {"manifests/typo.toml": 'extends = "glm-5.2-mi355x"\n[profiles.throughput]\nargs = ["--typo"]\n'}
+    )
+    model = checkpoints.write_glm(tmp_path / "glm")
+    shipped = dayzero(
+        "ship", "127.0.0.1:1/team/sglang", "typo", "--model-path", model, "--offline", "--json", code=1
+    ).json
+    first, second, *_ = shipped["steps"]
+    assert (first["status"], second["status"]) == ("fail", "planned") and "--typo" in first["details"][0]
+
+
 def test_no_shipped_recipe_is_left_out(workspace):
     assert {path.stem for path in workspace.glob("manifests/*.toml")} == {"glm-5.2-mi355x", *SHIPPED}
 

@@ -62,7 +62,7 @@ def _gfx_of(units):
 def _module(source, known, wanted):
     """The functions whose names match, and the plain values. Every other name is a mock."""
     body = []
-    for node in ast.parse(source).body:
+    for node in ast.parse(re.sub(r"(?m)^( +)from aiter\S* import \w+$", r"\1pass", source)).body:
         if isinstance(node, ast.FunctionDef) and re.fullmatch(wanted, node.name):
             node.decorator_list = [each for each in node.decorator_list if not node.args.args]
             if node.name == "get_2stage_cfgs":
@@ -134,8 +134,8 @@ class RealLookups:
             self._call(kind, code, values)
         except _LookedUp as found:
             (row,) = found.args
-        except AssertionError as error:  # only for a miss that has no default either
-            assert "no solution" in str(error)
+        except (AssertionError, KeyError) as error:  # only for a miss that has no default either
+            assert re.search("no solution|^'libtype'$", str(error))
         return float(row["us"]) if row and "us" in row else None
 
     def _call(self, kind, code, values):
@@ -164,7 +164,7 @@ def agreement(root, gpu, units, folder, context, misses=300):
         }
         if not rows or (kind.is_gemm and aiter.pads(kind) is None) or ("a4w4" in kind.name and gpu == "gfx942"):
             continue
-        keys = list(rows)
+        keys, merged = list(rows), rows if kind == MOE else aiter.own_rows(kind)
         for cells in map(kind.cells_of, rng.choices(list(rows), k=misses)):
             other = rng.choice(kind.key_columns[1:])
             cells[other] = kind.cells_of(rng.choice(list(rows)))[other]
@@ -174,8 +174,8 @@ def agreement(root, gpu, units, folder, context, misses=300):
             if kind == MOE:
                 found = moe.find((key[0], str(moe.rules.bucket(int(key[1]))), *key[2:]))
             else:
-                found = next((tried for tried in aiter.keys_tried(kind, key) if tried in rows), None)
-            ours, theirs = found and float(rows[found].cells["us"]), real.time_of(kind, kind.cells_of(key))
+                found = next((tried for tried in aiter.keys_tried(kind, key) if tried in merged), None)
+            ours, theirs = found and float(merged[found].cells["us"]), real.time_of(kind, kind.cells_of(key))
             counts.update({(kind.name, "lookups"): 1, (kind.name, "hits"): theirs is not None})
             if ours != theirs and not (ours and theirs and abs(ours - theirs) < 1e-6):
                 differing.append((kind.name, key, ours, theirs))

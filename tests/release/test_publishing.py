@@ -347,7 +347,8 @@ def test_one_run_gets_through_each_fault_on_both_sides(toy, big_base, tmp_path, 
     assert not list((tmp_path / "cache").rglob(big[7:])), "a base layer touched the disk"
 
 
-def test_killed_at_100_points_the_tag_is_the_old_image_or_the_whole_new_one(toy, registry, monkeypatch):
+@pytest.mark.parametrize("points", [20, pytest.param(100, marks=pytest.mark.long)])
+def test_killed_at_any_point_the_tag_is_the_old_image_or_the_whole_new_one(toy, registry, monkeypatch, points):
     monkeypatch.setenv("DAYZERO_STALL_TIMEOUT", "1")
     old = f"oci:{toy.build().layout}"
     toy.write_table(tables.row(token=64))
@@ -372,7 +373,7 @@ def test_killed_at_100_points_the_tag_is_the_old_image_or_the_whole_new_one(toy,
 
     with faulty_proxy(registry.host, choose) as host:
         requests_in_a_run = None  # counted in the first run, which is left alone
-        for point in range(101):
+        for point in range(points + 1):
             was = toy.run("publish", f"{registry.host}/image{point}:1", "--candidate", "--image", old, "--json").json[
                 "digest"
             ]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.images import under
+from tests.helpers.registry import real_registry
 from tests.helpers.repos import read_files, write_files
 from tests.helpers.scripted_image import scripted_base
 from tests.helpers.scripted_tuners import AITER_TUNERS
@@ -18,10 +19,11 @@ from tests.helpers.toy import base_layer
 
 BRIEFLY = ["--input-tokens=50", "--output-tokens=40", "--rates=20,40", "--seconds=0.3", "--requests=3"]
 # A server is twice as slow while the image has no row for one token.
-PACE = """
-tuned = open("/sgl-workspace/aiter/aiter/configs/model_configs/dayzero_tuned_fmoe.csv").read()
-os.environ["SCRIPT"] = json.dumps({"step_seconds": 0.0002 if "256,1,6144" in tuned else 0.0004, "noise": 0.01})
-"""
+PACE = (
+    "rows = open('/sgl-workspace/aiter/aiter/configs/model_configs/dayzero_tuned_fmoe.csv').read(); "
+    "os.environ['SCRIPT'] = json.dumps(dict(step_seconds=0.0002 if '256,1,6144' in rows else 0.0004, "
+    "first_token_seconds=0.001, noise=0.01))"
+)
 DEEP = {"tp": 4, "speculation": {"steps": 4, "topk": 1, "draft_tokens": 5}, "env": {"BEFORE": PACE}}
 WIDE = {"tp": 4, "dp": 2, "env": {"BEFORE": PACE}}
 
@@ -62,8 +64,8 @@ def ship_until(toy, target, words=None):
 
 
 def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_work(shippable, docker, registry):
-    write_files(shippable.root, {"manifests/sums.jsonl": '{"question": "What is 1 + 2?", "answer": "#### 3"}\n'})
-    shippable.set(profiles={"deep": DEEP, "wide": WIDE}, eval={"data": "sums.jsonl"})
+    write_files(shippable.root, {"manifests/sums.jsonl": '{"question": "What is 1 + 2?", "answer": "#### 3"}\n' * 2})
+    shippable.set(profiles={"deep": DEEP, "wide": WIDE}, eval={"data": "sums.jsonl", "shots": 0})
     target = f"{registry.host}/team/sglang:1"
     plan = shippable.run("ship", target, "--dry-run", "--json").json["steps"]
     write_files(".", {"models/stall": "64", "jobs": ""})
@@ -91,7 +93,8 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
 
     page = Path(report["page"]).read_text()
     assert not re.search(r"<script|<link|src=|url\(", page)
-    assert all(words in page for words in ("is released", "0001-fix", "deep (TP4)", "wide (TP4xDP2)", "improvement"))
+    assert all(words in page for words in ("is released", "0001-fix", "deep (TP4)", "wide (TP4xDP2)"))
+    assert len(re.findall(r"single stream: decode tok/s a request((?!</tr>).)*<td>improvement", page)) == 2
     if keep := os.environ.get("KEEP_PAGE"):
         Path(keep).write_text(page)
 
@@ -99,14 +102,14 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
 def test_with_no_gpu_it_stops_at_the_gate_and_releases_nothing(shippable, registry, no_gpu):
     shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=3).json
     assert statuses(shipped) == [("dry run", "not-run"), ("build", "ok"), ("quick gate", "not-run")]
-    assert shipped["ref"] is None and "team/sglang" not in registry.log
+    assert shipped["ref"] is None and "PUT /v2" not in registry.log
     assert "It stopped at quick gate (not run)" in Path(shipped["page"]).read_text()
 
 
 def test_it_stops_at_the_first_failure_with_its_cause(shippable, registry, amd_gpu):
     shippable.set(profiles={"deep": {**DEEP, "env": {"BEFORE": "sys.exit('<b>out of memory')"}}})
     shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "tune", "--json", code=1).json
-    assert statuses(shipped)[-1] == ("full gate", "fail") and "team/sglang" not in registry.log
+    assert statuses(shipped)[-1] == ("full gate", "fail") and "PUT /v2" not in registry.log
     page = Path(shipped["page"]).read_text()
     assert "&lt;b&gt;out of memory" in page and "<b>out" not in page
 
@@ -125,4 +128,19 @@ def test_the_plan_touches_nothing_and_what_cannot_work_is_refused_first(toy):
     ]
     assert "say nothing about the image" in toy.run("ship", "127.0.0.1:1/a", "--runner", "local", code=2).err
     assert "names a digest" in toy.run("ship", f"127.0.0.1:1/a@sha256:{'0' * 64}", code=2).err
+    assert "out of range" in toy.run("ship", "127.0.0.1:1/a", "--cache-hit-rate", "60", code=2).err
     assert read_files(toy.folder) == before
+    write_files(toy.root, {"manifests/few.jsonl": '{"question": "1 + 2?", "answer": "3"}'})
+    toy.set(eval={"data": "few.jsonl"})
+    assert "too few for 5 examples" in toy.run("ship", "127.0.0.1:1/a", code=2).err
+
+
+def test_a_taken_tag_or_a_missing_login_stops_it_before_the_gpu(toy, registry, tmp_path):
+    registry.upload(toy.base, "team/sglang:1")
+    last = toy.run("ship", f"{registry.host}/team/sglang:1", "--json", code=1).json["steps"][1]
+    assert (last["name"], last["status"]) == ("build", "fail") and "already names" in last["summary"]
+    with real_registry(tmp_path / "closed", auth="basic") as closed:
+        assert statuses(toy.run("ship", f"{closed.host}/team/sglang:1", "--json", code=3).json)[-1] == (
+            "build",
+            "not-run",
+        )
