@@ -57,6 +57,12 @@ def ship(session: nox.Session) -> None:
 
 
 @nox.session
+def quantize(session: nox.Session) -> None:
+    """Make an MXFP4 checkpoint: nox -s quantize -- MODEL --out DIR."""
+    dayzero(session, "quantize")
+
+
+@nox.session
 def bisect(session: nox.Session) -> None:
     """Find the change behind a regression: nox -s bisect -- --good A --bad B --run CMD."""
     dayzero(session, "bisect")

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from builder.build.entry import build
     from builder.build.lock import lock
     from builder.gate.entry import smoke
+    from builder.quantize.entry import quantize
+    from builder.quantize.repair import quantize_repair
     from builder.rebase.entry import rebase, rebase_abort, rebase_continue
     from builder.rebase.patch_changes import patch_edit, patch_import, patch_save
     from builder.rebase.patch_status import patch_status, prove
@@ -61,6 +63,8 @@ _HOMES = {
     "rebase_abort": "rebase.entry:rebase_abort",
     "audit": "audit.entry:audit",
     "new": "audit.entry:new",
+    "quantize": "quantize.entry:quantize",
+    "quantize_repair": "quantize.repair:quantize_repair",
     "moe_check": "tables.entry:moe_check",
     "moe_merge": "tables.entry:moe_merge",
     "moe_coverage": "tables.entry:moe_coverage",
@@ -124,6 +128,8 @@ __all__ = [
     "prove",
     "publish",
     "publish_check",
+    "quantize",
+    "quantize_repair",
     "rebase",
     "rebase_abort",
     "rebase_continue",

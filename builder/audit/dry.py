@@ -62,7 +62,7 @@ def _remark_on_fp4(audit: Audit, card: str) -> None:
             audit.notes.append(f"{about}: sglang runs those layers as {schemes}, without aiter's FP4 kernels")
 
 
-def _model_of(built: Event) -> Model:
+def model_of(built: Event) -> Model:
     layers = {
         name: Layer(name, kind, quantised=is_quantised, scheme=scheme)
         for name, kind, scheme, is_quantised, _ in built["layers"]
@@ -77,7 +77,7 @@ def _model_of(built: Event) -> Model:
 def _quant_findings(audit: Audit) -> Iterator[Finding]:
     built = {role: event for run in reversed(audit.runs) for role, event in run.by_role("model").items()}
     for role, event in built.items():
-        yield from audit_quant(audit.checkpoint, _model_of(event), role == "draft")
+        yield from audit_quant(audit.checkpoint, model_of(event), role == "draft")
 
 
 def _agreed(mappings: list[dict[str, Any]]) -> dict[str, bool]:

@@ -11,7 +11,7 @@ from builder.proofs.model_probe import Layer, Model
 from builder.sources.checkpoint import Checkpoint
 
 _EXCLUDE_KEYS = ("exclude", "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-_USUAL_FUSIONS = {
+USUAL_FUSIONS = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
@@ -32,7 +32,7 @@ def excludes_of(checkpoint: Checkpoint) -> list[str]:
     return [entry for entries in lists for entry in entries]
 
 
-def _stored_names(layer: Layer, model: Model, mtp_layer: int | None) -> list[str]:
+def stored_names(layer: Layer, model: Model, mtp_layer: int | None) -> list[str]:
     """The names that the layer's weights may have in a checkpoint."""
     parent, _, last = layer.prefix.rpartition(".")
     if layer.kind == "moe":
@@ -41,7 +41,7 @@ def _stored_names(layer: Layer, model: Model, mtp_layer: int | None) -> list[str
     else:
         names = [
             layer.prefix,
-            *(f"{parent}.{part}" for part in {**_USUAL_FUSIONS, **model.fused_projections}.get(last, ())),
+            *(f"{parent}.{part}" for part in {**USUAL_FUSIONS, **model.fused_projections}.get(last, ())),
         ]
     inner = [re.sub(rf"^({'|'.join(map(re.escape, _WRAPPERS))})", "", name) for name in names]
     if mtp_layer is None:
@@ -68,7 +68,7 @@ def _matcher(checkpoint: Checkpoint) -> Callable[[str], str | None]:
     )
 
 
-def _is_stored_quantised(name: str, tensors: Mapping[str, str]) -> bool | None:
+def is_stored_quantised(name: str, tensors: Mapping[str, str]) -> bool | None:
     if any(f"{name}.{suffix}" in tensors for suffix in _QUANT_TENSORS):
         return True
     stored = tensors.get(f"{name}.weight")
@@ -81,10 +81,10 @@ def audit_quant(checkpoint: Checkpoint, model: Model, is_draft: bool) -> Iterato
     mtp_layer = checkpoint.number("num_hidden_layers") if is_draft else None
     groups: dict[tuple[str, str], list[tuple[Layer, str]]] = defaultdict(list)
     for layer in model.layers.values():
-        names = _stored_names(layer, model, mtp_layer)
+        names = stored_names(layer, model, mtp_layer)
         kind = re.sub(r"\.\d+\.", ".N.", layer.prefix)
         entry = next(filter(None, map(entry_for, names)), None)
-        differing = (name for name in names if _is_stored_quantised(name, tensors) not in (None, layer.quantised))
+        differing = (name for name in names if is_stored_quantised(name, tensors) not in (None, layer.quantised))
         if layer.error:
             groups["raises", kind].append((layer, entry or ""))
         elif entry and layer.quantised:

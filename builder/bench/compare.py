@@ -4,7 +4,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.bench.comparison import CONFIDENCE, HEADINGS, ComparedRow, Report, compare, notes_on, read_report
+from builder.bench.comparison import (
+    CONFIDENCE,
+    HEADINGS,
+    MARGIN,
+    TOO_FEW,
+    ComparedRow,
+    Report,
+    compare,
+    notes_on,
+    read_report,
+)
 from builder.bench.page import comparison_page
 from builder.proofs.model import Verdict
 from builder.records.reports import report_folder
@@ -34,15 +44,20 @@ def _label(letter: str, path: Path, report: Report) -> str:
 
 
 def compare_reports(
-    old: str | Path, new: str | Path, *, tolerance: float = 3, out: str | Path | None = None
+    old: str | Path, new: str | Path, *, tolerance: float = 3, margin: float = MARGIN, out: str | Path | None = None
 ) -> Comparison:
-    """Put two bench or eval reports side by side. `tolerance` is the change in speed, in percent, that does not matter."""
+    """Put two bench or eval reports side by side.
+
+    `tolerance` is the change in speed, in percent, that does not matter, and `margin` the loss of a score.
+    """
     paths = [Path(old), Path(new)]
     before, after = reports = list(map(read_report, paths))
-    rows, remarks = compare(before, after, tolerance / 100), notes_on(before, after)
+    rows, remarks = compare(before, after, tolerance / 100, margin), notes_on(before, after)
     verdicts = [row.verdict for row in rows]
     verdict: Verdict = "fail" if "regression" in verdicts else "not-run" if "not-run" in verdicts else "pass"
     headline = f"{verdicts.count('regression')} of {len(rows)} measures regressed, at {CONFIDENCE:.0%} confidence"
+    if untold := sum(row.reading == TOO_FEW for row in rows):
+        headline += f"; for {untold} there are {TOO_FEW}"
     labels, notes = list(map(_label, "AB", paths, reports)), [f"note: {remark}" for remark in remarks]
     listed = "".join(f"- {markdown.escape(line)}\n" for line in [*labels, *notes])
     table, folder = (

@@ -3,18 +3,26 @@
 import math
 import statistics
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from builder.errors import BadInput
 from builder.support.files import read_versioned_json
-from builder.support.statistics import Interval, difference_interval, mean_interval, ratio_interval
+from builder.support.statistics import (
+    Interval,
+    difference_interval,
+    mean_interval,
+    paired_shares_interval,
+    ratio_interval,
+)
 
 REPORT_FORMAT = 1
 CONFIDENCE = 0.95  # for all rows together
 _REMAKE = "give a bench.json or eval.json that dayzero wrote"
 _TELLING_SETTINGS = {"model_path": "models", "device": "devices", "tp_size": "TP sizes", "dp_size": "DP sizes"}
+TOO_FEW = "too few questions to tell"
+MARGIN = 0.01
 Report = Mapping[str, Any]
 
 
@@ -26,6 +34,10 @@ class ComparedRow:
     change: Interval | None  # a share for speeds, a difference for scores; None with too few samples
     is_score: bool
     verdict: str  # regression, improvement, no clear change, not-run
+    errors: tuple[float | None, float | None] = (None, None)  # the standard errors of A and B
+    questions: int | None = None
+    moved: tuple[int, int] | None = None  # the questions that got better and worse, where answers were paired
+    reading: str = ""  # what no clear change in accuracy shows
 
     def cells(self) -> list[str]:
         def signed(value: float) -> str:
@@ -36,7 +48,11 @@ class ComparedRow:
             if self.change
             else "too few samples"
         )
-        return [self.name, f"{self.old:.4g}", f"{self.new:.4g}", change, self.verdict]
+        name = f"{self.name} ({self.questions} questions)" if self.questions else self.name
+        pairs = zip((self.old, self.new), self.errors, strict=True)
+        values = [f"{value:.4g}" if error is None else f"{value:.3f} +/- {error:.3f}" for value, error in pairs]
+        change += f"; {self.moved[0]} better, {self.moved[1]} worse" if self.moved else ""
+        return [name, *values, change, self.reading or self.verdict]
 
 
 HEADINGS = ["measure", "A", "B", "change (interval)", "verdict"]
@@ -148,19 +164,46 @@ def _bench_rows(old: Report, new: Report, tolerance: float) -> Iterator[Compared
     yield from _unfinished(old, new)
 
 
-def _eval_rows(old: Report, new: Report) -> Iterator[ComparedRow]:
+def _differences(result: Report, old: Report, new: Report) -> list[list[float]] | None:
+    """By question, for the task or for each that it is the mean of. None for a report that kept no answers."""
+    groups = []
+    for task in result.get("parts") or [result["task"]]:
+        own = ([r for r in each["results"] if r["task"] == task] for each in (old, new))
+        a, b = (
+            next(r for r in rs if "parts" in result or r["metric"] == result["metric"]).get("answers") for rs in own
+        )
+        if not (a and b):
+            return None
+        if a.keys() != b.keys():
+            raise BadInput(f"the two reports asked other questions of {task}", hint="run both on the same data")
+        groups.append([b[question] - a[question] for question in a])
+    return groups
+
+
+def _eval_rows(old: Report, new: Report, margin: float) -> Iterator[ComparedRow]:
     theirs, ours = ({(entry["task"], entry["metric"]): entry for entry in report["results"]} for report in (old, new))
     shared = [name for name in theirs if name in ours]
+    confidence = 1 - (1 - CONFIDENCE) / max(len(shared), 1)
     for name in shared:
-        a, b, change = theirs[name], ours[name], None
-        if None not in (a["stderr"], b["stderr"]):
-            change = difference_interval(
-                b["score"], b["stderr"], a["score"], a["stderr"], 1 - (1 - CONFIDENCE) / len(shared)
+        a, b, change, moved = theirs[name], ours[name], None, None
+        if a.get("method") and b.get("method") and a["method"] != b["method"]:
+            raise BadInput(
+                f"{name[0]} was run with {a['method']} and {b['method']}", hint="run both with the same options"
             )
-        yield _row(" ".join(name), a["score"], b["score"], change, True, a["higher_is_better"], 0)
+        if groups := _differences(a, old, new):
+            change, each = paired_shares_interval(groups, confidence), [one for group in groups for one in group]
+            moved = (sum(one > 0 for one in each), sum(one < 0 for one in each))
+        elif None not in (a["stderr"], b["stderr"]):
+            change = difference_interval(b["score"], b["stderr"], a["score"], a["stderr"], confidence)
+        row = _row(" ".join(name), a["score"], b["score"], change, True, a["higher_is_better"], 0)
+        if change and row.verdict == "no clear change":
+            worst = -change.low if a["higher_is_better"] else change.high
+            is_told = worst <= margin and change.low < change.high
+            row = replace(row, reading=f"no loss over {margin:g}" if is_told else TOO_FEW)
+        yield replace(row, errors=(a["stderr"], b["stderr"]), questions=a.get("questions"), moved=moved)
 
 
-def compare(old: Report, new: Report, tolerance: float) -> list[ComparedRow]:
+def compare(old: Report, new: Report, tolerance: float, margin: float = MARGIN) -> list[ComparedRow]:
     try:
         if old["kind"] != new["kind"]:
             raise BadInput(
@@ -168,13 +211,13 @@ def compare(old: Report, new: Report, tolerance: float) -> list[ComparedRow]:
             )
         if differing := [
             f"{name}: {value} and {new['settings'].get(name)}"
-            for name, value in old["settings"].items()
+            for name, value in {"text": None, **old["settings"]}.items()
             if value != new["settings"].get(name)
         ]:
             raise BadInput(
                 "the two reports measured different workloads", details=differing, hint="run both with the same options"
             )
-        rows = list(_bench_rows(old, new, tolerance) if old["kind"] == "bench" else _eval_rows(old, new))
+        rows = list(_bench_rows(old, new, tolerance) if old["kind"] == "bench" else _eval_rows(old, new, margin))
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise BadInput(f"a report is damaged: {error!r}", hint=_REMAKE) from error
     if not rows:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from builder.bench.prompts import Prompts, RandomPrompts
 from builder.serving.client import Reply, RequestFailed, Server, request_body
 from builder.support.statistics import percentile
 
 KNEE_SECONDS = 5.0
 CACHE_HIT_TOLERANCE = 0.05
 _WINDOWS = 10
-_TOKEN_IDS = range(1000, 30000)  # ordinary tokens in every vocabulary
+RANDOM = RandomPrompts()
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,14 @@ SWEEP = Workload(20_000, 1_000, 0.6)
 SWEEP_RATES = (0.5, 1.0, 1.5, 2.0, 2.25, 2.4)
 
 
-def _prepare(server: Server, workload: Workload, count: int, rng: random.Random) -> list[bytes]:
+def _prepare(server: Server, workload: Workload, count: int, rng: random.Random, prompts: Prompts) -> list[bytes]:
     """Requests that share a prefix, after putting that prefix, and only that, into each replica's cache."""
-    prefix = rng.choices(_TOKEN_IDS, k=round(workload.input_tokens * workload.cache_hit_rate))
-
-    def body(output_tokens: int) -> bytes:
-        return request_body(
-            prefix + rng.choices(_TOKEN_IDS, k=workload.input_tokens - len(prefix)), output_tokens, to_the_end=True
-        )
-
+    shared, warming = round(workload.input_tokens * workload.cache_hit_rate), 2 * (server.info().get("dp_size") or 1)
+    made = prompts.make(workload.input_tokens, shared, warming + count, rng)
     server.flush_cache()
-    for _ in range(2 * (server.info().get("dp_size") or 1)):
-        server.generate(body(min(workload.output_tokens, 16)))
-    return [body(workload.output_tokens) for _ in range(count)]
+    for prompt in made[:warming]:
+        server.generate(request_body(prompt, min(workload.output_tokens, 16), to_the_end=True))
+    return [request_body(prompt, workload.output_tokens, to_the_end=True) for prompt in made[warming:]]
 
 
 def _attempt(server: Server, body: bytes, workload: Workload) -> Reply | str:
@@ -61,17 +57,19 @@ def _attempt(server: Server, body: bytes, workload: Workload) -> Reply | str:
     )
 
 
-def single_stream(server: Server, workload: Workload, count: int) -> dict[str, Any]:
-    bodies = _prepare(server, workload, count, random.Random(0))
+def single_stream(server: Server, workload: Workload, count: int, prompts: Prompts = RANDOM) -> dict[str, Any]:
+    bodies = _prepare(server, workload, count, random.Random(0), prompts)
     started = time.perf_counter()
     return _summary([_attempt(server, body, workload) for body in bodies], workload, started, time.perf_counter())
 
 
-def open_loop(server: Server, workload: Workload, rate: float, seconds: float) -> dict[str, Any]:
+def open_loop(
+    server: Server, workload: Workload, rate: float, seconds: float, prompts: Prompts = RANDOM
+) -> dict[str, Any]:
     rng, count = random.Random(f"{rate}"), max(round(rate * seconds), 2)
     # Poisson arrivals, given their count: every run of a rate offers exactly the same load.
     arrivals = sorted([0.0, *(rng.uniform(0, seconds) for _ in range(count - 1))])
-    bodies, results = _prepare(server, workload, count, rng), list[Reply | str]()
+    bodies, results = _prepare(server, workload, count, rng, prompts), list[Reply | str]()
     threads = [
         threading.Thread(target=lambda body=body: results.append(_attempt(server, body, workload)), daemon=True)
         for body in bodies
@@ -103,7 +101,7 @@ def _summary(results: Sequence[Reply | str], workload: Workload, started: float,
     replies = [reply for reply in results if isinstance(reply, Reply)]
     first_tokens, gaps = [r.time_to_first_token for r in replies], [gap for r in replies for gap in r.token_gaps()]
     rates = [rate for reply in replies if (rate := reply.decode_rate)]
-    hit_rate = None
+    hit_rate, steps = None, sum(reply.meta.get("spec_verify_ct") or 0 for reply in replies)
     if replies and all("cached_tokens" in reply.meta for reply in replies):
         hit_rate = sum(r.meta["cached_tokens"] for r in replies) / sum(
             r.meta.get("prompt_tokens") or workload.input_tokens for r in replies
@@ -127,6 +125,7 @@ def _summary(results: Sequence[Reply | str], workload: Workload, started: float,
         "ttft": {f"p{p}": percentile(first_tokens, p) for p in (50, 95, 99)},
         "inter_token": {f"p{p}": percentile(gaps, p) for p in (50, 95, 99)},
         "cache_hit_rate": hit_rate,
+        "tokens_a_step": sum(reply.tokens for reply in replies) / steps if steps else None,
         "problems": problems,
         "samples": {"ttft": first_tokens, "decode_rate": rates},
     }

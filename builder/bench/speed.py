@@ -11,6 +11,7 @@ from builder.bench import load
 from builder.bench.load import SINGLE_STREAM, SWEEP
 from builder.bench.measured_server import Measurement, new_report, ready_server, save_report
 from builder.bench.power import sampling_watts
+from builder.bench.prompts import Prompts, TextPrompts, read_text
 from builder.bench.references import references_for
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.proofs.model import Verdict
@@ -21,7 +22,7 @@ from builder.runners.workers import HERE, Where
 from builder.serving.choice import ServerChoice
 from builder.serving.client import Server
 from builder.sources.opened_recipe import Recipe
-from builder.support.files import readable_json, write_atomic
+from builder.support.files import readable_json, sha256, write_atomic
 from builder.support.http import host_of, is_loopback
 
 _MAX_REQUESTS_A_RATE = 20_000
@@ -50,14 +51,20 @@ def check_workload(
     seconds: float = _SECONDS_A_RATE,
     requests: int = load.SINGLE_STREAM_REQUESTS,
     cache_hit_rate: float = SWEEP.cache_hit_rate,
+    input_tokens: int | None = None,
+    workload: str = "all",
+    prompts: str = "random",
+    data: str | Path | None = None,
     **others: object,
-) -> None:
-    """Takes the arguments of `bench`."""
+) -> str | None:
+    """Takes the arguments of `bench`. Returns the text of its prompts, if they are of text."""
     if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= _MAX_REQUESTS_A_RATE):
         raise BadInput(
             "the workload is out of range",
             hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
         )
+    longest = input_tokens or (SINGLE_STREAM if workload == "single-stream" else SWEEP).input_tokens
+    return read_text(data, longest) if data or prompts == "text" else None
 
 
 def bench(
@@ -71,6 +78,8 @@ def bench(
     output_tokens: int | None = None,
     cache_hit_rate: float = SWEEP.cache_hit_rate,
     price: float | None = None,
+    prompts: Literal["random", "text"] = "random",
+    data: str | Path | None = None,
     profile: str | None = None,
     image: str | None = None,
     url: str | None = None,
@@ -82,7 +91,16 @@ def bench(
 ) -> Measurement:
     """Measure a single stream and a sweep of request rates. Finished results are kept if the server dies."""
     choice = ServerChoice(image, url, model_path, timeout, request_timeout, where)
-    check_workload(rates=rates, seconds=seconds, requests=requests, cache_hit_rate=cache_hit_rate)
+    text = check_workload(
+        rates=rates,
+        seconds=seconds,
+        requests=requests,
+        cache_hit_rate=cache_hit_rate,
+        input_tokens=input_tokens,
+        workload=workload,
+        prompts=prompts,
+        data=data,
+    )
     manifest, progress = recipe.manifest, recipe.context.progress
     chosen = profiles_named(manifest, [profile] if profile else [])
     latency = chosen[0] if chosen else default_profile(manifest)
@@ -98,23 +116,29 @@ def bench(
         "knee": None,
         "stopped": None,
     }
+    if text:
+        report["settings"]["text"] = sha256(text.encode())[:16]
 
     def save_so_far() -> None:
         write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
 
-    def measure_single(server: Server) -> None:
+    def measure_single(server: Server, made: Prompts) -> None:
         with progress.task("single stream"):
-            report["single_stream"] = _measured(partial(load.single_stream, server, single, requests), choice, price)
+            report["single_stream"] = _measured(
+                partial(load.single_stream, server, single, requests, made), choice, price
+            )
         save_so_far()
 
-    def measure_sweep(server: Server) -> None:
+    def measure_sweep(server: Server, made: Prompts) -> None:
         for rate in sorted(set(rates)):
             with progress.task(f"{rate:g} requests a second"):
-                report["sweep"].append(_measured(partial(load.open_loop, server, sweep, rate, seconds), choice, price))
+                report["sweep"].append(
+                    _measured(partial(load.open_loop, server, sweep, rate, seconds, made), choice, price)
+                )
             report["knee"] = load.knee_of(report["sweep"])
             save_so_far()
 
-    work: dict[str, list[Callable[[Server], None]]] = {}  # by profile, since a server takes minutes to start
+    work: dict[str, list[Callable[[Server, Prompts], None]]] = {}  # by profile, since a server takes minutes to start
     if workload != "sweep":
         work[latency.name] = [measure_single]
     if workload != "single-stream":
@@ -125,8 +149,13 @@ def bench(
             with ready_server(
                 recipe, choice, latency if name == latency.name else throughput, folder, report
             ) as server:
+                if not text and server.info().get("speculative_algorithm"):
+                    progress.say(
+                        "warning: drafts of random ids are accepted at a rate no user sees; try --prompts text"
+                    )
+                made = TextPrompts(text, server) if text else load.RANDOM
                 for measure in measures:
-                    measure(server)
+                    measure(server, made)
     except (CheckFailed, Unavailable) as error:
         if not (report["single_stream"] or report["sweep"]):
             raise

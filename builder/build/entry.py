@@ -81,7 +81,7 @@ def _require_locked(lock: Lock, stored: Lock | None, options: BuildOptions) -> N
         *(["base.digest"] if options.layer_only else []),
         *(["python.packages"] if options.method == "source" else []),
     }
-    open_values = [name for name in lock.unresolved if name not in unused]
+    open_values = [name for name in lock.unresolved if name not in (*unused, "quantize.revision")]
     if stored != lock or open_values:
         details = [f"{name} is unresolved" for name in open_values]
         raise CheckFailed(

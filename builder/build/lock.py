@@ -16,6 +16,7 @@ from builder.oci.stores import open_image
 from builder.patching.patched_tree import PatchedTree
 from builder.proofs.model import Verdict
 from builder.recipe.lock import Lock, LockedImage, wanted_images
+from builder.sources.hub import listing
 from builder.sources.image_files import UPSTREAM_FILES
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
@@ -50,6 +51,10 @@ def relock(inputs: Inputs, *, survey: bool = True) -> Relocked:
             digest = open_image(reference, inputs.context, UPSTREAM_FILES).digest
             if digest != inputs.lock.images[name].digest:
                 inputs.lock = inputs.lock.with_image(name, LockedImage(inputs.lock.images[name].image, digest))
+    if (quantize := inputs.lock.quantize) and quantize.source:
+        with _asking(result, "quantize.revision"):
+            revision, _ = listing(quantize.source, inputs.context)
+            inputs.lock = replace(inputs.lock, quantize=replace(quantize, revision=revision))
     if "base.digest" not in result.unreachable:
         with _asking(result, "python.packages"):
             if inputs.lock.python:

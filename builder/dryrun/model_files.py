@@ -120,6 +120,22 @@ def _thinned(shapes: Shapes) -> Shapes:
     return {name: shapes[name] for name, expert in experts.items() if not expert or int(expert[1]) < _LOADED_EXPERTS}
 
 
+def with_contents(model: ModelFiles, quantization: Mapping[str, Any], tensors: Shapes) -> ModelFiles:
+    """The model as it would be with this quantization_config and these tensors."""
+
+    def changed(config: Mapping[str, Any]) -> dict[str, Any]:
+        nested = {key: part for key, part in config.items() if isinstance(part, dict) and "quantization_config" in part}
+        parts = {key: {k: v for k, v in part.items() if k != "quantization_config"} for key, part in nested.items()}
+        return {**config, **parts, "quantization_config": {**quantization, "exclude": sorted(quantization["exclude"])}}
+
+    types = {name: dtype for name, (dtype, _) in tensors.items()}
+    checkpoint = replace(model.checkpoint, config=changed(model.checkpoint.config), tensors=types)
+    config = completed_quark(changed(json.loads(model.files["config.json"])))
+    files = {name: data for name, data in model.files.items() if name != "hf_quant_config.json"}
+    files["config.json"] = json.dumps(config).encode()
+    return ModelFiles(checkpoint, files, _thinned(dict(sorted(tensors.items()))), "", model.has_untrusted_code)
+
+
 def model_files(
     checkpoint: Checkpoint, context: Context, *, trust_remote_code: bool = False, with_tokenizer: bool = False
 ) -> ModelFiles:

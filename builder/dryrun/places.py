@@ -38,21 +38,21 @@ class Interpreter:
             raise BadInput(
                 f"there is no interpreter at {python}", hint="give --python a program, such as venv/bin/python"
             )
-        self._python = Path(os.path.abspath(found))
+        self.path = Path(os.path.abspath(found))
 
     @property
     def identity(self) -> str:
-        installed = self._python.parent.parent.glob("lib/python3*/site-packages/*.dist-info")
-        return content_key(str(self._python), sorted(folder.name for folder in installed))
+        installed = self.path.parent.parent.glob("lib/python3*/site-packages/*.dist-info")
+        return content_key(str(self.path), sorted(folder.name for folder in installed))
 
     def install(self, wheels: Sequence[str], target: Path) -> process.Finished:
         """Into a folder of their own, with nothing that they require."""
         options = ["--no-deps", "--no-compile", "--no-input", "--only-binary=:all:", "--ignore-requires-python"]
-        command = [sys.executable, "-m", "pip", "--python", str(self._python), "install", "--target", str(target)]
+        command = [sys.executable, "-m", "pip", "--python", str(self.path), "install", "--target", str(target)]
         return process.run([*command, *options, *wheels], env=pip_environment())
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
-        command: process.Command = [self._python, "-s", "-E", "-m", "imagined"]
+        command: process.Command = [self.path, "-s", "-E", "-m", "imagined"]
         return process.run(command, cwd=folder, env={"TMPDIR": str(folder)}, timeout=seconds)
 
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from builder.errors import BadInput
+from builder.gate.accuracy import AccuracyFloor, floors_of
 from builder.gate.servings import server_id, servings_of
 from builder.gate.signatures import Signature, SignatureEntry, load_signatures, read_signatures, signature_from
 from builder.gate.strength import Strength
@@ -29,6 +30,7 @@ AUDIT_KINDS = (
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
     *("compiled-code", "replaces-rocm"),  # these two are the build's
 )
+_IF_ANY = ("own_checks", "accuracy")
 
 
 class OwnCheck(Struct, frozen=True):
@@ -79,6 +81,7 @@ class _Label(Struct):
     accept: dict[str, Any]
     edition: int
     own_checks: dict[str, OwnCheck] = msgspec.field(default_factory=dict)
+    accuracy: tuple[AccuracyFloor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Need:
     edition: int = GATE_EDITION
     is_derived: bool = False  # the image is too old to state it
     own_checks: Mapping[str, OwnCheck] = field(default_factory=dict)
+    accuracy: tuple[AccuracyFloor, ...] = ()
 
     @property
     def gated_profiles(self) -> list[Profile]:
@@ -131,8 +135,8 @@ class Need:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": NEED_FORMAT,
-            **{name: value for name, value in vars(self).items() if name not in ("is_derived", "own_checks")},
-            **({"own_checks": msgspec.to_builtins(self.own_checks)} if self.own_checks else {}),
+            **{name: value for name, value in vars(self).items() if name not in ("is_derived", *_IF_ANY)},
+            **{name: msgspec.to_builtins(value) for name in _IF_ANY if (value := getattr(self, name))},
             "profiles": [asdict(profile) for profile in self.profiles.values()],
             "limits": vars(self.limits),
             "signatures": [signature.to_json() for signature in self.signatures],
@@ -167,6 +171,7 @@ def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_r
         tuple(read_signatures(manifest.log_signatures)),
         manifest.accept,
         own_checks=own,
+        accuracy=floors_of(manifest),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from builder.gate.accuracy import accuracy_standing
 from builder.gate.need import Need, quick_checks
 from builder.gate.runs import Run, passes_the_gate, run_of
 from builder.gate.servings import GATED_DEPTH, own_depth, server_id
@@ -38,17 +39,18 @@ class Standing:
         return {"ready": self.is_met, "missing": list(self.missing), "failures": list(self.failures)}
 
 
-def _smoke_among(reports: Iterable[Mapping[str, Any]], digest: str) -> list[Mapping[str, Any]]:
-    return [each for each in reports if each.get("kind") == "smoke" and each.get("image_digest") == digest]
+def _among(reports: Iterable[Mapping[str, Any]], kind: str, digest: str) -> list[Mapping[str, Any]]:
+    return [each for each in reports if each.get("kind") == kind and each.get("image_digest") == digest]
 
 
 def standing_of(
     need: Need, digest: str, reports: Iterable[Mapping[str, Any]], untrusted: Iterable[Mapping[str, Any]] = ()
 ) -> Standing:
     """The order of the reports changes nothing. Of the `untrusted` ones, only the failures count."""
-    smoke = _smoke_among(reports, digest)
+    reports, untrusted = list(reports), list(untrusted)
+    smoke = _among(reports, "smoke", digest)
     runs = [run_of(report, need) for report in smoke]
-    runs += [replace(run_of(report, need), passed=frozenset()) for report in _smoke_among(untrusted, digest)]
+    runs += [replace(run_of(report, need), passed=frozenset()) for report in _among(untrusted, "smoke", digest)]
     runs.sort(key=lambda run: (run.times or (0, 0), run.id))
     counting = [run for run in runs if not _shortfalls(run, need)]
     failures = dict(_standing_failures(need, runs, counting))
@@ -57,6 +59,9 @@ def standing_of(
         for check in need.checks
         if check not in failures and not any(check in run.passed for run in counting)
     }
+    scored = [_among(each, "eval", digest) for each in (reports, untrusted)]
+    accuracy = accuracy_standing(need.accuracy, need.model, *scored)
+    missing, failures = missing | accuracy.missing, failures | accuracy.failures
     if not need.gated_profiles:
         missing["a server"] = "the image has no profile for a GPU; add one to its recipe"
     elif missing and need.is_derived and any(_met_the_first_edition(report, need, digest) for report in smoke):

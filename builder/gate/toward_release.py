@@ -20,14 +20,14 @@ from builder.support.context import Context
 
 @dataclass(frozen=True)
 class Aim:
-    """The image's need, and the smoke reports that were known when the run began."""
+    """The image's need, and the reports that were known when the run began."""
 
     need: Need
     earlier: list[dict[str, Any]]
 
     @property
     def earlier_ids(self) -> list[str]:
-        return sorted(set(map(report_id, self.earlier)))
+        return sorted({report_id(report) for report in self.earlier if report.get("kind") == "smoke"})
 
 
 def aim_at(image: Image, strength: Strength, context: Context) -> Aim | None:
@@ -46,7 +46,7 @@ def aim_at(image: Image, strength: Strength, context: Context) -> Aim | None:
         context.progress.say(
             "warning: this run is stricter than the image asks; a failure will stand until a run as strict passes"
         )
-    return Aim(need, [report for report in reports if report.get("kind") == "smoke"])
+    return Aim(need, reports)
 
 
 def toward_release(report: Report, aim: Aim | None) -> dict[str, Any]:

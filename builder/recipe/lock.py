@@ -12,6 +12,7 @@ from msgspec import Struct
 from builder.oci.reference import DIGEST, LocalReference, parse_reference
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.python_section import python_section
+from builder.recipe.quantize_section import QUARK_VERSION
 from builder.recipe.workspace import Workspace
 from builder.support.cache import Cache
 from builder.support.files import content_key, readable_json, write_atomic
@@ -72,10 +73,18 @@ class LockedImage:
 
 
 @dataclass(frozen=True)
+class LockedQuantize:
+    source: str | None  # a hub id; a folder has no revision, and the output records its hashes
+    quark: Annotated[str, text("a version", r"\d[\w.]*")]
+    revision: Annotated[str, text("a commit", r"[0-9a-f]{40}")] | None = None
+
+
+@dataclass(frozen=True)
 class Lock:
     sources: Mapping[str, LockedSource] = field(default_factory=dict)
     images: Mapping[str, LockedImage] = field(default_factory=dict)
     python: LockedPackages | None = None
+    quantize: LockedQuantize | None = None
 
     def with_source(self, name: str, source: LockedSource) -> "Lock":
         return replace(self, sources={**self.sources, name: source})
@@ -93,6 +102,9 @@ class Lock:
         if self.python:
             values |= {f"python.{wheel.name}": f"{wheel.version} {wheel.sha256}" for wheel in self.python.wheels}
             values |= {} if self.python.base else {"python.packages": None}
+        if self.quantize:
+            values["quantize.quark"] = self.quantize.quark
+            values |= {"quantize.revision": self.quantize.revision} if self.quantize.source else {}
         return values | {f"{name}.digest": image.digest for name, image in self.images.items()}
 
     @property
@@ -131,11 +143,12 @@ class _LockFile(Struct):
     sources: dict[str, LockedSource]
     images: dict[str, LockedImage]
     python: LockedPackages | None = None
+    quantize: LockedQuantize | None = None
 
 
 def read_lock(path: Path) -> Lock:
     stored = read_stored(path, _LockFile, newest=LOCK_FORMAT, hint=_RELOCK)
-    return Lock(stored.sources, stored.images, stored.python)
+    return Lock(stored.sources, stored.images, stored.python, stored.quantize)
 
 
 def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
@@ -156,6 +169,10 @@ def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
         base = lock.images["base"].digest
         fitting = (o.python for o in known if o.python and (o.python.asked, o.python.base) == (packages, base))
         lock = replace(lock, python=next(fitting, LockedPackages(packages)))
+    if asked_for := manifest.quantize:
+        same = (o.quantize for o in known if o.quantize and o.quantize.source == asked_for.hub_id)
+        kept = next(same, LockedQuantize(asked_for.hub_id, QUARK_VERSION))
+        lock = replace(lock, quantize=replace(kept, quark=asked_for.quark or kept.quark))
     return lock
 
 

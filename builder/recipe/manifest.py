@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from builder.errors import BadInput
 from builder.recipe.accept import Accept
+from builder.recipe.evaluation import Evaluation
+from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.upstreams import MOE_KIND, Upstream
 from builder.support.suggest import did_you_mean
 
@@ -169,17 +171,6 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """What `ship` has `eval` score."""
-
-    tasks: tuple[str, ...] = ()
-    data: Path | None = None
-    limit: int = 200
-    shots: int = 5
-    profile: str | None = None
-
-
-@dataclass(frozen=True)
 class Manifest:
     name: str
     path: Path
@@ -207,6 +198,7 @@ class Manifest:
     sections: Mapping[str, Any] = field(default_factory=dict)  # the settings of content kinds, by the kind's name
     overlays: frozenset[str] = frozenset()  # the upstreams with `overlay = true`
     evaluation: Evaluation | None = None
+    quantize: QuantizeSettings | None = None
 
     def is_overlaid(self, upstream: str) -> bool:
         pin = self.pins[upstream]

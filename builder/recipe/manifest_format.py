@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 
 from builder.recipe.accept import AcceptSection
+from builder.recipe.quantize_section import Scheme
 from builder.recipe.upstreams import Gpu
 from builder.support.formats import Count, CountOrZero, Line, Section, text
 
@@ -116,12 +117,36 @@ class _Smoke(Section):
     deep_acceptance: Annotated[float, Meta(ge=0.0001, le=1)] | None = None
 
 
+class _Requirement(Section):
+    task: Line | None = None
+    metric: Line | None = None
+    floor: Annotated[float, Meta(ge=0, le=1)] | None = None
+    reference: Line | None = None
+    max_drop: Annotated[float, Meta(ge=0, le=0.5)] | None = None
+
+
 class _Eval(Section):
     tasks: list[Line] | None = None
     data: Line | None = None
     limit: CountOrZero | None = None
     shots: CountOrZero | None = None
     profile: _Name | None = None
+    seeds: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    max_tokens: Count | None = None
+    max_turns: Count | None = None
+    user_model: Line | None = None
+    user_url: Annotated[str, text("a URL", r"https?://\S+")] | None = None
+    require: list[_Requirement] | None = None
+
+
+class _Quantize(Section):
+    source: Line | None = None
+    scheme: Scheme | None = None
+    template: _Name | None = None
+    exclude: list[Line] | None = None
+    include: list[Line] | None = None
+    quark: _Version | None = None
 
 
 class ManifestFile(Section):
@@ -138,6 +163,7 @@ class ManifestFile(Section):
     moe: _Moe | None = None
     tables: list[_Table] | None = None
     eval: _Eval | None = None
+    quantize: _Quantize | None = None
     smoke: _Smoke | None = None
     accept: AcceptSection | None = None
     profiles: dict[_Name, _Profile] | None = None

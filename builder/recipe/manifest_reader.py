@@ -9,8 +9,8 @@ from typing import Any
 from builder.errors import BadInput
 from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
+from builder.recipe.evaluation import Evaluation, Requirement
 from builder.recipe.manifest import (
-    Evaluation,
     Limits,
     Manifest,
     MoeShape,
@@ -22,6 +22,7 @@ from builder.recipe.manifest import (
 )
 from builder.recipe.manifest_format import MANIFEST_FORMAT, ManifestFile
 from builder.recipe.python_section import check_packages, patch_folders, python_section
+from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.shipped import CHECKS_FOLDER, check_files
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import COMPUTE_UNITS, MOE_KIND, UPSTREAMS, Upstream
@@ -93,6 +94,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         sections={name: data[name] for name in CONTENT_KINDS if name in data},
         overlays=frozenset(name for name in UPSTREAMS if data[name].get("overlay")),
         evaluation=_evaluation(data["eval"], profiles, path) if "eval" in data else None,
+        quantize=_quantize(data["quantize"]) if "quantize" in data else None,
     )
     _check_skips(manifest)
     _check_moe(manifest)
@@ -216,9 +218,13 @@ def _anchor_paths(data: dict[str, Any], path: Path) -> None:
         *((entry, "file") for entry in tables),
         (data.get("smoke", {}), "signatures"),
         (data.get("eval", {}), "data"),
+        *((entry, "reference") for entry in data.get("eval", {}).get("require", ())),
     ]:
         if key in entry:
             entry[key] = _anchored(entry[key], path)
+    source = data.get("quantize", {}).get("source", "")
+    if source and (source.count("/") != 1 or source[0] in "./~" or (path.parent / source).exists()):  # no hub id
+        data["quantize"]["source"] = _anchored(source, path)
     for section, key in [
         ("base", "image"),
         ("source_build", "base"),
@@ -293,10 +299,18 @@ def _profile(name: str, entry: dict[str, Any], path: Path) -> Profile:
 def _evaluation(entry: dict[str, Any], profiles: Mapping[str, Profile], path: Path) -> Evaluation:
     if (name := entry.get("profile")) and name not in profiles:
         raise BadInput(f"{path}: eval.profile names no profile", hint=did_you_mean(name, profiles))
-    if entry.get("tasks") and "data" in entry:
-        raise BadInput(f"{path}: eval has both tasks and data", hint="keep one of them")
     data = Path(entry["data"]) if "data" in entry else None
-    return Evaluation(**{**entry, "tasks": tuple(entry.get("tasks", ())), "data": data})
+    require = tuple(
+        Requirement(**{**each, "reference": Path(each["reference"]) if "reference" in each else None})
+        for each in entry.get("require", ())
+    )
+    asked = Evaluation(**{**entry, "tasks": tuple(entry.get("tasks", ())), "data": data, "require": require})
+    asked.check(f"{path}: [eval]: ")
+    return asked
+
+
+def _quantize(entry: dict[str, Any]) -> QuantizeSettings:
+    return QuantizeSettings(**{**entry, **{key: tuple(entry.get(key, ())) for key in ("exclude", "include")}})
 
 
 def _table(entry: dict[str, Any], path: Path, prefix: str, kind: str | None) -> TablePin:

@@ -101,16 +101,18 @@ def _own_reports(digest: str, options: PublishOptions, context: Context) -> list
     return reports
 
 
-def _smoke_reports_at(repository: RegistryReference, digest: str, context: Context) -> list[dict[str, Any]]:
+def _deciding_reports_at(repository: RegistryReference, digest: str, context: Context) -> list[dict[str, Any]]:
     reports = reports_among(attached_evidence(RegistryStore(repository, context), digest))
-    return [report for report in reports if (report.get("kind"), report.get("image_digest")) == ("smoke", digest)]
+    return [
+        report for report in reports if report.get("kind") in ("smoke", "eval") and report.get("image_digest") == digest
+    ]
 
 
 def _brought_along(recorded: Recorded, target: RegistryReference, context: Context) -> list[dict[str, Any]]:
     """An image that is copied from another repository takes its reports with it, failures included."""
     store = recorded.image.store
     if isinstance(store, RegistryStore) and store.reference.name != target.name:
-        return _smoke_reports_at(store.reference, recorded.image.digest, context)
+        return _deciding_reports_at(store.reference, recorded.image.digest, context)
     return []
 
 
@@ -124,6 +126,14 @@ def _distinct(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _require_met(standing: Standing, digest: str, reports: list[dict[str, Any]]) -> None:
     if standing.is_met:
         return
+    if all(
+        check.startswith("accuracy/") and check.count("/") == 1 for check in (*standing.missing, *standing.failures)
+    ):
+        raise CheckFailed(
+            f"a release tag needs the accuracy that the recipe asks for, and {digest} has not shown it",
+            details=standing.lines(),
+            hint="run `dayzero eval` on this image, with the recipe's settings",
+        )
     has_smoke = any(report["kind"] == "smoke" for report in reports)
     lack = "one failed" if standing.failures else "some checks are missing" if has_smoke else "there is none"
     raise CheckFailed(
@@ -158,7 +168,7 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
 
     def weigh() -> tuple[Standing, list[dict[str, Any]]]:
         known = [
-            *_smoke_reports_at(target, image.digest, context),
+            *_deciding_reports_at(target, image.digest, context),
             *local_reports(image.digest, context.cache),
             *reports,
         ]

@@ -110,6 +110,17 @@ class Server:
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.info().items() if _REPORTED_SETTINGS.fullmatch(name)}
 
+    def tokenize(self, text: str) -> list[int]:
+        try:
+            body = json.dumps({"prompt": text, "add_special_tokens": False})
+            response = self._send("POST", "/v1/tokenize", self._patience, data=body)
+            response.raise_for_status()
+            return list(map(int, response.json()["tokens"]))
+        except (http.Interrupted, requests.RequestException, ValueError, KeyError, TypeError) as error:
+            raise RequestFailed(
+                f"/v1/tokenize failed: {redact(str(error))}", hint="a server with no tokenizer takes --prompts random"
+            ) from error
+
     def flush_cache(self) -> None:
         for _ in range(20):  # it is refused while the last requests are still being put away
             try:

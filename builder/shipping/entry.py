@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from builder import api
-from builder.bench.accuracy import prepare_evaluation
+from builder.bench.accuracy import prepare_evaluation, profile_for
 from builder.bench.compare import Comparison
 from builder.bench.speed import check_workload
 from builder.errors import BadInput, DayzeroError, Unavailable
+from builder.gate.accuracy import floors_of, is_the_model
 from builder.oci.reference import parse_registry_reference
 from builder.proofs.model import Verdict
 from builder.records.reports import report_folder
@@ -152,7 +153,7 @@ class _Run:
             self.on_gpu(
                 plan.EVAL,
                 final,
-                lambda out: steps.evaluate(self.recipe, orders, final.reference, out, asked),
+                lambda out: steps.evaluate(self.recipe, orders, final.reference, out),
                 None,
                 questions,
             )
@@ -209,7 +210,12 @@ def _check(recipe: Recipe, orders: Orders) -> None:
         recipe.workspace.require_writable()
     check_workload(**orders.bench)
     if asked := recipe.manifest.evaluation:
-        prepare_evaluation(asked.data, asked.shots, recipe.context)
+        prepare_evaluation(asked, profile_for(asked, recipe.manifest), recipe.context)
+    if floors_of(recipe.manifest) and orders.model_path and not is_the_model(orders.model_path, recipe.manifest.model):
+        raise BadInput(
+            f"the accuracy of {orders.model_path} would not count for {recipe.manifest.model}",
+            hint="give the folder the model's name; a link will do",
+        )
     signer_for(*(orders.release[name] for name in ("sign", "key", "transparency_log")))
 
 
@@ -245,7 +251,8 @@ def ship(
         "key": key,
         "transparency_log": transparency_log,
     }
-    orders = Orders(target, skip, budget, model_path, python, timeout, request_timeout, where, bench or {}, release)
+    workload = {"prompts": "text", **(bench or {})}
+    orders = Orders(target, skip, budget, model_path, python, timeout, request_timeout, where, workload, release)
     _check(recipe, orders)
     manifest, state_file = recipe.manifest, recipe.work_folder / "ship.json"
     result = Shipment(manifest.name, plan_of(manifest, orders))

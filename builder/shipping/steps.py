@@ -8,7 +8,6 @@ from typing import Any
 from builder import api
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.gate.need import NEED_LABEL
-from builder.recipe.manifest import Evaluation
 from builder.shipping import plan
 from builder.shipping.plan import Orders
 from builder.shipping.state import Built, ShipStep, Status
@@ -145,10 +144,11 @@ def baseline(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: 
     return replace(step, status="warning") if step.status == "fail" else step
 
 
-def evaluate(recipe: Recipe, orders: Orders, image: str, folder: Path, asked: Evaluation) -> ShipStep:
-    result = api.evaluate(recipe, **vars(asked), **_server(orders, image, folder))
+def evaluate(recipe: Recipe, orders: Orders, image: str, folder: Path) -> ShipStep:
+    result = api.evaluate(recipe, **_server(orders, image, folder))
     scores = "; ".join(f"{each['task']} {each['score']:.3f}" for each in result.report["results"])
-    return ShipStep(plan.EVAL, "ok", scores, report=str(result.path), data=result.report)
+    status: Status = "fail" if result.verdict == "fail" else "warning" if result.problems else "ok"
+    return ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
 
 
 def publish(recipe: Recipe, orders: Orders, image: str, reports: list[str]) -> ShipStep:

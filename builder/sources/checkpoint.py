@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from builder.errors import BadInput, NotFound, Unavailable
-from builder.sources.hub import read_from_hub
+from builder.sources.hub import is_hub_id, read_from_hub
 from builder.support.context import Context
 from builder.support.files import MB, content_key, decode_text, parse_json_object, read_limited
 
@@ -71,19 +70,20 @@ class Checkpoint:
         return self.text.count("\n", 0, max(self.text.find(json.dumps(value)), 0)) + 1
 
 
+def header_of(file: Path) -> dict[str, Any]:
+    """Each tensor's entry in a safetensors file."""
+    with file.open("rb") as stream:
+        start = stream.read(8)
+        if start == b"version ":  # a git-lfs pointer: the weights were not pulled
+            return {}
+        if (size := int.from_bytes(start, "little")) > MAX_INDEX_SIZE:
+            raise BadInput(f"{file} is not a safetensors file", hint="download it again, or move it away")
+        header = parse_json_object(stream.read(size), f"the header of {file}", "download it again, or move it away")
+    return {name: entry for name, entry in header.items() if isinstance(entry, dict) and "dtype" in entry}
+
+
 def headers_in(folder: Path) -> dict[str, Any]:
-    """Each tensor's entry in the safetensors files that are there."""
-    entries: dict[str, Any] = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        with file.open("rb") as stream:
-            start = stream.read(8)
-            if start == b"version ":  # a git-lfs pointer: the weights were not pulled
-                continue
-            if (size := int.from_bytes(start, "little")) > MAX_INDEX_SIZE:
-                raise BadInput(f"{file} is not a safetensors file", hint="download it again, or move it away")
-            header = parse_json_object(stream.read(size), f"the header of {file}", "download it again, or move it away")
-        entries |= {name: entry for name, entry in header.items() if isinstance(entry, dict) and "dtype" in entry}
-    return entries
+    return {name: entry for file in sorted(folder.glob("*.safetensors")) for name, entry in header_of(file).items()}
 
 
 def weights_key(folder: Path) -> str:
@@ -114,7 +114,7 @@ def load_checkpoint(model: str, context: Context) -> Checkpoint:
         file = path / "config.json" if path.is_dir() else path
         name, label, data = os.path.abspath(file.parent), str(file), read_limited(file, MAX_CONFIG_SIZE)
         tensors = _tensors_in(file.parent, context) if file.name == "config.json" else None
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", model) and not model.endswith(".json"):
+    elif is_hub_id(model):
         name, label, hub_id = model.partition("@")[0], f"{model}/config.json", model
         try:
             data = read_from_hub(model, "config.json", MAX_CONFIG_SIZE, context)

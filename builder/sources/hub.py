@@ -1,26 +1,74 @@
 """Files of a model on the Hugging Face hub, through its own client: its cache, its login and its offline mode."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
 from builder.support.context import Context
-from builder.support.files import MB, read_limited
+from builder.support.files import MB, content_key, read_limited
 from builder.support.secrets import redact
-from builder.support.settings import connect_timeout, hub_cache
+from builder.support.settings import connect_timeout, hub_cache, stall_timeout
 
 
 def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
+def is_hub_id(model: str) -> bool:
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", model) and not model.endswith(".json")
+    return bool(has_the_form) and not os.path.exists(model)
+
+
+@contextmanager
+def _getting(what: str, context: Context) -> Iterator[None]:
+    context.require_network(what)
+    try:
+        yield
+    except Exception as error:  # the client passes on those of its HTTP library, which differs between its versions
+        cause = redact(str(error)).partition("\n")[0]
+        raise Unavailable(f"cannot get {what}: {cause}", hint="check the id; a gated model needs HF_TOKEN") from error
+
+
+def listing(model: str, context: Context) -> tuple[str, list[str]]:
+    """The commit that `model` stands for, and its files."""
+    import huggingface_hub as hub
+
+    (repository, _, revision), key = model.partition("@"), content_key(model)
+    if (known := context.cache.recall("hub-files", key)) is None:
+        with _getting(f"the files of {model}", context):
+            api = hub.HfApi(endpoint=_endpoint())
+            found = api.model_info(repository, revision=revision or None, timeout=stall_timeout())
+        known = [found.sha, [file.rfilename for file in found.siblings or ()]]
+        context.cache.remember("hub-files", content_key(f"{repository}@{found.sha}"), known)
+    return known[0], known[1]
+
+
+def snapshot_of(repository: str, commit: str) -> Path:
+    return hub_cache() / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
+
+
+def download(model: str, filename: str, context: Context) -> None:
+    """Into its snapshot."""
+    import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    repository, _, revision = model.partition("@")
+    with _getting(f"{filename} of {model}", context), disable_progress_bars():
+        hub.hf_hub_download(repository, filename, revision=revision, endpoint=_endpoint(), cache_dir=hub_cache())
+
+
 def read_headers(model: str, files: Sequence[str], context: Context) -> dict[str, tuple[str, list[int]]]:
+    return {name: entry for own in headers_by_file(model, files, context).values() for name, entry in own.items()}
+
+
+def headers_by_file(model: str, files: Sequence[str], context: Context) -> dict[str, dict[str, tuple[str, list[int]]]]:
     """The type and shape of each tensor in these safetensors files, by range requests for their first bytes."""
     import huggingface_hub as hub
 
-    context.require_network(f"the safetensors headers of {model}")
     repository, _, revision = model.partition("@")
     api = hub.HfApi(endpoint=_endpoint())
 
@@ -28,13 +76,9 @@ def read_headers(model: str, files: Sequence[str], context: Context) -> dict[str
         tensors = api.parse_safetensors_file_metadata(repository, file, revision=revision or None).tensors
         return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
-    with context.progress.task(f"reading {len(files)} safetensors headers"), ThreadPoolExecutor(8) as pool:
-        try:
-            return {name: entry for entries in pool.map(header, files) for name, entry in entries.items()}
-        except Exception as error:  # as below
-            pool.shutdown(cancel_futures=True)
-            cause = redact(str(error)).partition("\n")[0]
-            raise Unavailable(f"cannot get the safetensors headers of {model}: {cause}") from error
+    reading = context.progress.task(f"reading {len(files)} safetensors headers")
+    with _getting(f"the safetensors headers of {model}", context), reading, ThreadPoolExecutor(8) as pool:
+        return dict(zip(files, pool.map(header, files), strict=True))
 
 
 def read_from_hub(model: str, filename: str, limit: int, context: Context) -> bytes:
@@ -75,7 +119,7 @@ def read_from_hub(model: str, filename: str, limit: int, context: Context) -> by
         if not isinstance(error, Unavailable):
             raise
         obstacle = error
-    except Exception as error:  # the client passes on those of its HTTP library, which differs between its versions
+    except Exception as error:  # as above
         obstacle = Unavailable(f"cannot get {what} from the hub: {redact(str(error))}")
     try:
         data = fetched(only_cached=True)

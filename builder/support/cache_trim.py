@@ -12,7 +12,7 @@ from builder.support.context import Context
 # Only what dayzero can make again, and only in folders of its own: DAYZERO_CACHE may be shared.
 _DISPOSABLE = (
     *("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals"),
-    *("dry-run-environments", "dry-run-trees"),
+    *("dry-run-environments", "dry-run-trees", "quark-environments", "eval-environments"),
 )
 
 

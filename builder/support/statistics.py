@@ -55,6 +55,19 @@ def difference_interval(new: float, new_error: float, old: float, old_error: flo
     return Interval(new - old, new - old - margin, new - old + margin)
 
 
+def paired_shares_interval(groups: Sequence[Sequence[float]], confidence: float) -> Interval:
+    """For the mean over groups of their mean difference, where each difference is from -1 to 1.
+
+    As Bonett and Price do, one question is added that got better and one that got worse. Without them, a few answers
+    that all agree would prove that there is no difference.
+    """
+    padded = [[*group, 1, -1] for group in groups]
+    error = math.sqrt(sum(statistics.pvariance(group) / len(group) for group in padded)) / len(groups)
+    middle, value = (statistics.fmean(map(statistics.fmean, each)) for each in (padded, groups))
+    margin = statistics.NormalDist().inv_cdf((1 + confidence) / 2) * error
+    return Interval(value, max(min(middle - margin, value), -1), min(max(middle + margin, value), 1))
+
+
 def percentile(values: Sequence[float], percent: float) -> float | None:
     if not values:
         return None

@@ -58,7 +58,7 @@ def _glm_layer(config, index):
     return shapes
 
 
-def glm_tensors(config):
+def glm_tensors(config, in_mxfp4=True):
     """The experts are in MXFP4, as Quark stores it, but for those of the MTP layer."""
     hidden, vocabulary, last = config["hidden_size"], config["vocab_size"], config["num_hidden_layers"]
     shapes = {"model.embed_tokens": [vocabulary, hidden], "lm_head": [vocabulary, hidden], "model.norm": [hidden]}
@@ -66,7 +66,7 @@ def glm_tensors(config):
     for index in range(last + 1):
         for name, shape in _glm_layer(config, index).items():
             stem = f"model.layers.{index}.{name}"
-            if "experts" in name and index != last:
+            if in_mxfp4 and "experts" in name and index != last:
                 tensors[f"{stem}.weight"] = ("U8", [shape[0], shape[1] // 2])
                 tensors[f"{stem}.weight_scale"] = ("U8", [shape[0], shape[1] // 32])
             else:

@@ -13,6 +13,7 @@ import re
 import signal
 import sys
 import time
+import zlib
 from dataclasses import dataclass
 
 from tests.helpers.servers import serving
@@ -89,10 +90,16 @@ class Script:
                 "speculative_algorithm": "EAGLE" if self.depth else None,
                 "speculative_num_steps": self.depth or None,
             }
-            rest = {"api_key": "hunter2", "model_path": self.model, "device": self.device}
+            rest = {"api_key": "hunter2", "model_path": self.model, "device": self.device, "tool_call_parser": "glm47"}
             return request.reply(200, {**spec, **rest, "internal_states": [spec]})
         if request.path == "/flush_cache":
             self.prompts.clear()
+        if request.path == "/v1/tokenize":
+            return request.reply(
+                200, {"tokens": [zlib.crc32(word.encode()) % 30000 for word in body["prompt"].split()]}
+            )
+        if request.path == "/v1/chat/completions":
+            return self.chat(request, body)
         if request.path == "/v1/completions":
             a, b = map(int, re.findall(r"(\d+) \+ (\d+)", str(body["prompt"]))[-1])
             return request.reply(
@@ -102,6 +109,25 @@ class Script:
             return request.reply(503 if self.has("unhealthy-after-abort") and self.is_soaked else 200)
         self.answers_left -= 1
         self.generate(request, body, started)
+
+    def chat(self, request, body):
+        """It does sums, and plays both parts of a call in which the customer asks for a price."""
+        last, message = body["messages"][-1], {"role": "assistant", "content": "###STOP###"}
+        if self.has("chat-fails"):
+            return request.reply(400, {"message": "no chat template"})
+        if found := re.search(r"(\d+) \+ (\d+)", str(last["content"])):
+            is_wrong = int(found[1]) % 100 < self.wrong_share * 100 and body["seed"] == 0 and body["temperature"] == 1
+            letter = re.search(rf"([A-D])\) {int(found[1]) + int(found[2]) + is_wrong}\b", last["content"])[1]
+            message["content"] = f"ANSWER: {letter}"
+        elif "Begin the interaction" in str(last["content"]):
+            message["content"] = "How much?"
+        elif last["content"] == "How much?" and not self.wrong_share:
+            call = {"name": "calculate", "arguments": '{"expression": "6 * 7"}'}
+            message |= {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": call}]}
+        elif last["role"] == "tool":
+            message["content"] = f"It costs {last['content']}."
+        about = {"id": "1", "object": "chat.completion", "created": 0, "model": self.model}
+        request.reply(200, {**about, "choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
 
     def steps(self, tokens):
         """How many drafts each step has accepted."""

@@ -32,7 +32,7 @@ OMP_NUM_THREADS = "1"
 TVM_FFI_DISABLE_TORCH_C_DLPACK = "1"  # the base has no compiler
 
 [profiles.cpu]
-args = ["--device", "cpu", "--max-total-tokens", "8192"]
+args = ["--device", "cpu", "--max-total-tokens", "8192", "--tool-call-parser", "qwen25"]
 
 [profiles.cpu-speculation]
 speculation = {{ algorithm = "STANDALONE", steps = 4, topk = 1, draft_tokens = 5 }}
@@ -91,7 +91,7 @@ class Road:
     def dayzero(self, *words, **options):
         return self.run("dayzero", *words, "-m", self.docker.name, **options)
 
-    def _report(self, kind, name, *words, codes=(0,)):
+    def report(self, kind, name, *words, codes=(0,)):
         self.dayzero(kind, *words, "--out", f"reports/{name}", codes=codes)
         return json.loads((self.folder / f"reports/{name}/{kind}.json").read_text())
 
@@ -171,20 +171,20 @@ class Road:
 
     def smoke(self):
         short = ["--long-context", "200", "--soak-seconds", "0", "--soak-clients", "2"]
-        return self._report("smoke", "smoke", "--profile", "cpu", *short, codes=(3,))
+        return self.report("smoke", "smoke", "--profile", "cpu", *short, codes=(3,))
 
     def try_speculation(self):
-        return self._report("smoke", "speculation", "--profile", "cpu-speculation", codes=(1,))
+        return self.report("smoke", "speculation", "--profile", "cpu-speculation", codes=(1,))
 
     def bench(self):
         workload = ["--workload=single-stream", "--requests=3", "--input-tokens=32", "--output-tokens=16"]
         model = os.path.relpath(self.snapshot, self.folder)
-        return self._report("bench", "bench", "--profile", "cpu", *workload, "--model-path", model)
+        return self.report("bench", "bench", "--profile", "cpu", *workload, "--prompts=text", "--model-path", model)
 
     def evaluate(self):
         sums = [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ((1, 1), (2, 2), (2, 3), (5, 5))]
         write_files(self.folder, {"sums.jsonl": "".join(json.dumps(row) + "\n" for row in sums)})
-        return self._report("eval", "eval", "--profile", "cpu", "--data", "sums.jsonl", "--shots", "2")
+        return self.report("eval", "eval", "--profile", "cpu", "--data", "sums.jsonl", "--shots", "2")
 
     def publish(self):
         """The candidate's name, and the output of publishing it."""

@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import checkpoints, releases
 from tests.helpers.images import SGLANG_AT
+from tests.helpers.questions import write_gpqa, write_tau2
+from tests.helpers.repos import read_files
 from tests.helpers.tools import sh
 from tests.road.road import road_in
 
@@ -119,6 +121,24 @@ def test_eval_scores_local_questions(road):
     assert result["questions"] == 4 and result["score"] > 0
 
 
+@pytest.mark.long
+def test_gpqa_and_tau2_run_against_the_real_server(road):
+    def score(task, data, *options):
+        asked = ["--task", task, "--data", data, "--max-tokens", "24", "--request-timeout", "900", *options]
+        return road.report("eval", task, "--profile", "cpu", *asked)["results"][0]
+
+    gpqa = score("gpqa-diamond", write_gpqa(road.folder, 4))
+    assert (gpqa["questions"], gpqa["method"]["seeds"]) == (4, 2) and gpqa["cut_short"] <= 8
+    assert list(score("tau2-airline", write_tau2(road.folder), "--max-turns", "1")["answers"]) == ["price"]
+
+
+@pytest.mark.long
+def test_quark_in_a_container_writes_what_it_writes_here(road):
+    road.dayzero("quantize", road.snapshot, "--no-check", "--out", "there", "--runner", "engine")
+    road.dayzero("quantize", road.snapshot, "--no-check", "--out", "here")
+    assert read_files(road.folder / "there") == read_files(road.folder / "here")
+
+
 def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(road):
     candidate, said = road.publish()
     assert re.search(r"mount +4 blobs", said)
@@ -158,6 +178,7 @@ def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_
     assert re.search(r"layer +pass.*python is the same.*sglang-overlay is the same.*files is the same", verified)
 
 
+@pytest.mark.long
 def test_the_base_as_the_engine_holds_it_gives_the_same_layer(road):
     layer = json.loads((road.docker.cache / f"builds/{road.digest[7:]}.json").read_text())["layer_digest"]
     options = ["--base", f"docker-daemon:{road.base}", "--no-proofs", "--json"]

@@ -19,6 +19,8 @@ def run(args: argparse.Namespace) -> Outcome:
     recipe = open_recipe(args)
     result = api.bench(recipe, profile=args.profile, **workload_of(args), **server_of(args))
     lines = [*_table(points_of(result.report)), *result.problems]
+    steps = [f"{p['tokens_a_step']:.2f} ({name})" for name, p in points_of(result.report).items() if p["tokens_a_step"]]
+    lines += [f"tokens a step of speculation: {', '.join(steps)}"] * bool(steps)
     if knee := result.report["knee"]:
         lines.append(f"knee (p95 TTFT within 5 s): {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps")
     elif result.report["sweep"]:

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from builder import api
-from builder.bench.comparison import HEADINGS
+from builder.bench.comparison import HEADINGS, MARGIN
 from builder.cli.options import add_common
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.server_options import positive
@@ -19,13 +19,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a change in speed that does not matter (default: 3)",
     )
     parser.add_argument(
+        "--margin", type=positive, default=MARGIN, help=f"a loss of accuracy that does not matter (default: {MARGIN})"
+    )
+    parser.add_argument(
         "--out", type=Path, metavar="DIR", help="for compare.md and compare.html (default: a new folder in reports/)"
     )
     add_common(parser, run, manifest=False)
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    result = api.compare(args.old, args.new, tolerance=args.tolerance, out=args.out)
+    result = api.compare(args.old, args.new, tolerance=args.tolerance, margin=args.margin, out=args.out)
     lines = [
         *result.labels,
         *(f"note: {note}" for note in result.notes),

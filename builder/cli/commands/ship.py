@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for the page and the reports (default: the last run's, or a new one)")
     add_model_options(parser)
     add_tag_options(parser)
-    add_workload_options(parser)
+    add_workload_options(parser, "text")
     add_worker_options(parser)
     add_common(parser, run)
 

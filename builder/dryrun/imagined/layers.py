@@ -57,6 +57,9 @@ def describe(model: Any) -> None:
         layers=layers,
         classes=sorted(pair for pair in classes if pair[0].startswith("sglang.")),
         fused_projections=fused,
+        looked_up_as={
+            name: vars(part)["looked_up_as"] for name, part in model.named_modules() if "looked_up_as" in vars(part)
+        },
     )
 
 

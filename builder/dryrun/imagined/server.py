@@ -230,6 +230,18 @@ def _attention_backend(base: Any) -> Any:
     return base
 
 
+def _quark_config(config: Any) -> Any:
+    choose = config.get_quant_method
+
+    def get_quant_method(self: Any, layer: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        parent, dot, last = prefix.rpartition(".")
+        layer.looked_up_as = [parent + dot + part for part in self.packed_modules_mapping.get(last) or [last]]
+        return choose(self, layer, prefix, *args, **kwargs)
+
+    config.get_quant_method = get_quant_method
+    return config
+
+
 def _without(*parts: str) -> Callable[[Any], Any]:
     """A group of ranks, without the means of talking that need the others to be there."""
 
@@ -255,6 +267,7 @@ def install() -> None:
         Scheduler=_scheduler,
         AttentionBackend=_attention_backend,
         GroupCoordinator=_without("use_pynccl", "use_custom_allreduce", "use_message_queue_broadcaster"),
+        QuarkConfig=_quark_config,
         load_jit=_load_jit,
         make_cpp_args=_make_cpp_args,
         get_moe_configs=_get_moe_configs,

@@ -1,0 +1,1 @@
+"""Making a quantised checkpoint with AMD Quark, and making sglang load one."""

@@ -1,0 +1,1 @@
+"""Runs in Quark's interpreter, and imports nothing of dayzero's."""

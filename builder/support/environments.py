@@ -1,0 +1,52 @@
+"""Python environments for the programs that dayzero drives, with a torch for the CPU wherever one can be had."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from builder.errors import Unavailable
+from builder.support import process
+from builder.support.progress import Progress
+
+_CONDAS = ("micromamba", "mamba", "conda")
+_SECONDS = 3600
+
+
+class Purpose(NamedTuple):
+    name: str
+    way_out: str
+
+    def require(self, finished: process.Finished, what: str) -> str:
+        if finished.returncode != 0:
+            details = [line[:300] for line in finished.last_lines(4)]
+            raise Unavailable(f"cannot make {self.name}: {what} failed", details=details, hint=self.way_out)
+        return finished.stdout
+
+
+def pip_install(folder: Path, *requirements: str) -> process.Finished:
+    command = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install", "--no-input"]
+    options = ["--disable-pip-version-check", "--no-compile", "--prefer-binary"]
+    env = {"PIP_CONSTRAINT": "", "PIP_REQUIRE_HASHES": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
+    return process.run([*command, *options, *requirements], env=env, timeout=_SECONDS)
+
+
+def _from_conda(conda: str, folder: Path, python: str, version: str | None) -> process.Finished:
+    """conda-forge does not build every torch for the CPU, so the newest up to the pin is taken."""
+    torch = f"pytorch[version='<={version}',build=cpu_generic*]" if version else "pytorch=*=cpu_generic*"
+    folder.rmdir()  # conda refuses a folder that exists
+    command = [conda, "create", "--yes", "--quiet", "--prefix", str(folder), "--override-channels", "-c", "conda-forge"]
+    return process.run([*command, f"python={python}", torch, "torchvision=*=cpu*"], timeout=_SECONDS)
+
+
+def install_torch(
+    folder: Path, python: str, version: str | None, purpose: Purpose, label: str, progress: Progress
+) -> None:
+    conda = next(filter(process.is_installed, _CONDAS), None)
+    size = "about 1.5 GB" if conda else "about 1.5 GB with a CPU torch, or 8 GB if pip's index has only CUDA's"
+    progress.say(f"making {purpose.name} for {label}, once: {size}, in {folder.parent}")
+    with progress.task("installing torch"):
+        if conda:
+            purpose.require(_from_conda(conda, folder, python, version), conda)
+        else:
+            purpose.require(process.run([sys.executable, "-m", "venv", "--without-pip", folder]), "venv")
+            purpose.require(pip_install(folder, f"torch=={version}" if version else "torch", "torchvision"), "pip")
