@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from builder.gate.entry import smoke
     from builder.quantize.entry import quantize
     from builder.quantize.repair import quantize_repair
-    from builder.rebase.entry import rebase, rebase_abort, rebase_continue
     from builder.rebase.patch_changes import patch_edit, patch_import, patch_save
     from builder.rebase.patch_status import patch_status, prove
     from builder.recipe.workspace import init
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from builder.tuning.coverage import tables_coverage, tables_fallbacks
     from builder.tuning.find import tables_find
     from builder.tuning.tune import tables_add, tables_tune
+    from builder.upgrade.entry import rebase, rebase_abort, rebase_continue, rebase_forget
 
 _HOMES = {
     "Context": "support.context:Context",
@@ -58,9 +58,10 @@ _HOMES = {
     "patch_save": "rebase.patch_changes:patch_save",
     "patch_import": "rebase.patch_changes:patch_import",
     "prove": "rebase.patch_status:prove",
-    "rebase": "rebase.entry:rebase",
-    "rebase_continue": "rebase.entry:rebase_continue",
-    "rebase_abort": "rebase.entry:rebase_abort",
+    "rebase": "upgrade.entry:rebase",
+    "rebase_continue": "upgrade.entry:rebase_continue",
+    "rebase_abort": "upgrade.entry:rebase_abort",
+    "rebase_forget": "upgrade.entry:rebase_forget",
     "audit": "audit.entry:audit",
     "new": "audit.entry:new",
     "quantize": "quantize.entry:quantize",
@@ -133,6 +134,7 @@ __all__ = [
     "rebase",
     "rebase_abort",
     "rebase_continue",
+    "rebase_forget",
     "recover",
     "ship",
     "smoke",

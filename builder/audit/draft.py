@@ -76,9 +76,9 @@ def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[
     notes += [
         f"{o.patch.name} is left out ({o.state}): {o.evidence}"
         for o in outcomes
-        if o.state not in ("applies", "rebased")
+        if o.state not in ("applies", "rebased", "unknown")
     ]
-    return [o.new_patch or o.patch for o in outcomes if o.state in ("applies", "rebased")]
+    return [o.new_patch or o.patch for o in outcomes if o.state in ("applies", "rebased", "unknown")]
 
 
 def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:

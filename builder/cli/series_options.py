@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from builder.cli.output import columns
-from builder.rebase.summary import state_word
+from builder.rebase.summary import conflict_lines, state_word
 
 
 def add_series_options(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def status_lines(report: Sequence[Mapping[str, Any]]) -> list[str]:
     rows = []
     for entry in report:
         rows.append((entry["name"], state_word(entry), entry["evidence"]))
+        rows += [("", "", f"conflict: {line}") for line in conflict_lines(entry)]
         rows += [("", "", f"review: {line}") for line in entry["review"]]
         rows += (
             [("", "", f"not compared, since this source lacks them: {', '.join(entry['absent'])}")]

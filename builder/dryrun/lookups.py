@@ -189,6 +189,10 @@ def _add(
         own = [answer for answer in own if "key" in answer]
         if not _is_moe(call):
             layer = call["layer"].get("name") or call["trail"][-1]
+            if ".tuned_gemm." in call["function"] and not isinstance(answers, str) and not own:
+                lookups.unchecked.append(
+                    "the keys of the bf16 GEMMs: this aiter looks them up in a way that is not known"
+                )
             lookups.gemms += [
                 GemmLookup(profile, role, layer, answer["table"], answer["key"], answer["found"], layers)
                 for answer in own

@@ -14,6 +14,7 @@ from builder.recipe.manifest import SeriesChoice
 from builder.support.files import MB, decode_text, read_limited, stays_inside, write_atomic
 from builder.support.suggest import did_you_mean
 
+RETIRED_FOLDER = "retired"
 QUILT_FILE = "series"
 MAX_PATCHES = 2000
 _SUFFIXES = (".patch", ".diff")
@@ -75,12 +76,9 @@ def load_series(choice: SeriesChoice) -> Series:
     patches = tuple(read_patch(file, strip) for file, strip in order)
     skipped = set()
     for word in choice.skip:
-        named = {
-            p.name
-            for p in patches
-            if word in (p.name, p.path.stem) or (word.isdigit() and int(word) == number_of(p.name))
-        }
-        if not named:
+        named = {patch.name for patch in patches if _is_named(patch.path, word)}
+        # A rebase of another manifest may have retired it.
+        if not named and not any(_is_named(file, word) for file in (folder / RETIRED_FOLDER).glob("*")):
             raise BadInput(
                 f"skip_patches names {word!r}, which is not in {folder}",
                 hint=did_you_mean(word, [p.name for p in patches]),
@@ -88,6 +86,10 @@ def load_series(choice: SeriesChoice) -> Series:
         skipped |= named
     listed = {file for file, _ in order}
     return Series(folder, patches, frozenset(skipped), tuple(file.name for file in files if file not in listed))
+
+
+def _is_named(file: Path, word: str) -> bool:
+    return word in (file.name, file.stem) or (word.isdigit() and int(word) == number_of(file.name))
 
 
 def _number_order(files: list[Path]) -> list[tuple[Path, int | None]]:

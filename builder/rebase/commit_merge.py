@@ -1,81 +1,237 @@
-"""Carrying one commit: git's merge first, then the two kinds of conflict that we can settle."""
+"""Carrying one commit, file by file: git's merge first, then a remembered resolution, then our own merges."""
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from builder.patching.patched_tree import Changes, PatchedTree
-from builder.rebase.additions import merge_additions
-from builder.rebase.moves import merge_moved_functions
-from builder.rebase.workrepo import WorkRepo
-from builder.sources.tree import REGULAR, FileState, write_state
+from builder.patching.patched_tree import AppliedCommit, Changes, PatchedTree
+from builder.rebase.remembered import Remembered
+from builder.rebase.textmerge import Clash, merge_texts, with_markers
+from builder.rebase.upstream_changes import UpstreamChanges, find_renames
+from builder.sources.tree import REGULAR, SYMLINK, FileState
+from builder.support.context import Context
+from builder.support.files import code_hash, content_key, sha256
+
+FileVerdict = Literal["applies", "merged", "review", "upstream", "conflict"]
+Files = dict[str, bytes | None]
+_AS_BEFORE = "resolved as a person resolved the same conflict before"
+
+
+class Sides(NamedTuple):
+    base: FileState | None
+    upstream: FileState | None
+    patch: FileState | None
+
+    @property
+    def data(self) -> tuple[bytes, bytes, bytes]:
+        base, upstream, patch = (side.data if side else b"" for side in self)
+        return base, upstream, patch
+
+
+@dataclass(frozen=True)
+class Conflict:
+    why: str
+    sides: Sides
+    origin: str  # the file's path in the patch
+    key: str  # under which its resolution is remembered
+    text: bytes | None  # what a person starts from
+    carried: bytes | None = None  # with those of the patch's changes that do merge
 
 
 @dataclass
-class Picked:
-    changes: Changes = field(default_factory=dict)
-    conflicts: list[str] = field(default_factory=list)  # if any, the work tree is left as git leaves it
+class MergedCommit:
+    changes: dict[str, FileState | None] = field(default_factory=dict)
+    conflicts: dict[str, Conflict] = field(default_factory=dict)
+    settled: dict[str, Conflict] = field(default_factory=dict)  # by a remembered resolution, or by us
     review: list[str] = field(default_factory=list)
+    files: dict[str, FileVerdict] = field(default_factory=dict)
+
+    def with_what_merges(self) -> dict[str, FileState | None]:
+        """Also of the files in conflict."""
+        parts = {path: (each.carried, each.sides.upstream) for path, each in self.conflicts.items()}
+        return self.changes | {path: was._replace(data=data) for path, (data, was) in parts.items() if data and was}
 
 
-def pick(repo: WorkRepo, commit: str, old: PatchedTree) -> Picked:
-    """Cherry-pick onto HEAD. `old` is what the commit was made on."""
-    status, _, complaint = repo.git.cherry_pick(
-        "--allow-empty", "--keep-redundant-commits", commit, with_extended_output=True, with_exceptions=False
-    )
-    picked = Picked()
-    if status:
-        conflicts = repo.conflicts()
-        for path, versions in conflicts.items():
-            if not _settle(repo, commit, old, path, versions, set(conflicts), picked.review):
-                picked.conflicts.append(path)
-        if not conflicts:
-            picked.conflicts.append(complaint.strip().partition("\n")[0])
-        if picked.conflicts:
-            return picked
-        repo.git.commit("--quiet", "--allow-empty", "--reuse-message", commit)
-    picked.changes = repo.changes_between("HEAD~1", "HEAD")
-    return picked
+def identity_of(commit: AppliedCommit) -> str:
+    return content_key([sha256(b"".join(hunk.new)) for change in commit.commit.changes for hunk in change.hunks])
 
 
-def _settle(
-    repo: WorkRepo,
-    commit: str,
-    old: PatchedTree,
-    path: str,
-    versions: dict[int, bytes],
-    unmerged: set[str],
-    review: list[str],
-) -> bool:
-    base, upstream, patch = (versions.get(stage) for stage in (1, 2, 3))
-    if base is None or patch is None or (repo.path / path).is_symlink():
-        return False
+def _hash(data: bytes | None) -> str | None:
+    return None if data is None else sha256(data)
 
-    def read_old(name: str) -> bytes | None:
-        state = old.read(name)
-        return state.data if state else None
 
-    def read_new(name: str) -> bytes | None:
-        return (repo.path / name).read_bytes() if (repo.path / name).is_file() else None
+def _stored(data: bytes | None) -> str | None:
+    return None if data is None else data.decode("latin-1")
 
-    files: dict[str, bytes | None]
-    if upstream is not None and (merged := merge_additions(path, base, upstream, patch)) and merged[1]:
-        files, notes = (
-            {path: merged[0]},
-            [f"{path}: upstream changed the spot where the patch adds {merged[1]}; both are kept"],
+
+def _loaded(text: str | None) -> bytes | None:
+    return None if text is None else text.encode("latin-1")
+
+
+class _Others:
+    def __init__(self, changes: UpstreamChanges, old: PatchedTree, new: PatchedTree) -> None:
+        self._changes, self._old, self._new = changes, old, new
+
+    def changed(self) -> Sequence[str]:
+        return self._changes.changed
+
+    def old(self, path: str) -> bytes | None:
+        return state.data if (state := self._old.read(path)) else None
+
+    def new(self, path: str) -> bytes | None:
+        return state.data if (state := self._new.read(path)) else None
+
+
+def _clashing(sides: Sides) -> dict[str, Any]:
+    """git's merge, and what is wrong with it."""
+    from builder.rebase.names import newly_undefined
+
+    parts = merge_texts(*sides.data)
+    if parts is None:
+        return {"why": "both changed it, and it is not text"}
+    clashes = [part for part in parts if isinstance(part, Clash)]
+    carried = b"".join(part.upstream if isinstance(part, Clash) else part for part in parts)
+    found: dict[str, Any] = {"text": _stored(with_markers(parts))}
+    if clashes:
+        why = f"upstream changed the same lines, in {len(clashes)} place{'s' * (len(clashes) > 1)}"
+        key = content_key([(sha256(clash.upstream), sha256(clash.patch)) for clash in clashes])
+        return found | {"why": why, "key": key, "carried": _stored(carried)}
+    return found | {"undefined": newly_undefined(carried, *sides.data[1:])}
+
+
+def flaw_of(undefined: Sequence[str] | None) -> str | None:
+    if undefined is None:
+        return "as merged, it is not valid Python"
+    return f"as merged, it uses {', '.join(undefined)}, which nothing defines" if undefined else None
+
+
+class CommitMerger:
+    """What takes time is remembered by the contents that it depends on, so a changed patch costs only its own files."""
+
+    def __init__(self, changes: UpstreamChanges, context: Context) -> None:
+        self._changes, self._context, self._remembered = changes, context, Remembered(context.cache)
+        self._code = code_hash("rebase")
+
+    def _memo(self, about: object, sides: Sides, work: Callable[[], Any], is_good: Callable[[Any], bool]) -> Any:
+        key, cache = content_key(self._code, about, [side and sha256(side.data) for side in sides]), self._context.cache
+        if (known := cache.recall("merge", key)) is None or not is_good(known):
+            cache.remember("merge", key, known := work())
+        return known
+
+    def merge(
+        self, commit: AppliedCommit, old: PatchedTree, current: PatchedTree, stuck: Collection[str] = ()
+    ) -> MergedCommit:
+        """`old` is what the commit was made on. The files that are `stuck` lack a part of an earlier patch."""
+        merged, home, moves = MergedCommit(), self._changes.home_of, self._own_renames(commit, old, current)
+        for path, state in commit.changes.items():
+            if path in moves.values() or state == old.read(path):
+                continue
+            origin, target = moves.get(path, path), home(path)
+            sides = Sides(old.read(origin), current.read(home(origin)), state)
+            if origin != path and home(origin) != target:
+                merged.changes[home(origin)] = None
+            if conflict := self._by_git(target, origin, sides, merged, is_whole=target not in stuck):
+                merged.conflicts[target] = conflict
+        for _ in range(2):  # code may move into a file only once that file is settled
+            for target in list(merged.conflicts):
+                self._settle(target, identity_of(commit), old, current.changed(merged.changes), merged)
+        merged.files |= dict.fromkeys(merged.conflicts, "conflict")
+        merged.changes = {path: state for path, state in merged.changes.items() if state != current.read(path)}
+        return merged
+
+    def with_resolution(
+        self, commit: AppliedCommit, old: PatchedTree, current: PatchedTree, resolved: Changes
+    ) -> MergedCommit:
+        """What a person left of the commit. Our merges that they did not touch are still to be reviewed."""
+        from builder.rebase.names import newly_undefined
+
+        own, merged = (
+            self.merge(commit, old, current),
+            MergedCommit(dict(resolved), files=dict.fromkeys(resolved, "merged")),
         )
-    elif path.endswith(".py"):
-        listing = repo.git.diff_tree(
-            "-r", "-z", "--name-only", "--no-renames", "--diff-filter=AM", f"{commit}~1", "HEAD"
+        kept = [path for path in own.settled if own.changes.get(path, False) == resolved.get(path, False)]
+        merged.review = [line for line in own.review if any(path in line for path in kept) and _AS_BEFORE not in line]
+        merged.files |= dict.fromkeys(kept if merged.review else (), "review")
+        for path, state in resolved.items():
+            sides = Sides(old.read(path), current.read(path), commit.changes.get(path))
+            if state and path.endswith(".py") and (why := flaw_of(newly_undefined(state.data, *sides.data[1:]))):
+                known = own.conflicts.get(path) or own.settled.get(path)
+                merged.conflicts[path] = Conflict(why, sides, path, content_key(known and known.key, why), state.data)
+        return merged
+
+    def _own_renames(self, commit: AppliedCommit, old: PatchedTree, current: PatchedTree) -> dict[str, str]:
+        """By its new path, each file that the patch moves and that upstream changed."""
+        gone = {path: was for path, state in commit.changes.items() if not state and (was := old.read(path))}
+        gone = {path: was for path, was in gone.items() if current.read(path) not in (was, None)}
+        added = {path: state for path, state in commit.changes.items() if gone and state and not old.read(path)}
+        return {new: path for path, new in find_renames(gone, added, self._context).items() if not current.read(new)}
+
+    def _by_git(self, path: str, origin: str, sides: Sides, merged: MergedCommit, *, is_whole: bool) -> Conflict | None:
+        base, upstream, patch = sides
+        key = content_key([side and sha256(side.data) for side in (base, patch)], bool(upstream))
+        was_moved = not patch and path != origin  # upstream kept what the patch removes
+        if upstream in (base, patch) and not was_moved:
+            merged.changes[path], merged.files[path] = patch, "applies" if upstream == base else "upstream"
+            return None
+        if not (upstream and patch) or SYMLINK in (upstream.mode, patch.mode):
+            why = "the patch removes it, and upstream changed it" if upstream and not patch else "upstream removed it"
+            return Conflict(
+                "both changed the link" if upstream and patch else why,
+                sides,
+                origin,
+                key,
+                (kept := upstream or patch) and kept.data,
+            )
+        found = self._memo("git", sides, lambda: _clashing(sides), lambda _: True)
+        text, is_checked = _loaded(found.get("text")), is_whole and path.endswith(".py")
+        if flaw := found.get("why") or (flaw_of(found["undefined"]) if is_checked else None):
+            return Conflict(
+                flaw,
+                sides,
+                origin,
+                found.get("key", key),
+                upstream.data if text is None else text,
+                _loaded(found.get("carried", found.get("text"))),
+            )
+        merged.changes[path] = FileState(text or b"", upstream.mode if base and base.mode == patch.mode else patch.mode)
+        merged.files[path] = "upstream" if merged.changes[path] == upstream else "merged"
+        return None
+
+    def _by_us(self, path: str, sides: Sides, others: _Others) -> tuple[Files, list[str]] | None:
+        def work() -> dict[str, Any]:
+            from builder.rebase.own_merges import merge_beyond_git
+
+            with self._context.progress.task(f"merging {path}"):
+                found = merge_beyond_git(
+                    path, sides.data[0], sides.upstream and sides.upstream.data, sides.data[2], others
+                )
+            files, notes = found or ({}, [])
+            before = {name: _hash(others.new(name)) for name in files if name != path}
+            return {"files": {name: _stored(data) for name, data in files.items()}, "notes": notes, "before": before}
+
+        def is_good(known: dict[str, Any]) -> bool:
+            is_same = all(_hash(others.new(name)) == digest for name, digest in known["before"].items())
+            return is_same and bool(self._changes.identity)
+
+        if not (sides.base and sides.patch) or SYMLINK in (side.mode for side in sides if side):
+            return None
+        known = self._memo([path, self._changes.identity], sides, work, is_good)
+        return (
+            ({name: _loaded(text) for name, text in known["files"].items()}, known["notes"]) if known["files"] else None
         )
-        candidates = [name for name in listing.split("\0") if name not in unmerged]
-        moved = merge_moved_functions(path, base, upstream, patch, candidates, read_old, read_new)
-        if moved is None:
-            return False
-        files, notes = moved
-    else:
-        return False
-    for name, data in files.items():
-        mode = (repo.path / name).stat().st_mode if (repo.path / name).exists() else REGULAR
-        write_state(repo.path / name, None if data is None else FileState(data, mode))
-    repo.git.update_index("--add", "--remove", "--", *files)
-    review += notes
-    return True
+
+    def _settle(self, path: str, patch: str, old: PatchedTree, now: PatchedTree, merged: MergedCommit) -> None:
+        conflict = merged.conflicts[path]
+        found: tuple[Files, list[str]] | None
+        if files := self._remembered.replay(conflict.key, path, conflict.text or b"", patch, now):
+            found = files, [f"{path}: {_AS_BEFORE}"]
+        else:
+            found = self._by_us(path, conflict.sides, _Others(self._changes, old, now))
+        if found is None or found[0].keys() & merged.conflicts.keys() != {path}:
+            return
+        for name, data in found[0].items():
+            kept = now.read(name) or (conflict.sides.patch if name == path else None)
+            merged.changes[name] = None if data is None else FileState(data, kept.mode if kept else REGULAR)
+            merged.files[name] = "review"
+        merged.settled[path] = merged.conflicts.pop(path)
+        merged.review += found[1]

@@ -88,7 +88,10 @@ def patch_status(
     # A matrix is a survey, and old or future releases are expected to conflict.
     is_matrix = len({entry["ref"] for entry in entries}) > len(names) + len(others)
     has_failed = not is_matrix and any(entry["state"] in ("conflict", "blocked") for entry in entries)
-    return PatchStatus(reports, list(dict.fromkeys(notes)), "fail" if has_failed else "pass")
+    is_unknown = not is_matrix and any(entry["state"] == "unknown" for entry in entries)
+    return PatchStatus(
+        reports, list(dict.fromkeys(notes)), "fail" if has_failed else "not-run" if is_unknown else "pass"
+    )
 
 
 @dataclass(frozen=True)

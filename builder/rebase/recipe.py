@@ -3,15 +3,19 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from builder.build.lock import survey_for_lock
 from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
+from builder.patching.patched_tree import PatchedTree
 from builder.proofs.runner import Prover
+from builder.rebase.bases import find_base
+from builder.rebase.caught_up import packages_caught_up, tables_caught_up
 from builder.rebase.refresh import file_bytes
 from builder.rebase.series_inputs import at_packages, packages_with_patches
 from builder.rebase.series_merge import Carried, CarryJob, carry
@@ -20,8 +24,10 @@ from builder.rebase.state import Destination, Pending, RebaseRequest
 from builder.rebase.status import job_for, status_of
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.manifest_reader import PIN_KEYS
 from builder.recipe.manifest_writer import edited_manifest, pin_values
 from builder.recipe.python_section import python_section
+from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import AITER
 from builder.recipe.workspace import Workspace
 from builder.sources.fetch import exact_pin
@@ -42,6 +48,29 @@ class Rebased:
     files: FileChanges = field(default_factory=dict)  # to write, once all is well
     work_tree: Path | None = None
     is_clean: bool = True
+    edits: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the manifest, by section
+    sglang: PatchedTree | None = None  # with the carried patches
+
+
+@dataclass
+class Together:
+    """The manifests that move in one rebase, and what each has made of the patches that they share."""
+
+    manifests: Collection[Path] = ()
+    patches: dict[Path, object] = field(default_factory=dict)
+
+    def agrees(self, made: Mapping[Path, object]) -> bool:
+        is_alike = all(self.patches.get(path, result) == result for path, result in made.items())
+        self.patches |= made if is_alike else {}
+        return is_alike
+
+    def inherits(self, manifest: Manifest, has: Callable[[dict[str, Any]], object]) -> bool:
+        """Whether a value comes from a parent that moves too."""
+        giver = next((path for path in (manifest.path, *manifest.parents) if has(read_toml(path))), None)
+        return giver != manifest.path and giver in self.manifests
+
+
+Refusals = Callable[[Carried], Mapping[str, str]]
 
 
 def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, series_only: bool) -> Destination:
@@ -57,10 +86,25 @@ def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, s
             base, pins[name] = pin.image, pin.in_base()
     if not series_only:
         if base is None and "sglang" not in manifest.overlays:  # an overlay is for staying on a base
-            base = base_for(manifest, pins.get("sglang"), notes)
+            base = _new_base(inputs, pins.get("sglang"), notes)
         if base:
             pins = _follow_base(inputs.varied(*pins.values(), base=base), pins, notes)
     return {"pins": {name: pin_values(pin) for name, pin in pins.items()}, "base": base, "notes": notes}
+
+
+def _new_base(inputs: Inputs, pin: Pin | None, notes: list[str]) -> str | None:
+    manifest = inputs.manifest
+    if pin and pin.release and pin.release != manifest.pins["sglang"].release:
+        try:
+            if found := find_base(manifest.base, pin.release, inputs.context):
+                return found
+        except Unavailable as error:
+            if isinstance(error, NotFound):
+                raise
+            notes.append(
+                f"the tags of the base were not listed, so whether the release has one is not known: {error.message}"
+            )
+    return base_for(manifest, pin, notes)
 
 
 def base_for(manifest: Manifest, pin: Pin | None, notes: list[str]) -> str | None:
@@ -91,7 +135,9 @@ def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict
         image = inputs.image()
     except NotFound as error:
         raise NotFound(
-            f"there is no base image {manifest.base}", details=[error.message], hint="name one with --base"
+            f"there is no base image {manifest.base}",
+            details=[error.message],
+            hint="name one with --base, or stay on the present one with --overlay",
         ) from error
     except Unavailable as error:
         notes.append(f"the new base was not checked, and its digest stays unresolved: {error.message}")
@@ -107,7 +153,7 @@ def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict
     return {**pins, "aiter": Pin(AITER, aiter.git, found.commit)}
 
 
-def _target(inputs: Inputs, request: Destination) -> Inputs:
+def destination_of(inputs: Inputs, request: RebaseRequest) -> Inputs:
     pins = []
     for name, values in request["pins"].items():
         own = inputs.manifest.pins[name]
@@ -115,7 +161,10 @@ def _target(inputs: Inputs, request: Destination) -> Inputs:
             key: Path(str(value)) if key == "path" else value for key, value in values.items() if value
         }
         pins.append(Pin(own.upstream, own.git, **given))
-    return inputs.varied(*pins, base=request["base"])
+    moved = inputs.varied(*pins, base=request["base"])
+    if request.get("overlay"):
+        moved = moved.with_manifest(replace(moved.manifest, overlays=moved.manifest.overlays | set(request["pins"])))
+    return at_packages(moved, request.get("packages", []))
 
 
 def _moving_packages(old: Inputs, new: Inputs, request: RebaseRequest, notes: list[str]) -> list[str]:
@@ -137,7 +186,7 @@ def _name_series(
 ) -> None:
     manifest = inputs.manifest
     if name in manifest.pins:
-        changes[name]["patches"] = os.path.relpath(folder, workspace.root)
+        changes.setdefault(name, {})["patches"] = os.path.relpath(folder, workspace.root)
         return
     folders = {
         each: os.path.relpath(manifest.series[each].folder, workspace.root) for each in packages_with_patches(inputs)
@@ -145,10 +194,24 @@ def _name_series(
     changes.setdefault("python", {}).setdefault("patches", folders)[name] = os.path.relpath(folder, workspace.root)
 
 
-def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pending, prover: Prover | None) -> Rebased:
-    """`old` is what the series was made for. Nothing is written to the workspace here."""
-    request, context = pending.request, inputs.context
-    new = at_packages(_target(old, request), packages := request.get("packages", []))
+def request_for(manifest: Manifest, request: RebaseRequest) -> RebaseRequest:
+    own = request.get("manifests", {}).get(str(manifest.path))
+    return {**request, **own} if own else request
+
+
+def run_rebase(
+    inputs: Inputs,
+    old: Inputs,
+    workspace: Workspace,
+    pending: Pending,
+    prover: Prover | None,
+    *,
+    refusals: Refusals | None = None,
+    together: Together | None = None,
+) -> Rebased:
+    """`old` is what the series was made for, and `refusals` judges sglang's carried patches. Nothing is written here."""
+    request, context, together = request_for(inputs.manifest, pending.request), inputs.context, together or Together()
+    new, packages = destination_of(old, request), request.get("packages", [])
     moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
     title = f"Rebase {inputs.manifest.name} onto " + " and ".join(
         [*(f"{n} {new.manifest.pins[n].label}" for n in request["pins"]), *packages]
@@ -164,14 +227,12 @@ def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pendi
         job = replace(job, resolutions=pending.resolutions)
         work_tree = pending.folder / name
         shutil.rmtree(work_tree, ignore_errors=True)
-        carried[name] = job, carry(job, context, work_tree)
-        outcome = carried[name][1]
+        outcome = carry(job, context, work_tree)
+        if outcome.is_clean and name == "sglang" and refusals and (refused := refusals(outcome)):
+            outcome = carry(job := replace(job, refused=refused), context, work_tree)
+        carried[name] = job, outcome
         if not outcome.is_clean:
-            result.patches += (
-                status_of(job, context)
-                if not job.resolutions
-                else [{**o.to_json(), "upstream": name} for o in carry(job, context).outcomes]
-            )
+            result.patches += status_of(job, context)
             result.is_clean = False
             if outcome.stop:
                 pending.stop, pending.work_tree, result.work_tree = outcome.stop, work_tree, work_tree
@@ -179,7 +240,12 @@ def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pendi
             return result
         result.patches += [{**entry.to_json(), "upstream": name} for entry in outcome.outcomes]
 
-    changes: dict[str, dict[str, Any]] = {name: dict(values) for name, values in request["pins"].items()}
+    changes, result.sglang = result.edits, carried["sglang"][1].result if "sglang" in carried else None
+    for name, values in request["pins"].items():
+        if not together.inherits(inputs.manifest, partial(_names_a_source, name)):
+            changes[name] = {**values, **({"overlay": True} if request.get("overlay") else {})}
+    if request["base"] and not together.inherits(inputs.manifest, lambda data: data.get("base", {}).get("image")):
+        changes["base"] = {"image": request["base"]}
     for name, (job, outcome) in carried.items():
         fresh = {o.patch.name: file_bytes(o.new_patch) for o in outcome.outcomes if o.new_patch}
         retired = {
@@ -188,15 +254,19 @@ def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pendi
             if o.state == "upstream"
         }
         folder = job.series.folder
-        if (
-            (fresh or retired)
-            and not request["series_only"]
-            and (others := _other_users(workspace, inputs.manifest, name))
-        ):
+        made = {
+            o.patch.path: (o.state == "upstream", fresh.get(o.patch.name))
+            for o in outcome.outcomes
+            if o.state != "not-applicable"
+        }
+        others = [] if together.agrees(made) else ["other manifests"]
+        if (fresh or retired) and not (request["series_only"] or together.manifests):
+            others = _other_users(workspace, inputs.manifest, name)
+        if others:
             folder = _free_folder(folder.with_name(f"{name}-{inputs.manifest.name}"))
             _name_series(changes, inputs, name, folder, workspace)
             result.notes.append(
-                f"{', '.join(others)} still need the old series, so the new one is in {os.path.relpath(folder, workspace.root)}"
+                f"{', '.join(others)} need another series, so the new one is in {os.path.relpath(folder, workspace.root)}"
             )
         result.files |= after_rebase(job.series, folder, fresh, retired)
     if packages:
@@ -207,6 +277,10 @@ def run_rebase(inputs: Inputs, old: Inputs, workspace: Workspace, pending: Pendi
         path: data for path, data in result.files.items() if data != (path.read_bytes() if path.is_file() else None)
     }
     return result
+
+
+def _names_a_source(upstream: str, data: Mapping[str, Any]) -> bool:
+    return not set(PIN_KEYS).isdisjoint(data.get(upstream, ()))
 
 
 def _finish_recipe(
@@ -220,11 +294,11 @@ def _finish_recipe(
     patched = {name: outcome.result for name, outcome in carried.items()}
     if "sglang" in request["pins"] and "sglang" not in patched:
         new.tree("sglang")  # the release must exist, and its wheel belongs in the lock
-    if "aiter" in request["pins"]:
+    if "aiter" in request["pins"] or (request["base"] and manifest.pins["aiter"].from_base):
         _check_tables(new, carried.get("aiter"), result.notes)
     if request["base"]:
-        changes["base"] = {"image": request["base"]}
         with suppress(Unavailable):  # already noted; the first connected build locks it
+            result.notes += packages_caught_up(new)
             survey_for_lock(new, patched)
     elif any(new.manifest.pins[name].is_remote for name in request["pins"]) and result.files:
         new.lock = new.lock.with_image("base", replace(new.lock.images["base"], survey=None))
@@ -246,6 +320,7 @@ def _check_tables(new: Inputs, aiter: Carried | None, notes: list[str]) -> None:
         notes.append(f"MoE tables on the new aiter: {len(planned.baked.rows)} rows to bake; left out: {left_out}")
         others = planned_others(new, None, aiter.result if aiter else None)
         notes += [f"{file.kind} on the new aiter: {len(file.rows)} rows to bake" for file in others.files.values()]
+        notes += tables_caught_up(tables, [*planned.baked.left_out, *others.left_out])
         notes += [f"not checked: {line}" for line in (*planned.unknown, *others.not_checked)]
 
 

@@ -1,9 +1,9 @@
 """Carrying a series from the source that it was made for to another, patch by patch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from builder.errors import DayzeroError
 from builder.patching.model import Patch
@@ -11,14 +11,17 @@ from builder.patching.patched_tree import AppliedCommit, AppliedPatch, Changes, 
 from builder.patching.series import Series
 from builder.proofs.model import Proof, Result
 from builder.proofs.runner import Prover
-from builder.rebase.commit_merge import pick
+from builder.rebase.commit_merge import CommitMerger, Conflict, MergedCommit
 from builder.rebase.refresh import gives, refreshed
+from builder.rebase.textmerge import merged_cleanly
+from builder.rebase.upstream_changes import UpstreamChanges
 from builder.rebase.workrepo import WorkRepo
 from builder.sources.tree import SourceTree
 from builder.support.context import Context
 from builder.support.files import content_key, sha256
 
-State = Literal["applies", "rebased", "upstream", "conflict", "blocked", "not-applicable"]
+State = Literal["applies", "rebased", "upstream", "conflict", "blocked", "not-applicable", "unknown"]
+_STEP, _NAMED_FILES = "step-", 3
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,10 @@ class PatchOutcome:
     before: Result | None = None
     after: Result | None = None
     new_patch: Patch | None = None  # for `rebased`
+    files: tuple[dict[str, str], ...] = ()  # each path with its state, and why if it is in conflict
 
     def to_json(self) -> dict[str, Any]:
-        lists = {name: list(getattr(self, name)) for name in ("review", "conflicts", "absent")}
+        lists = {name: list(getattr(self, name)) for name in ("review", "conflicts", "absent", "files")}
         proof = (
             {"before": self.before.verdict, "after": self.after.verdict if self.after else "not-run"}
             if self.before
@@ -72,45 +76,57 @@ class CarryJob:
     new: PatchedTree
     prover: Prover | None = None
     resolutions: Mapping[str, Changes] = field(default_factory=dict)
+    refused: Mapping[str, str] = field(default_factory=dict)  # patches that merge and are known to be wrong, with why
+    # Only the outcomes are wanted. Later patches are tried on all that merges of an earlier one, and none is written.
+    is_survey: bool = False
+
+
+class _Step(NamedTuple):
+    """One commit of a patch, as it was carried."""
+
+    name: str
+    commit: AppliedCommit
+    old: PatchedTree
+    before: PatchedTree
+    merged: MergedCommit
+    is_by_hand: bool = False
+
+
+def _some(paths: Sequence[str], of: int) -> str:
+    return ", ".join(paths) if len(paths) <= _NAMED_FILES else f"{len(paths)} of its {of} files"
 
 
 class _Carrier:
-    def __init__(self, job: CarryJob, folder: Path, context: Context, stop_at_conflict: bool) -> None:
-        self._job, self._context, self._stops = job, context, stop_at_conflict
-        self._package_only = job.old.package_only or job.new.tree.package_only
-        self._old = PatchedTree(replace(job.old, package_only=self._package_only))
+    def __init__(self, job: CarryJob, context: Context, work_tree: Path | None) -> None:
+        self._job, self._context, self._work_tree = job, context, work_tree
+        self._old = PatchedTree(replace(job.old, package_only=job.old.package_only or job.new.tree.package_only))
+        self._plan = [self._on_old_source(patch) for patch in job.series.patches]
+        self._merger = CommitMerger(UpstreamChanges(self._old.tree, job.new.tree, self._old.changes, context), context)
         self._current = job.new
-        self._repo = WorkRepo.create(folder)
-        self._stuck: dict[str, str] = {}  # each path of a patch that was not carried, with that patch
-        self._stop: Stop | None = None
+        self._stuck: dict[str, str] = {}  # each file that lacks a part of a patch, with that patch
+        self._steps: list[_Step] = []
 
     def run(self) -> Carried:
-        job, repo = self._job, self._repo
-        plan = [self._on_old_source(patch) for patch in job.series.patches]
-        commits = [commit for _, applied in plan if isinstance(applied, AppliedPatch) for commit in applied.commits]
-        chain = iter(
-            repo.add_commits(repo.add_tree(job.old, self._package_only, self._context), map(_for_git, commits))
-        )
-        start = repo.add_tree(job.new.tree, self._package_only, self._context)
-        repo.check_out(
-            [
-                start,
-                *repo.add_commits(start, [(job.new.changes, "Earlier patches", None, None)] if job.new.changes else []),
-            ][-1]
-        )
         outcomes = []
-        try:
-            for patch, (old, applied) in zip(job.series.patches, plan, strict=True):
-                picks = [next(chain) for _ in applied.commits] if isinstance(applied, AppliedPatch) else []
-                outcome = self._carry(patch, old, applied, picks)
-                outcomes.append(outcome)
-                if outcome.state in ("conflict", "blocked"):
-                    if self._stops:
-                        break
-                    self._stuck |= dict.fromkeys(applied.paths if isinstance(applied, AppliedPatch) else (), patch.name)
-        finally:
-            repo.close()
-        return Carried(outcomes, self._current, self._stop)
+        for patch, (old, applied) in zip(self._job.series.patches, self._plan, strict=True):
+            before, self._steps = self._current, []
+            outcomes.append(outcome := self._carry(patch, old, applied))
+            if outcome.state not in ("conflict", "blocked"):
+                continue
+            if self._work_tree:
+                return Carried(outcomes, before, self._stop_at(outcome, self._work_tree) if self._steps else None)
+            left_out = outcome.conflicts if self._job.is_survey else [each["path"] for each in outcome.files]
+            self._stuck = dict.fromkeys(left_out, patch.name) | self._stuck
+            if not self._job.is_survey:
+                self._current = before
+        return Carried(outcomes, self._current)
+
+    def _stop_at(self, outcome: PatchOutcome, folder: Path) -> Stop:
+        from builder.rebase.work_tree import make_work_tree
+
+        step = self._steps[-1]
+        parent = make_work_tree(folder, step.old, step.commit, step.before, step.merged, self._context)
+        return Stop(outcome.patch.name, step.name, parent, outcome.conflicts)
 
     def _on_old_source(self, patch: Patch) -> tuple[PatchedTree, AppliedPatch | DoesNotApply | None]:
         before, job = self._old, self._job
@@ -122,9 +138,7 @@ class _Carrier:
             return before, error
         return before, self._old.applied[-1]
 
-    def _carry(
-        self, patch: Patch, old: PatchedTree, applied: AppliedPatch | DoesNotApply | None, picks: list[str]
-    ) -> PatchOutcome:
+    def _carry(self, patch: Patch, old: PatchedTree, applied: AppliedPatch | DoesNotApply | None) -> PatchOutcome:
         job, before = self._job, self._current
         if reason := job.series.why_not(patch, job.gpu, before.tree.version):
             return PatchOutcome(patch, "not-applicable", reason)
@@ -132,62 +146,37 @@ class _Carrier:
         found = self._prove(proof, before)
         # A proof that passes everywhere shows nothing, so it must have failed where the patch was made.
         if found and found.verdict == "pass" and (then := self._prove(proof, old)) and then.verdict == "fail":
-            return PatchOutcome(
-                patch,
-                "upstream",
-                f"its proof fails on {job.old.label} and passes here without it: {found.evidence}",
-                before=found,
-                after=found,
+            evidence = f"its proof fails on {job.old.label} and passes here without it: {found.evidence}"
+            return PatchOutcome(patch, "upstream", evidence, before=found, after=found)
+        if isinstance(applied, AppliedPatch):
+            outcome = replace(self._merge(patch, applied, old), before=found)
+        else:
+            outcome = replace(self._apply_as_text(patch, applied), before=found)
+        if outcome.state == "conflict" and found and found.verdict == "not-run":
+            advice = (
+                "`dayzero prove` shows what its proof lacks here; that proof would tell if upstream has fixed the fault"
             )
-
-        head = str(self._repo.git.rev_parse("HEAD"))
-        outcome = (
-            self._merge(patch, applied, picks, old)
-            if isinstance(applied, AppliedPatch)
-            else self._apply_as_text(patch, applied)
-        )
-        outcome = replace(outcome, before=found)
-        if outcome.state in ("applies", "rebased", "upstream") and (after := self._prove(proof, self._current)):
-            outcome = replace(outcome, after=after)
-            if after.verdict == "fail":
-                outcome = replace(
-                    outcome, state="conflict", evidence=f"it merges, but its proof fails: {after.evidence}"
-                )
-                if self._stops and self._stop:
-                    self._repo.git.reset("--soft", self._stop.parent)
-            elif found and found.verdict == "pass" and outcome.state != "upstream":
-                outcome = replace(
-                    outcome, review=(*outcome.review, "its proof passes without it, but was never seen to fail")
-                )
-        if outcome.state != "conflict":
-            self._stop = None
+            return replace(outcome, evidence=f"{outcome.evidence}; {advice}")
+        if outcome.state not in ("applies", "rebased", "upstream"):
             return outcome
-        self._current = before
-        if not self._stops:
-            self._repo.check_out(head)
-        blockers = [
-            self._stuck[path]
-            for path in (applied.paths if isinstance(applied, AppliedPatch) else ())
-            if path in self._stuck
-        ]
-        return (
-            replace(outcome, state="blocked", evidence=f"it builds on {blockers[0]}, which is not carried")
-            if blockers
-            else outcome
-        )
+        if why := job.refused.get(patch.name):
+            return replace(outcome, state="conflict", evidence=why)
+        outcome = replace(outcome, after=self._prove(proof, self._current))
+        if outcome.after and outcome.after.verdict == "fail":
+            if blocker := next((self._stuck[f["path"]] for f in outcome.files if f["path"] in self._stuck), None):
+                return replace(outcome, state="blocked", evidence=f"it builds on {blocker}, which is not carried")
+            return replace(
+                outcome, state="conflict", evidence=f"it merges, but its proof fails: {outcome.after.evidence}"
+            )
+        if found and found.verdict == "pass" and outcome.state != "upstream":
+            return replace(outcome, review=(*outcome.review, "its proof passes without it, but was never seen to fail"))
+        return outcome
 
     def _prove(self, proof: Proof | None, source: PatchedTree) -> Result | None:
         if proof is None or self._job.prover is None:
             return None
         with self._context.progress.task(f"running {proof.path.name} on {source.tree.label}"):
             return self._job.prover.run(proof, source)
-
-    def _commit(self, applied: AppliedCommit, changes: Changes) -> None:
-        self._repo.check_out(
-            self._repo.add_commits(
-                str(self._repo.git.rev_parse("HEAD")), [_for_git(replace(applied, changes=changes))]
-            )[0]
-        )
 
     def _apply_as_text(self, patch: Patch, failure: DoesNotApply | None) -> PatchOutcome:
         """A patch that does not fit the old source has no merge base: it applies as it is, or not at all."""
@@ -197,67 +186,117 @@ class _Carrier:
             if _is_contained(patch, self._current):
                 return PatchOutcome(patch, "upstream", "upstream has every line of its result")
             advice = f"it does not apply to {self._job.old.label} either; say with --from what it was made for"
-            return PatchOutcome(
-                patch,
-                "conflict",
-                advice if failure else error.details[0],
-                conflicts=(error.details[0].partition(": ")[0],),
-            )
-        for commit in result.applied[-1].commits:
-            self._commit(commit, commit.changes)
+            conflicts = (error.details[0].partition(": ")[0],)
+            return PatchOutcome(patch, "conflict", advice if failure else error.details[0], conflicts=conflicts)
         self._current = result
-        return PatchOutcome(patch, "applies", absent=tuple(result.applied[-1].absent))
+        return _as_it_is(result.applied[-1])
 
-    def _merge(self, patch: Patch, applied: AppliedPatch, picks: list[str], old: PatchedTree) -> PatchOutcome:
-        repo, before = self._repo, self._current
-        start = parent = str(repo.git.rev_parse("HEAD"))
-        steps, review = [], []
-        absent, by_hand = tuple(applied.absent), False
-        for index, (commit, commit_id) in enumerate(zip(applied.commits, picks, strict=True)):
-            step = content_key(sha256(patch.text), index, repo.git.rev_parse("HEAD^{tree}"))
-            self._stop = Stop(patch.name, step, parent, ())
-            changes = self._job.resolutions.get(step)
-            if changes is not None:
-                self._commit(commit, changes)
-                by_hand = True
+    def _resolution(self, patch: Patch, index: int) -> tuple[str, Changes | None]:
+        """The step's name, and what a person made of it."""
+        resolutions, states = self._job.resolutions, self._current.changes.items()
+        if not (resolutions or self._work_tree):
+            return "", None
+        name = _STEP + content_key(sha256(patch.text), index, {p: s and (sha256(s.data), s.mode) for p, s in states})
+        if name not in resolutions and not all(step.startswith(_STEP) for step in resolutions):
+            from builder.rebase.work_tree import commit_of
+
+            with self._context.cache.scratch() as folder:  # an earlier dayzero named a step by git's tree
+                commit = commit_of(
+                    repo := WorkRepo.create(folder), self._current, self._old.tree.package_only, self._context
+                )
+                return name, resolutions.get(
+                    content_key(sha256(patch.text), index, repo.git.rev_parse(f"{commit}^{{tree}}"))
+                )
+        return name, resolutions.get(name)
+
+    def _take_steps(self, applied: AppliedPatch, old: PatchedTree) -> None:
+        for index, commit in enumerate(applied.commits):
+            name, resolved = self._resolution(applied.patch, index)
+            if resolved is None:
+                merged = self._merger.merge(commit, old, self._current, self._stuck)
             else:
-                picked = pick(repo, commit_id, old)
-                if picked.conflicts:
-                    self._stop = replace(self._stop, conflicts=tuple(picked.conflicts))
-                    if not _is_contained(patch, before):
-                        return PatchOutcome(
-                            patch,
-                            "conflict",
-                            f"upstream changed the same lines of {', '.join(picked.conflicts)}",
-                            conflicts=tuple(picked.conflicts),
-                        )
-                    repo.check_out(start)
-                    self._current = before
-                    return PatchOutcome(patch, "upstream", "upstream has every line of its result")
-                changes = picked.changes
-                review += picked.review
-            head = str(repo.git.rev_parse("HEAD"))
-            if changes or commit.absent:
-                steps.append((commit, parent, head))
-            old, self._current, parent = old.changed(commit.changes), self._current.changed(changes), head
+                merged = self._merger.with_resolution(commit, old, self._current, resolved)
+            self._steps.append(_Step(name, commit, old, self._current, merged, resolved is not None))
+            if merged.conflicts and not self._job.is_survey:
+                return
+            old, self._current = old.changed(commit.changes), self._current.changed(merged.with_what_merges())
 
-        has_effect = any(before.read(path) != state for path, state in self._current.changes.items())
-        if not has_effect and any(commit.changes for commit in applied.commits):
-            if absent and not by_hand:
-                review.append(f"its hunks for {', '.join(absent)} could not be compared with upstream")
+    def _blocker(self, path: str, conflict: Conflict) -> str | None:
+        """The patch that is not carried, if the lines in conflict are that patch's."""
+        if path not in self._stuck:
+            return None
+        (base, _, own), stock = conflict.sides.data, self._old.tree.read(conflict.origin)
+        return None if stock and merged_cleanly(base, stock.data, own) is not None else self._stuck[path]
+
+    def _merge(self, patch: Patch, applied: AppliedPatch, old: PatchedTree) -> PatchOutcome:
+        before = self._current
+        if not any(commit.changes for commit in applied.commits):
+            return _as_it_is(applied)
+        self._take_steps(applied, old)
+        steps, absent = self._steps, tuple(applied.absent)
+        conflicts = {path: conflict for step in steps for path, conflict in step.merged.conflicts.items()}
+        review = tuple(line for step in steps for line in step.merged.review)
+        verdicts = {path: verdict for step in steps for path, verdict in step.merged.files.items()}
+        files = [
+            {"path": path, "state": "conflict", "why": conflicts[path].why}
+            if path in conflicts
+            else {"path": path, "state": state}
+            for path, state in sorted(verdicts.items())
+        ]
+        outcome, by_hand = (
+            PatchOutcome(patch, "conflict", "", review, absent=absent, files=tuple(files)),
+            any(s.is_by_hand for s in steps),
+        )
+        has_effect = any(before.read(path) != self._current.read(path) for path in verdicts)
+        if (conflicts or review) and not by_hand and _is_contained(patch, before):
+            self._current = before
+            return PatchOutcome(patch, "upstream", "upstream has every line of its result")
+        if conflicts:
+            outcome = replace(outcome, conflicts=tuple(sorted(conflicts)))
+            if all(blockers := [self._blocker(*each) for each in conflicts.items()]):
+                return replace(outcome, state="blocked", evidence=f"it builds on {blockers[0]}, which is not carried")
+            is_plain = all("same lines" in each.why for each in conflicts.values())
+            start = "upstream changed the same lines of" if is_plain else "it does not merge into"
+            return replace(outcome, evidence=f"{start} {_some(outcome.conflicts, len(files))}")
+        if not has_effect and review and not by_hand:
+            evidence = "upstream seems to have the same change in other words; if so, drop it with --skip"
+            return replace(outcome, evidence=evidence, conflicts=tuple(p for p, v in verdicts.items() if v == "review"))
+        if not has_effect:
+            review = (f"its hunks for {', '.join(absent)} could not be compared with upstream",) * bool(
+                absent and not by_hand
+            )
             evidence = (
                 "it was dropped by hand" if by_hand else "merging it changes nothing: upstream has the same change"
             )
-            return PatchOutcome(patch, "upstream", evidence, tuple(review), absent=absent)
+            return replace(outcome, state="upstream", evidence=evidence, review=review)
         if gives(before, patch, self._current):
-            return PatchOutcome(patch, "applies", review=tuple(review), absent=absent)
+            return replace(outcome, state="applies")
         evidence = "resolved by hand" if by_hand else "merged, and marked for review" if review else "merged cleanly"
-        new_patch = refreshed(repo, patch, steps, before, self._current)
-        return PatchOutcome(patch, "rebased", evidence, tuple(review), absent=absent, new_patch=new_patch)
+        new_patch = None if self._job.is_survey else self._refreshed(patch, before)
+        return replace(outcome, state="rebased", evidence=evidence, new_patch=new_patch)
+
+    def _refreshed(self, patch: Patch, before: PatchedTree) -> Patch:
+        with self._context.cache.scratch() as folder:
+            repo, steps = WorkRepo.create(folder), []
+            for step in self._steps:
+                if changes := step.merged.changes:
+                    start = {path: step.before.read(path) for path in changes}
+                    parent, head = repo.add_commits("", [(start, "", None, None), (changes, "", None, None)])
+                    steps.append((step.commit, parent, head))
+                elif step.commit.absent:
+                    (empty,) = repo.add_commits("", [({}, "", None, None)])
+                    steps.append((step.commit, empty, empty))
+            try:
+                return refreshed(repo, patch, steps, before, self._current)
+            finally:
+                repo.close()
 
 
-def _for_git(applied: AppliedCommit) -> tuple[Changes, str, str | None, str | None]:
-    return applied.changes, applied.commit.message, applied.commit.author, applied.commit.date
+def _as_it_is(applied: AppliedPatch) -> PatchOutcome:
+    if applied.absent and not any(commit.changes for commit in applied.commits):
+        evidence = "this source has none of its files; try --source git"
+        return PatchOutcome(applied.patch, "unknown", evidence, absent=tuple(applied.absent))
+    return PatchOutcome(applied.patch, "applies", absent=tuple(applied.absent))
 
 
 def _is_contained(patch: Patch, tree: PatchedTree) -> bool:
@@ -292,10 +331,7 @@ def carry(job: CarryJob, context: Context, work_tree: Path | None = None) -> Car
     """With a `work_tree`, stop at the first conflict and leave it there. Without, go on and report every patch."""
     if not job.series.patches:
         return Carried([], job.new)
-    if work_tree:
-        return _Carrier(job, work_tree, context, stop_at_conflict=True).run()
-    with context.cache.scratch() as folder:
-        return _Carrier(job, folder, context, stop_at_conflict=False).run()
+    return _Carrier(job, context, work_tree).run()
 
 
 def series_on(job: CarryJob, context: Context, *, always_prove: bool = False) -> Carried:

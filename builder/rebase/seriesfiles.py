@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from builder.patching.model import Patch
-from builder.patching.series import QUILT_FILE, Series, quilt_entry
+from builder.patching.series import QUILT_FILE, RETIRED_FOLDER, Series, quilt_entry
 from builder.support.files import decode_verbatim, encode_verbatim
 
-RETIRED_FOLDER = "retired"
 FileChanges = dict[Path, bytes | None]
 
 

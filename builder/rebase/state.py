@@ -4,7 +4,6 @@ Only the target and each resolution are stored. `--continue` carries the series 
 them, so a run that was killed at any point can simply be repeated.
 """
 
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from msgspec import Struct
 from builder.errors import BadInput, CheckFailed
 from builder.patching.patched_tree import Changes
 from builder.rebase.series_merge import Stop
+from builder.rebase.work_tree import MARKER
 from builder.rebase.workrepo import WorkRepo
 from builder.sources.fetch import Way
 from builder.sources.tree import FileState
@@ -23,7 +23,6 @@ from builder.support.files import readable_json, write_atomic
 from builder.support.formats import read_stored
 
 REBASE_FORMAT = 1
-_MARKER = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
 _ABORT = "run: dayzero rebase --abort"
 
 
@@ -38,11 +37,15 @@ class Destination(TypedDict):
 _MadeFor = TypedDict("_MadeFor", {"from": str | None})
 
 
-class _Packages(TypedDict, total=False):
+class _Optional(TypedDict, total=False):
     packages: list[str]  # new lines for python.packages
+    overlay: bool
+    dry_run: bool
+    model_path: str | None
+    manifests: dict[str, Destination]  # for --all, by path
 
 
-class RebaseRequest(Destination, _MadeFor, _Packages):
+class RebaseRequest(Destination, _MadeFor, _Optional):
     upstream: str  # the one that `patches` and `from` are about
     patches: str | None
     series_only: bool  # someone else's patches, so the manifest stays
@@ -109,10 +112,12 @@ class Pending:
         repo = WorkRepo(self.work_tree)
         files = [self.work_tree / path for path in self.stop.conflicts]
         if not skip and (
-            marked := [str(file) for file in files if file.is_file() and _MARKER.search(file.read_bytes())]
+            marked := [str(file) for file in files if file.is_file() and MARKER.search(file.read_bytes())]
         ):
             raise CheckFailed(
-                f"{self.stop.patch} still has conflict markers", details=marked, hint="edit them, then continue"
+                f"{self.stop.patch} still has conflict markers, in {len(marked)} of {len(files)} files",
+                details=marked,
+                hint="edit them, then continue",
             )
         # Without markers (a deleted or binary file) only `git add` or `git rm` shows that someone has decided.
         if not skip and (

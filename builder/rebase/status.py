@@ -7,6 +7,7 @@ from builder.patching.patched_tree import PatchedTree
 from builder.patching.series import load_series
 from builder.proofs.model import Result
 from builder.proofs.runner import Proven, Prover
+from builder.rebase.remembered import Remembered
 from builder.rebase.series_merge import CarryJob, carry, series_on
 from builder.sources.inputs import Inputs
 from builder.support.context import Context
@@ -23,8 +24,8 @@ def job_for(old: Inputs, new: Inputs, name: str, prover: Prover | None) -> Carry
     )
 
 
-def _key(job: CarryJob) -> str | None:
-    if not (job.old.identity and job.new.identity):
+def _key(job: CarryJob, context: Context) -> str | None:
+    if not (job.old.identity and job.new.identity) or job.resolutions or job.refused:
         return None
     name, prover = job.old.upstream.name, job.prover
     patches = [
@@ -45,14 +46,15 @@ def _key(job: CarryJob) -> str | None:
         job.gpu,
         patches,
         sorted(job.series.skipped),
+        Remembered(context.cache).identity,
     )
 
 
 def status_of(job: CarryJob, context: Context) -> list[dict[str, Any]]:
-    key = _key(job)
+    key = _key(job, context)
     if key and (known := context.cache.recall("status", key)) is not None:
         return list(known)
-    outcomes = carry(job, context).outcomes
+    outcomes = carry(replace(job, is_survey=True), context).outcomes
     report = [{**outcome.to_json(), "upstream": job.old.upstream.name} for outcome in outcomes]
     if key and all(result.verdict != "not-run" for o in outcomes for result in (o.before, o.after) if result):
         context.cache.remember("status", key, report)

@@ -24,8 +24,17 @@ def state_word(entry: Mapping[str, Any]) -> str:
     return str(entry["state"]) + (" (review)" if entry["review"] else "") + (" (proof not run)" if unproved else "")
 
 
+def conflict_lines(entry: Mapping[str, Any]) -> list[str]:
+    return [f"{each['path']}: {each['why']}" for each in entry.get("files", ()) if each["state"] == "conflict"]
+
+
 def rebase_markdown(
-    title: str, moves: Sequence[str], patches: Sequence[Mapping[str, Any]], notes: Sequence[str]
+    title: str,
+    moves: Sequence[str],
+    patches: Sequence[Mapping[str, Any]],
+    notes: Sequence[str],
+    to_review: Sequence[str] = (),
+    behaviour: Sequence[str] = (),
 ) -> str:
     def proof(entry: Mapping[str, Any]) -> str:
         return f"{entry['proof']['before']} without, {entry['proof']['after']} with" if entry["proof"] else "none"
@@ -35,7 +44,8 @@ def rebase_markdown(
 
     words = {"upstream": "retired", "rebased": "refreshed", "applies": "unchanged"}
     rows = [[e["name"], words.get(e["state"], e["state"]), proof(e), e["evidence"]] for e in patches]
-    review = [f"{entry['name']}: {line}" for entry in patches for line in entry["review"]]
+    review = [*to_review, *(f"{entry['name']}: {line}" for entry in patches for line in entry["review"])]
+    stuck = [f"{entry['name']}: {line}" for entry in patches for line in conflict_lines(entry)]
     review += [
         f"{e['name']}: not merged, since this source lacks them: {', '.join(e['absent'])}"
         for e in patches
@@ -47,6 +57,8 @@ def rebase_markdown(
         table(["patch", "result", "proof", "evidence"], rows) if rows else "",
     ]
     sections += [
+        f"## In conflict\n\n{bullets(stuck)}" if stuck else "",
+        f"## What will behave differently\n\n{bullets(behaviour)}" if behaviour else "",
         f"## To review\n\n{bullets(review)}" if review else "",
         f"## Notes\n\n{bullets(notes)}" if notes else "",
     ]

@@ -2,7 +2,9 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from builder.sources.repos import git_in
@@ -21,6 +23,12 @@ class Clash:
     patch: bytes
 
 
+@cache
+def _algorithm() -> list[str]:
+    """That of `git rebase`, where merge-file has it."""
+    return ["--diff-algorithm=histogram"] if git_in(Path(tempfile.gettempdir())).version_info >= (2, 44) else []
+
+
 def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | Clash] | None:
     """Merged stretches with the clashes between them; None for what git will not merge as text."""
     with tempfile.TemporaryDirectory() as name:
@@ -28,6 +36,7 @@ def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | Clas
             Path(name, file).write_bytes(data)
         options = ["-p", "--diff3", f"--marker-size={_MARKER_SIZE}", "upstream", "base", "patch"]
         status, output, _ = git_in(Path(name)).merge_file(
+            *_algorithm(),
             *options,
             with_extended_output=True,
             with_exceptions=False,
@@ -41,3 +50,15 @@ def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | Clas
     for index in range(1, len(pieces), 4):
         parts += [Clash(*pieces[index : index + 3]), pieces[index + 3]]
     return parts
+
+
+def merged_cleanly(base: bytes, upstream: bytes, patch: bytes) -> bytes | None:
+    parts = merge_texts(base, upstream, patch)
+    return parts[0] if parts and len(parts) == 1 and isinstance(parts[0], bytes) else None
+
+
+def with_markers(parts: Sequence[bytes | Clash]) -> bytes:
+    form = b"<<<<<<< upstream\n%s||||||| what the patch was made on\n%s=======\n%s>>>>>>> the patch\n"
+    return b"".join(
+        form % (part.upstream, part.base, part.patch) if isinstance(part, Clash) else part for part in parts
+    )

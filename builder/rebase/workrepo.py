@@ -63,7 +63,7 @@ def _commit_stream(
             yield b"M %o inline %s\ndata %d\n%s\n" % (state.mode, _quoted(path), len(state.data), state.data)
 
 
-def _paths_of(tree: SourceTree, package_only: bool) -> list[str]:
+def paths_of(tree: SourceTree, package_only: bool) -> list[str]:
     top, prefix = (tree.package_folder, f"{tree.upstream.package}/") if package_only else (tree.root, "")
     if tree.kind == "folder" and not tree.package_only and (tree.root / ".git").exists():
         listing = git_in(top).ls_files("-z", "--cached", "--others", "--exclude-standard", stdout_as_string=False)
@@ -107,7 +107,7 @@ class WorkRepo:
         """A root commit that holds the tree. Its objects are packed once and linked from the cache."""
 
         def write(repo: "WorkRepo") -> str:
-            files = ((path, state) for path in _paths_of(tree, package_only) if (state := tree.read(path)))
+            files = ((path, state) for path in paths_of(tree, package_only) if (state := tree.read(path)))
             repo._import(
                 _commit_stream(
                     "refs/dayzero/tree", None, f"Upstream {tree.upstream.name}", _signature(None, None), files
@@ -133,7 +133,7 @@ class WorkRepo:
         return (store / "commit").read_text()
 
     def add_commits(self, parent: str, commits: Iterable[tuple[Changes, str, str | None, str | None]]) -> list[str]:
-        """A chain on `parent`, from each commit's changes, message, author and date. The work tree stays."""
+        """A chain on `parent`, or on nothing if that is empty, from each commit's changes, message, author and date. The work tree stays."""
         stream: list[bytes] = []
         count = 0
         for count, (changes, message, author, date) in enumerate(commits, 1):

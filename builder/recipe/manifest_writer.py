@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,34 @@ def _opened(path: Path) -> tuple[tomlkit.TOMLDocument, str]:
     return tomlkit.parse(text.replace("\r\n", "\n")), "\r\n" if "\r\n" in text else "\n"
 
 
+def _set(table: Any, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if value is None:
+            table.pop(key, None)
+        elif isinstance(value, list | tuple) and isinstance(items := table.get(key), list):
+            # One by one, which keeps the list's lines and comments.
+            for _, start, end, first, last in reversed(
+                SequenceMatcher(None, list(map(str, items)), value).get_opcodes()
+            ):
+                for place, item in zip(range(start, end), value[first:last], strict=False):
+                    if items[place] != item:
+                        items[place] = item
+                for item in reversed(value[first + end - start : last]):
+                    items.insert(end, item)
+                for place in reversed(range(start + last - first, end)):
+                    del items[place]
+        elif table.get(key) != value:
+            table[key] = value
+
+
 def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
     document, line_end = _opened(path)
     for section, values in changes.items():
-        table = document.setdefault(section, tomlkit.table())
-        for key, value in values.items():
-            if value is None:
-                table.pop(key, None)
-            elif table.get(key) != value:
-                table[key] = value
+        if section == "profiles":
+            for name, keys in values.items():
+                _set(document.setdefault(section, tomlkit.table(True)).setdefault(name, tomlkit.table()), keys)
+        else:
+            _set(document.setdefault(section, tomlkit.table()), values)
     return encode_verbatim(tomlkit.dumps(document).replace("\n", line_end))
 
 
@@ -117,7 +137,8 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
             "tables": [{k: v for k, v in _entry(pin, folder).items() if k != "kind"} for pin in for_moe],
         },
         "tables": [_entry(pin, folder) for pin in manifest.tables if pin not in for_moe],
-        "eval": manifest.evaluation and {**asdict(manifest.evaluation), "data": beside(manifest.evaluation.data)},
+        "eval": manifest.evaluation
+        and {**asdict(manifest.evaluation), "data": beside(manifest.evaluation.data), "require": None},
         "profiles": {name: {**asdict(profile), "name": None} for name, profile in manifest.profiles.items()},
         **msgspec.to_builtins(dict(manifest.sections), enc_hook=beside),
     }

@@ -86,9 +86,8 @@ def lookup_rules_of(inputs: Inputs) -> LookupRules | None:
     facts = AiterFacts.from_json("the base's aiter", surveyed) if surveyed else AiterFacts("")
     source = inputs.lock.sources.get("aiter")
     try:
-        return (
-            completed_from_record(facts, source.commit if source else None, []).rules or facts_for(inputs, [])[0].rules
-        )
+        rules = completed_from_record(facts, source.commit if source else None, []).rules
+        return rules or facts_for(inputs, [])[0].rules or pinned_facts(inputs, [], patched_aiter(inputs))[0].rules
     except Unavailable:
         return None
 

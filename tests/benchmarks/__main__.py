@@ -11,7 +11,20 @@ import pytest
 
 from tests.benchmarks.measuring import missed
 
-NAMES = ("build", "layers", "rebase", "audit", "dryrun", "tables", "quantize", "client", "publish", "bisect", "long")
+NAMES = (
+    "build",
+    "layers",
+    "rebase",
+    "slime",
+    "audit",
+    "dryrun",
+    "tables",
+    "quantize",
+    "client",
+    "publish",
+    "bisect",
+    "long",
+)
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

@@ -9,9 +9,12 @@ import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
+import zipfile
+from functools import partial
 
-from tests.benchmarks.measuring import command, show, timed
+from tests.benchmarks.measuring import command, install_alone, show, timed
 from tests.helpers import releases
 from tests.helpers.repos import IDENTITY, Repo
 from tests.helpers.tools import tool
@@ -93,35 +96,39 @@ def _quilt(repo, folder, names):
     return len(carried)
 
 
-def _commit_release(repo, release, branch):
+def _import_release(repo, release, branch):
+    """Returns the seconds from the wheel to its commit."""
     shutil.rmtree(repo.path / "python", ignore_errors=True)
-    shutil.copytree(releases.sglang_tree(release).package_folder, repo.path / "python/sglang")
-    repo.commit({})
+    with zipfile.ZipFile(releases.sglang_wheel(release)) as wheel:
+        members = [name for name in wheel.namelist() if name.startswith("sglang/") and not name.endswith(".so")]
+        seconds = timed(lambda: (wheel.extractall(repo.path / "python", members), repo.commit({})))
     repo.git("branch", branch)
+    return seconds
 
 
 def run(folder):
     repo, patches = Repo(folder / "repo"), folder / "patches"
-    _commit_release(repo, "0.5.14", "old")
+    program, importing = install_alone(folder / "venv"), {"old": _import_release(repo, "0.5.14", "old")}
     names = _write_series(repo, patches)
     repo.git("branch", "series")
     os.environ["DAYZERO_MIRROR"] = str(releases.mirror_of(folder / "mirror", "0.5.14", "0.5.16", "0.5.17"))
     for release in ("0.5.16", "0.5.17"):
         repo.git("checkout", "-qf", "--detach", "old")
-        _commit_release(repo, release, f"v{release}")
-        counts = {}
+        importing[release], counts, times = _import_release(repo, release, f"v{release}"), {}, {}
         for label, carry in {"git am -3": _git_am, "git rebase": _git_rebase, "quilt push": _quilt}.items():
             repo.git("checkout", "-qf", "--detach", f"v{release}")
-            seconds = timed(
+            seconds = times[label] = timed(
                 lambda label=label, carry=carry, counts=counts: counts.update({label: carry(repo, patches, names)})
             )
             repo.git("clean", "-qfdx")
             show(f"0.5.14 to {release}: {label}", f"{counts[label]} of {COUNT} in {seconds:.1f} s")
 
-        def status(release=release):
-            return json.loads(
-                command("patch", "status", "--patches", patches, "--sglang", release, "--json", codes=(0, 1))
-            )["patches"]
+        def status(change=None, release=release):
+            if change:
+                change.write_text(change.read_text().replace("vendor_hook", "vendor_hookx"))
+            words = ["patch", "status", "--patches", patches, "--sglang", release, "--json"]
+            cache = str(folder / f"cache-{release}")
+            return json.loads(command(*words, codes=(0, 1), program=program, DAYZERO_CACHE=cache))["patches"]
 
         cold, warm, report = timed(status), timed(status), status()
         carried = sum(entry["state"] in ("applies", "rebased", "upstream") for entry in report)
@@ -135,6 +142,14 @@ def run(folder):
             carried >= best + bool(reviewed),
         )
         show("  warm patch status", f"{warm:.2f} s", "within 5 s", warm < 5)
-        first = patches / names[0]
-        first.write_text(first.read_text().replace("Subject: [PATCH] ", "Subject: [PATCH] x"))
-        show("  patch status after one patch changed", f"{timed(status):.1f} s")
+        by_git = importing["old"] + importing[release] + times["git rebase"]
+        show(
+            "  cold, against git's import and rebase",
+            f"{cold / by_git:.2f}x of {by_git:.1f} s",
+            "under 1x",
+            cold < by_git,
+        )
+        changed = [timed(partial(status, patches / name)) for name in names[::5] if "import" in name][:5]
+        ratio = statistics.median(changed) / times["git rebase"]
+        said = f"{statistics.median(changed):.2f} s, {ratio:.2f}x git's rebase"
+        show("  patch status after one patch changed", said, "under 0.5x", ratio < 0.5)

@@ -125,8 +125,7 @@ def test_tables_coverage_has_the_dry_runs_shapes_and_a_wrong_moe_shape_is_report
         "target": (257, "torch.float4_e2m1fn_x2"),
         "draft": (257, "torch.bfloat16"),
     }
-    gemms = {(each["shape"]["N"], each["shape"]["K"]) for each in report["layouts"] if "gemm" in each["kind"]}
-    assert (6144, 64 * 256 // 8) in gemms  # o_proj at TP8
+    assert any("bf16 GEMMs" in line for line in report["not_checked"])  # the published aiter is older than that table
     (disagreement,) = report["disagreements"]
     assert "257" in disagreement and "256" in disagreement
 

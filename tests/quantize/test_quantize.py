@@ -87,6 +87,7 @@ def test_smollm2_from_the_hub_at_the_locked_revision(shipped):
     snapshot = next(Path().resolve().parent.glob(f"**/snapshots/{locked['revision']}"))
     assert_errors_are_true(made["errors"], read_weights(snapshot), Path("smol"))
     assert len(made["errors"]) == 30 * 7 - 3 and "tokenizer.json" in made["files"] and results(made) == ["not-run"]
+    assert "lm_head" in made["exclude"]
     assert quantize("-m", "smol", "--out", "smol", "--no-check", "--offline")["written"] == 0
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from builder.compat.old_merges import merge_moved_functions
 from builder.rebase.additions import merge_additions
-from builder.rebase.moves import merge_moved_functions
 
 
 def merge(template, upstream, patch, path="a.py"):

@@ -79,7 +79,7 @@ def main() -> None:
     for name in _SHARED:
         with suppress(Exception):  # sglang's own import of it will say so
             importlib.import_module(name)
-    processes.run_in_turn(server.launch)
+    processes.run_in_turn(server.import_each if "imports" in job else server.launch)
 
 
 main()

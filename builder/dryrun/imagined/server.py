@@ -2,6 +2,7 @@
 
 import argparse
 import array
+import importlib
 import inspect
 import itertools
 import os
@@ -9,11 +10,12 @@ import re
 import runpy
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from . import device, layers, processes, switches, weights
-from .events import emit, enter, here, state
+from .events import emit, enter, here, place_of, state
 from .libraries import hooks
 from .recorder import Unknown
 from .tensors import bytes_of
@@ -52,7 +54,7 @@ def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
         def parse_and_list(parser: Any, *args: Any, **kwargs: Any) -> Any:
             flags = {flag: action.dest for action in parser._actions for flag in action.option_strings}
-            emit("flags", names=flags)
+            emit("flags", names=flags, **_about_flags(parser._actions))
             parsed = parse(parser, *args, **kwargs)
             _list_files(parsed)
             if state.job["until"] == "parsed":
@@ -69,6 +71,32 @@ def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
         return server_args
 
     return prepared
+
+
+def _about_flags(actions: list[Any]) -> dict[str, Any]:
+    """What sglang says to use in place of each retired flag, those that it refuses, and the others' defaults."""
+    retired, refused, defaults = dict[str, str](), list[str](), {}
+    for action in actions:
+        if "Deprecated" in type(action).__name__:
+            refusal, new = getattr(action, "error_message", None), getattr(action, "new_flag", None)
+            retired |= dict.fromkeys(
+                action.option_strings, refusal or (f"use {new}" if new else action.help or "it is deprecated")
+            )
+            refused += action.option_strings if refusal else []
+        elif isinstance(action.default, bool | int | float | str | None):
+            defaults[action.dest] = action.default
+    return {"retired": retired, "refused": refused, "defaults": defaults}
+
+
+def import_each() -> None:
+    enter("import")
+    for module in state.job["imports"]:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            place = place_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+            emit("not-imported", module=module, message=f"{type(error).__name__}: {error}"[:300], file=place["file"])
+    emit("finished")
 
 
 def _list_files(parsed: argparse.Namespace) -> None:

@@ -1,0 +1,1 @@
+"""`dayzero rebase`: moving whole recipes, and saying what will behave differently."""
