@@ -14,7 +14,6 @@ from builder.support.files import code_hash, content_key, sha256
 
 FileVerdict = Literal["applies", "merged", "review", "upstream", "conflict"]
 Files = dict[str, bytes | None]
-_AS_BEFORE = "resolved as a person resolved the same conflict before"
 
 
 class Sides(NamedTuple):
@@ -127,12 +126,14 @@ class CommitMerger:
             if path in moves.values() or state == old.read(path):
                 continue
             origin, target = moves.get(path, path), home(path)
-            sides = Sides(old.read(origin), current.read(home(origin)), state)
+            sides = Sides(old.read(origin), merged.changes.get(home(origin), current.read(home(origin))), state)
             if origin != path and home(origin) != target:
                 merged.changes[home(origin)] = None
             if conflict := self._by_git(target, origin, sides, merged, is_whole=target not in stuck):
                 merged.conflicts[target] = conflict
-        for _ in range(2):  # code may move into a file only once that file is settled
+        left = 0
+        while left != len(merged.conflicts):  # code may move into a file only once that file is settled
+            left = len(merged.conflicts)
             for target in list(merged.conflicts):
                 self._settle(target, identity_of(commit), old, current.changed(merged.changes), merged)
         merged.files |= dict.fromkeys(merged.conflicts, "conflict")
@@ -142,16 +143,14 @@ class CommitMerger:
     def with_resolution(
         self, commit: AppliedCommit, old: PatchedTree, current: PatchedTree, resolved: Changes
     ) -> MergedCommit:
-        """What a person left of the commit. Our merges that they did not touch are still to be reviewed."""
+        """What a person left of the commit. What they did not change keeps its mark for review."""
         from builder.rebase.names import newly_undefined
 
-        own, merged = (
-            self.merge(commit, old, current),
-            MergedCommit(dict(resolved), files=dict.fromkeys(resolved, "merged")),
-        )
+        own = self.merge(commit, old, current)
+        merged = MergedCommit(dict(resolved), files=dict.fromkeys(resolved, "merged"))
         kept = [path for path in own.settled if own.changes.get(path, False) == resolved.get(path, False)]
-        merged.review = [line for line in own.review if any(path in line for path in kept) and _AS_BEFORE not in line]
-        merged.files |= dict.fromkeys(kept if merged.review else (), "review")
+        merged.review = [line for line in own.review if any(path in line for path in kept)]
+        merged.files |= dict.fromkeys(kept, "review")
         for path, state in resolved.items():
             sides = Sides(old.read(path), current.read(path), commit.changes.get(path))
             if state and path.endswith(".py") and (why := flaw_of(newly_undefined(state.data, *sides.data[1:]))):
@@ -174,25 +173,14 @@ class CommitMerger:
             merged.changes[path], merged.files[path] = patch, "applies" if upstream == base else "upstream"
             return None
         if not (upstream and patch) or SYMLINK in (upstream.mode, patch.mode):
-            why = "the patch removes it, and upstream changed it" if upstream and not patch else "upstream removed it"
-            return Conflict(
-                "both changed the link" if upstream and patch else why,
-                sides,
-                origin,
-                key,
-                (kept := upstream or patch) and kept.data,
-            )
+            why = "both changed it, and it is a link" if patch else "the patch removes it, and upstream changed it"
+            kept = upstream or patch
+            return Conflict(why if upstream else "upstream removed it", sides, origin, key, kept and kept.data)
         found = self._memo("git", sides, lambda: _clashing(sides), lambda _: True)
         text, is_checked = _loaded(found.get("text")), is_whole and path.endswith(".py")
         if flaw := found.get("why") or (flaw_of(found["undefined"]) if is_checked else None):
-            return Conflict(
-                flaw,
-                sides,
-                origin,
-                found.get("key", key),
-                upstream.data if text is None else text,
-                _loaded(found.get("carried", found.get("text"))),
-            )
+            start, carried = upstream.data if text is None else text, _loaded(found.get("carried", found.get("text")))
+            return Conflict(flaw, sides, origin, found.get("key", key), start, carried)
         merged.changes[path] = FileState(text or b"", upstream.mode if base and base.mode == patch.mode else patch.mode)
         merged.files[path] = "upstream" if merged.changes[path] == upstream else "merged"
         return None
@@ -216,15 +204,14 @@ class CommitMerger:
         if not (sides.base and sides.patch) or SYMLINK in (side.mode for side in sides if side):
             return None
         known = self._memo([path, self._changes.identity], sides, work, is_good)
-        return (
-            ({name: _loaded(text) for name, text in known["files"].items()}, known["notes"]) if known["files"] else None
-        )
+        files = {name: _loaded(text) for name, text in known["files"].items()}
+        return (files, known["notes"]) if files else None
 
     def _settle(self, path: str, patch: str, old: PatchedTree, now: PatchedTree, merged: MergedCommit) -> None:
         conflict = merged.conflicts[path]
         found: tuple[Files, list[str]] | None
         if files := self._remembered.replay(conflict.key, path, conflict.text or b"", patch, now):
-            found = files, [f"{path}: {_AS_BEFORE}"]
+            found = files, [f"{path}: as a person resolved this conflict"]
         else:
             found = self._by_us(path, conflict.sides, _Others(self._changes, old, now))
         if found is None or found[0].keys() & merged.conflicts.keys() != {path}:

@@ -153,9 +153,7 @@ class _Carrier:
         else:
             outcome = replace(self._apply_as_text(patch, applied), before=found)
         if outcome.state == "conflict" and found and found.verdict == "not-run":
-            advice = (
-                "`dayzero prove` shows what its proof lacks here; that proof would tell if upstream has fixed the fault"
-            )
+            advice = "its proof, which could not run here, would tell if upstream has fixed it: see `dayzero prove`"
             return replace(outcome, evidence=f"{outcome.evidence}; {advice}")
         if outcome.state not in ("applies", "rebased", "upstream"):
             return outcome
@@ -198,16 +196,17 @@ class _Carrier:
             return "", None
         name = _STEP + content_key(sha256(patch.text), index, {p: s and (sha256(s.data), s.mode) for p, s in states})
         if name not in resolutions and not all(step.startswith(_STEP) for step in resolutions):
-            from builder.rebase.work_tree import commit_of
-
-            with self._context.cache.scratch() as folder:  # an earlier dayzero named a step by git's tree
-                commit = commit_of(
-                    repo := WorkRepo.create(folder), self._current, self._old.tree.package_only, self._context
-                )
-                return name, resolutions.get(
-                    content_key(sha256(patch.text), index, repo.git.rev_parse(f"{commit}^{{tree}}"))
-                )
+            return name, resolutions.get(self._first_name(patch, index))
         return name, resolutions.get(name)
+
+    def _first_name(self, patch: Patch, index: int) -> str:
+        """The first release named a step by git's tree, and its rebases may still be waiting."""
+        from builder.rebase.work_tree import commit_of
+
+        with self._context.cache.scratch() as folder:
+            repo = WorkRepo.create(folder)
+            commit = commit_of(repo, self._current, self._old.tree.package_only, self._context)
+            return content_key(sha256(patch.text), index, repo.git.rev_parse(f"{commit}^{{tree}}"))
 
     def _take_steps(self, applied: AppliedPatch, old: PatchedTree) -> None:
         for index, commit in enumerate(applied.commits):
@@ -243,10 +242,8 @@ class _Carrier:
             else {"path": path, "state": state}
             for path, state in sorted(verdicts.items())
         ]
-        outcome, by_hand = (
-            PatchOutcome(patch, "conflict", "", review, absent=absent, files=tuple(files)),
-            any(s.is_by_hand for s in steps),
-        )
+        outcome = PatchOutcome(patch, "conflict", "", review, absent=absent, files=tuple(files))
+        by_hand = any(step.is_by_hand for step in steps)
         has_effect = any(before.read(path) != self._current.read(path) for path in verdicts)
         if (conflicts or review) and not by_hand and _is_contained(patch, before):
             self._current = before
@@ -258,16 +255,14 @@ class _Carrier:
             is_plain = all("same lines" in each.why for each in conflicts.values())
             start = "upstream changed the same lines of" if is_plain else "it does not merge into"
             return replace(outcome, evidence=f"{start} {_some(outcome.conflicts, len(files))}")
-        if not has_effect and review and not by_hand:
+        if not has_effect and by_hand:
+            return replace(outcome, state="upstream", evidence="it was dropped by hand", review=())
+        if not has_effect and review:
             evidence = "upstream seems to have the same change in other words; if so, drop it with --skip"
             return replace(outcome, evidence=evidence, conflicts=tuple(p for p, v in verdicts.items() if v == "review"))
         if not has_effect:
-            review = (f"its hunks for {', '.join(absent)} could not be compared with upstream",) * bool(
-                absent and not by_hand
-            )
-            evidence = (
-                "it was dropped by hand" if by_hand else "merging it changes nothing: upstream has the same change"
-            )
+            review = (f"its hunks for {', '.join(absent)} could not be compared with upstream",) if absent else ()
+            evidence = "merging it changes nothing: upstream has the same change"
             return replace(outcome, state="upstream", evidence=evidence, review=review)
         if gives(before, patch, self._current):
             return replace(outcome, state="applies")

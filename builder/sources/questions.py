@@ -7,7 +7,7 @@ from pathlib import Path
 
 from builder.errors import BadInput
 from builder.recipe.evaluation import GPQA, LOCAL, Evaluation
-from builder.support.files import MB, decode_verbatim, read_limited, require_utf8, sha256
+from builder.support.files import MB, canonical_json, decode_verbatim, read_limited, require_utf8, sha256
 
 _MAX_DATA_SIZE, _MAX_TITLE_LINES = 256 * MB, 50
 GPQA_COLUMNS = ("Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
@@ -69,7 +69,7 @@ def _tau2_tasks(path: Path) -> bytes:
         raise BadInput(f"{path} is not a list of tau2's tasks: {error}", hint=form) from error
     if len(ids) != len(tasks):
         raise BadInput(f"{path} has a task that is empty, or has another's id", hint=form)
-    return _as_lines(tasks, path, form)
+    return _as_lines(json.loads(canonical_json(tasks)), path, form)
 
 
 def questions_for(asked: Evaluation) -> bytes | None:

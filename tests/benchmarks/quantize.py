@@ -37,13 +37,13 @@ def scaling(folder):
         source = write_weights(folder / f"in-{shards}", {"architectures": ["A"], "model_type": "llama"}, shapes, shards)
         return time_and_peak_megabytes("quantize", source, "--no-check", "--out", folder / f"out-{shards}")
 
-    measure(2)  # Quark's templates are read once
-    (one, _), (few, least), (many, most) = map(measure, (1, 4, 40))
-    start = one - (few - one) / 3
+    measure(1)  # Quark's templates are read once
+    (few, least), (many, most) = map(measure, (4, 40))
+    start = few - 4 * (many - few) / 36
     show("4 and 40 shards of 134 MB", f"{few:.0f} s and {many:.0f} s, of which {start:.0f} s to start")
     show(
         "their ratio",
-        f"{many / few:.1f}x; {(many - start) / (few - start):.1f}x after the start",
+        f"{many / few:.1f}x",
         "10x",
         many < 11 * few,
     )

@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 import tomlkit
 
+from builder.rebase.state import Pending
 from builder.recipe.manifest_writer import edited_manifest
+from builder.sources.tree import FileState
+from builder.support.files import content_key, sha256
 from builder.upgrade.flags import _by_advice, _options
 from tests.helpers import checkpoints, dry_runs
 from tests.helpers.cli import dayzero
-from tests.helpers.repos import read_files, write_files
+from tests.helpers.repos import Repo, read_files, write_files
 from tests.helpers.toy import MODEL, PATCHED_MODEL, SGLANG
 from tests.rebase.test_rebase import CLASHING, SRT, STOCK, rebase, result_of, states
 
@@ -40,7 +43,7 @@ def test_a_large_patch_is_reported_file_by_file_and_keeps_its_review_marks(large
     assert "in 1 of 2 files" in large.run("rebase", "--continue", code=1).err
     write_files(report["work_tree"], {MODEL: PATCHED_MODEL})
     (patch,) = rebase(large, "--continue")["patches"]
-    assert patch["evidence"] == "resolved by hand" and ["imports.py" in line for line in patch["review"]] == [True]
+    assert patch["evidence"] == "resolved by hand" and any("imports.py" in line for line in patch["review"])
 
 
 def test_a_resolution_is_remembered_for_the_next_attempt_another_source_and_bisect(large):
@@ -93,6 +96,12 @@ def test_a_patch_that_only_seems_to_be_upstream_is_not_dropped(toy):
     toy.sglang.commit({MODEL: STOCK.replace("line_10 = 10", 'line_10 = "patched"  # ours')})
     assert "--skip" in rebase(toy, code=1)["patches"][0]["evidence"]
     assert states(rebase(toy, "--skip")) == ["upstream"]
+
+
+def test_a_conflict_says_when_a_proof_that_could_not_run_might_settle_it(toy):
+    write_files(toy.root, {"patches/proofs/0001-fix.py": "import missing"})
+    toy.sglang.commit({MODEL: CLASHING})
+    assert "dayzero prove" in status(toy)["patches"][0]["evidence"]
 
 
 def test_a_patch_for_files_that_the_source_lacks_is_unknown(toy):
@@ -226,3 +235,13 @@ def test_a_file_that_merges_and_no_longer_imports_stops_the_rebase(with_dry_runs
     write_files(report["work_tree"], {"python/sglang/srt/ours.py": "import json\n"})
     report = dayzero("rebase", "--continue", "--offline", "--json").json
     assert states(report) == ["rebased"] and any("the default of" in line for line in report["behaviour"])
+
+
+def test_a_resolution_that_the_first_release_filed_under_gits_tree_is_found(toy):
+    toy.sglang.commit({MODEL: CLASHING})
+    tree = Repo(rebase(toy, code=1)["work_tree"]).git("rev-parse", "HEAD^{tree}")
+    pending = Pending.load(next(toy.folder.glob("cache/work/toy-*/rebase")))
+    step = content_key(sha256((toy.patches / "0001-fix.patch").read_bytes()), 0, tree)
+    pending.resolutions, pending.stop = {step: {MODEL: FileState(PATCHED_MODEL.encode())}}, None
+    pending.save()
+    assert states(rebase(toy, "--continue")) == ["rebased"]
