@@ -109,6 +109,9 @@ def test_fp8_with_fused_experts_killed_and_resumed_gives_the_same_bytes(tmp_path
     whole = dayzero(*command, "whole", "--workers", "2", "--json").json
     assert read_files(Path("cut")) == read_files(Path("whole")) and not list(Path().glob("*.partial"))
 
+    written = json.loads(Path("whole/config.json").read_text())["quantization_config"]
+    assert list(written) == sorted(written)  # whether Quark's answer came from the cache or not
+
     stored, originals = read_weights(source), {}
     for name in (name for name in shapes if f"{name}_scale_inv" in shapes):
         blocks = np.kron(stored[f"{name}_scale_inv"], np.ones((128, 128)))

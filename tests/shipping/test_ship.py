@@ -95,8 +95,6 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     assert not re.search(r"<script|<link|src=|url\(", page)
     assert all(words in page for words in ("is released", "0001-fix", "deep (TP4)", "wide (TP4xDP2)"))
     assert len(re.findall(r"single stream: decode tok/s a request((?!</tr>).)*<td>improvement", page)) == 2
-    if keep := os.environ.get("KEEP_PAGE"):
-        Path(keep).write_text(page)
 
 
 def test_with_no_gpu_it_stops_at_the_gate_and_releases_nothing(shippable, registry, no_gpu):
