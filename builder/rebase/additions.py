@@ -27,6 +27,8 @@ _KINDS: dict[type, str] = {
 _SELF_CONTAINED = {"an import", "a definition"}
 _C_SUFFIXES = (".h", ".hpp", ".c", ".cc", ".cpp", ".cu", ".cuh", ".hip")
 _TOKEN = re.compile(rb"\"[^\"\n]*\"|'[^'\n]*'|[\w.]+|\s+|.", re.DOTALL)
+# The product of the sizes, which the diff's time follows. A larger clash is left to the merge by statement.
+_MAX_TOKEN_DIFF = 3000**2
 
 Addition = tuple[str, str, str]  # the enclosing definitions, the kind, and the node
 
@@ -81,7 +83,10 @@ def _join(clash: Clash) -> bytes | None:
         beside = clash.patch.removesuffix(clash.base) + clash.upstream
     else:
         beside = clash.upstream + clash.patch.removeprefix(clash.base) if clash.patch.startswith(clash.base) else b""
-    return _interleave(clash, split_lines) or _interleave(clash, _TOKEN.findall) or beside or None
+    joined = _interleave(clash, split_lines)
+    if not joined and len(clash.base) * max(len(clash.upstream), len(clash.patch)) <= _MAX_TOKEN_DIFF:
+        joined = _interleave(clash, _TOKEN.findall)
+    return joined or beside or None
 
 
 def _lists_of(node: ast.AST) -> dict[str, Any]:

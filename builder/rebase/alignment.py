@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 from builder.rebase.independence import registered_by
@@ -32,6 +32,9 @@ class Surroundings(Protocol):
 def _squeezed(text: bytes) -> bytes:
     """With no comments and no layout."""
     return re.sub(rb"#.*", b"", text).translate(None, b" \t\r\n,()")
+
+
+_squeezed_file = lru_cache(maxsize=4096)(_squeezed)  # each conflict searches the same files
 
 
 def _key(statement: Statement) -> str:
@@ -95,7 +98,7 @@ class MoveFinder:
     @cached_property
     def _texts(self) -> dict[str, bytes]:
         paths = [path for path in self._others.changed() if path.endswith(".py") and path != self._upstream.path]
-        return {path: _squeezed(self._others.new(path) or b"") for path in paths}
+        return {path: _squeezed_file(self._others.new(path) or b"") for path in paths}
 
     def _elsewhere(self, may_hold: Callable[[bytes], bool]) -> Iterator[tuple[PythonFile, PythonFile]]:
         """Each such file as it was and as it is. Parsing is slow, so the text is asked first."""

@@ -13,6 +13,9 @@ from builder.support.files import content_key
 
 def find_renames(gone: Mapping[str, FileState], added: Mapping[str, FileState], context: Context) -> dict[str, str]:
     """As git finds them."""
+    # git pairs files that are half alike, which needs sizes within a factor of two.
+    sizes = {len(state.data) for state in gone.values()}
+    added = {p: new for p, new in added.items() if any(size / 2 <= len(new.data) <= size * 2 for size in sizes)}
     if not (gone and added):
         return {}
     with context.cache.scratch() as folder:
@@ -31,7 +34,7 @@ class UpstreamChanges:
         )
 
     def _files(self, tree: SourceTree) -> list[str]:
-        return sorted(path for path in paths_of(tree, self.old.package_only) if not tree.locate(path).is_dir())
+        return sorted(paths_of(tree, self.old.package_only))
 
     @cached_property
     def changed(self) -> list[str]:

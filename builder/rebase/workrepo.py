@@ -71,8 +71,9 @@ def paths_of(tree: SourceTree, package_only: bool) -> list[str]:
     paths = []
     for folder, folders, files in os.walk(top):
         folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
-        relative = os.path.relpath(folder, top)
-        paths += [prefix + os.path.normpath(f"{relative}/{name}") for name in [*files, *folders] if name != ".git"]
+        start = prefix + f"{os.path.relpath(folder, top)}/".removeprefix("./")
+        links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+        paths += [start + name for name in [*files, *links] if name != ".git"]
     return paths
 
 

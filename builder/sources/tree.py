@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,7 +34,7 @@ class SourceTree:
     package_only: bool = False  # nothing of the repository but the import package
     package_root: Path | None = None  # where the package is, if not at its usual place under `root`
 
-    @property
+    @cached_property
     def package_folder(self) -> Path:
         return self.package_root or self.root / self.upstream.package
 

@@ -57,11 +57,14 @@ def unpack_wheel(file: Path, name: str, prefix: str, target: Path) -> None:
             members = [info for info in archive.infolist() if info.filename.startswith(prefix) and not info.is_dir()]
             if not members or sum(info.file_size for info in members) > MAX_UNPACKED_SIZE:
                 raise zipfile.BadZipFile(f"it holds no {prefix}, or over {MAX_UNPACKED_SIZE // MB} MB")
+            made: set[Path] = set()
             for info in members:
                 if not stays_inside(info.filename):
                     raise zipfile.BadZipFile(f"{info.filename!r} leaves the tree")
                 path = target / info.filename.removeprefix(prefix)
-                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.parent not in made:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    made.add(path.parent)
                 with archive.open(info) as source, path.open("wb") as output:
                     shutil.copyfileobj(source, output)
                 if (info.external_attr >> 16) & 0o100:

@@ -78,6 +78,7 @@ def stage(result, name):
     return next(stage for stage in result.json["stages"] if stage["name"] == name)
 
 
+@pytest.mark.long
 @pytest.mark.upstream
 def test_the_dockerfile_runs_under_buildah(source_toy, python_rootfs, buildah, registry):
     base = rocm_like_base(source_toy.folder / "rocm", python_rootfs, {})

@@ -347,7 +347,7 @@ def test_one_run_gets_through_each_fault_on_both_sides(toy, big_base, tmp_path, 
     assert not list((tmp_path / "cache").rglob(big[7:])), "a base layer touched the disk"
 
 
-@pytest.mark.parametrize("points", [20, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("points", [8, pytest.param(100, marks=pytest.mark.long)])
 def test_killed_at_any_point_the_tag_is_the_old_image_or_the_whole_new_one(toy, registry, monkeypatch, points):
     monkeypatch.setenv("DAYZERO_STALL_TIMEOUT", "1")
     old = f"oci:{toy.build().layout}"

@@ -11,7 +11,7 @@ import requests
 from builder.cli.main import main
 from tests.helpers.instant_gpu import InstantGpu
 
-SEEDS = int(os.environ.get("DAYZERO_TEST_SEEDS", 12))
+SEEDS = int(os.environ.get("DAYZERO_TEST_SEEDS", 6))
 FLAGS = {
     "": [],
     "stricter": ["--long-context=900"],

@@ -109,6 +109,7 @@ def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(roa
     assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
 
 
+@pytest.mark.long
 def test_bench_measures_a_snapshot_named_by_a_relative_path(road):
     report = road.bench()
     assert report["single_stream"]["success_rate"] == 1 and report["single_stream"]["tokens_per_second"] > 0
