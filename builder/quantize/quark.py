@@ -16,7 +16,7 @@ from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import SCHEMES
 from builder.runners.interface import Job, Runner, last_lines
 from builder.runners.local import LocalRunner
-from builder.runners.targets import open_target, workers_for
+from builder.runners.targets import open_target, site_of, workers_for
 from builder.runners.workers import Pool, Where, Worker
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import code_hash, content_key, readable_json
@@ -52,7 +52,7 @@ class QuarkJobs:
         if image and not workers[0].uses_image:
             raise BadInput("--image goes with a runner that enters one", hint="add --runner engine")
         self.pool, self._python, self._version = Pool(workers, recipe.context.progress), python, version
-        self._is_here = workers[0].kind == "local"
+        self._is_here = site_of(workers[0]).runs_processes_here
 
         @cache
         def runner_on(worker: Worker) -> Runner:
