@@ -73,12 +73,8 @@ def default_name(checkpoint: Checkpoint, gpu: str) -> str:
 
 def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[str]) -> list[Patch]:
     outcomes = recipes_series_on(recipe, inputs, prover).outcomes
-    notes += [
-        f"{o.patch.name} is left out ({o.state}): {o.evidence}"
-        for o in outcomes
-        if o.state not in ("applies", "rebased", "unknown")
-    ]
-    return [o.new_patch or o.patch for o in outcomes if o.state in ("applies", "rebased", "unknown")]
+    notes += [f"{o.patch.name} is left out ({o.state}): {o.evidence}" for o in outcomes if not o.is_kept]
+    return [o.new_patch or o.patch for o in outcomes if o.is_kept]
 
 
 def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:

@@ -9,6 +9,7 @@ from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner
 from builder.sources.inputs import Inputs
+from builder.support.shorten import first_names
 from builder.tables.kinds import TRITON
 from builder.tables.lookup import Bucket, Coverage, TunedKeys, untuned_keys
 from builder.tables.plan import Planned, runnable_aiter
@@ -78,13 +79,12 @@ def _gemm_findings(audit: Audit) -> Iterator[Finding]:
     layouts = {run.profile.name: run.profile.layout for run in audit.runs}
     for (profile, table), lookups in missed.items():
         sizes = list(dict.fromkeys(f"{lookup.key.get('N')} x {lookup.key.get('K')}" for lookup in lookups))
-        more = f" and {len(sizes) - _SHOWN} more" if len(sizes) > _SHOWN else ""
         keys = {str(lookup.key): {"table": table, **lookup.key} for lookup in lookups}
         yield Finding(
             "gemm-untuned",
             audit.checkpoint.file,
             audit.checkpoint.line_of("hidden_size"),
-            f"{profile} ({layouts[profile]}): {table} lacks rows for N x K = {', '.join(sizes[:_SHOWN])}{more}",
+            f"{profile} ({layouts[profile]}): {table} lacks rows for N x K = {first_names(sizes, _SHOWN)}",
             "aiter takes a default kernel for these batch sizes: slower, with no error",
             "try `dayzero tables find`, run `dayzero tables tune` on the GPU, or list the table under [[accept.untuned]]",
             {"profile": profile, "table": table, "keys": list(keys.values())},

@@ -30,6 +30,7 @@ class Workload:
 
 SINGLE_STREAM = Workload(10_000, 1_500)
 SINGLE_STREAM_REQUESTS = 8
+SECONDS_A_RATE = 180
 SWEEP = Workload(20_000, 1_000, 0.6)
 SWEEP_RATES = (0.5, 1.0, 1.5, 2.0, 2.25, 2.4)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from builder.errors import BadInput
 from builder.serving.client import Server
-from builder.support.files import MB, decode_verbatim, read_limited, require_utf8
+from builder.support.files import MB, read_utf8
 
 _TOKEN_IDS = range(1000, 30000)  # ordinary tokens in every vocabulary
 _MAX_SIZE, _USED_CHARACTERS, _CHARACTERS_A_CALL = 256 * MB, 4_000_000, 50_000
@@ -48,8 +48,7 @@ def _strings_in(value: object) -> list[str]:
 
 
 def _text_in(path: Path) -> str:
-    text = decode_verbatim(read_limited(path, _MAX_SIZE), path).replace("\r\n", "\n").replace("\r", "\n")
-    require_utf8(text, path)
+    text = read_utf8(path, _MAX_SIZE)
     if (suffix := path.suffix.lower()) not in (".json", ".jsonl"):
         return text
     documents: Sequence[str] = [text] if suffix == ".json" else text.split("\n")

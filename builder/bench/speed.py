@@ -26,7 +26,6 @@ from builder.support.files import readable_json, sha256, write_atomic
 from builder.support.http import host_of, is_loopback
 
 _MAX_REQUESTS_A_RATE = 20_000
-_SECONDS_A_RATE = 180
 
 
 def _measured(measure: Callable[[], dict[str, Any]], server: ServerChoice, price: float | None) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def points_of(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def check_workload(
     *,
     rates: Sequence[float] = load.SWEEP_RATES,
-    seconds: float = _SECONDS_A_RATE,
+    seconds: float = load.SECONDS_A_RATE,
     requests: int = load.SINGLE_STREAM_REQUESTS,
     cache_hit_rate: float = SWEEP.cache_hit_rate,
     input_tokens: int | None = None,
@@ -72,7 +71,7 @@ def bench(
     *,
     workload: Literal["all", "single-stream", "sweep"] = "all",
     rates: Sequence[float] = load.SWEEP_RATES,
-    seconds: float = _SECONDS_A_RATE,
+    seconds: float = load.SECONDS_A_RATE,
     requests: int = load.SINGLE_STREAM_REQUESTS,
     input_tokens: int | None = None,
     output_tokens: int | None = None,

@@ -18,7 +18,12 @@ def add_workload_options(parser: argparse.ArgumentParser, prompts: str = "random
         default=load.SWEEP_RATES,
         help="requests a second, with commas",
     )
-    add("--seconds", type=positive, default=180, help="how long requests arrive at each rate (default: 180)")
+    add(
+        "--seconds",
+        type=positive,
+        default=load.SECONDS_A_RATE,
+        help="how long requests arrive at each rate (default: 180)",
+    )
     add("--requests", type=count, default=load.SINGLE_STREAM_REQUESTS, help="for the single stream (default: 8)")
     add("--input-tokens", type=count, help="default: 10,000 for the single stream, 20,000 for the sweep")
     add("--output-tokens", type=count, help="default: 1,500 and 1,000")

@@ -1,15 +1,14 @@
 """The first release's ways into the merge, on today's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from builder.patching.patched_tree import Changes, PatchedTree
 from builder.rebase.own_merges import merge_beyond_git
 from builder.rebase.tree_merge import merge_python
+from builder.rebase.upstream_changes import Reader, Surroundings, reader_of
 from builder.rebase.workrepo import WorkRepo
 from builder.sources.tree import REGULAR, FileState, write_state
-
-Reader = Callable[[str], bytes | None]
 
 
 @dataclass(frozen=True)
@@ -28,24 +27,11 @@ class Picked:
     review: list[str] = field(default_factory=list)
 
 
-class _Others:
-    def __init__(self, candidates: Iterable[str], old: Reader, new: Reader) -> None:
-        self._candidates, self._old, self._new = list(candidates), old, new
-
-    def changed(self) -> Sequence[str]:
-        return self._candidates
-
-    def old(self, path: str) -> bytes | None:
-        return self._old(path)
-
-    def new(self, path: str) -> bytes | None:
-        return self._new(path)
-
-
 def merge_moved_functions(
     path: str, base: bytes, upstream: bytes | None, patch: bytes, candidates: Iterable[str], old: Reader, new: Reader
 ) -> tuple[dict[str, bytes | None], list[str]] | None:
-    found = merge_python(path, base, upstream, patch, _Others(candidates, old, new))
+    names = list(candidates)
+    found = merge_python(path, base, upstream, patch, Surroundings(lambda: names, old, new))
     return found if found and len(found[0]) > 1 else None
 
 
@@ -59,7 +45,7 @@ def pick(repo: WorkRepo, commit: str, old: PatchedTree) -> Picked:
         return (repo.path / name).read_bytes() if (repo.path / name).is_file() else None
 
     changed = repo.changes_between(f"{commit}~1", "HEAD").keys() - conflicts.keys() if conflicts else ()
-    others = _Others(sorted(changed), lambda name: (state := old.read(name)) and state.data, read)
+    others = Surroundings(lambda: sorted(changed), reader_of(old), read)
     for path, sides in conflicts.items():
         found = merge_beyond_git(path, sides[1], sides.get(2), sides[3], others) if {1, 3} <= sides.keys() else None
         if found is None or (repo.path / path).is_symlink():

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from builder.dryrun.findings import Finding
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
+from builder.support.shorten import first_names
 
 # The draft borrows the first two from the target; the scales have defaults.
 _MAY_STAY_EMPTY = re.compile(r"(embed_tokens|lm_head|head)\.weight$|(\b[kvq]|kv|input|prob)_scale$")
@@ -17,7 +18,7 @@ def _families(names: Iterable[str]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return first_names(names, 4)
 
 
 def skipped_weights(run: DryRun, model: ModelFiles, notes: list[str]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from builder.sources.image_files import LOWER_LAYERS_LABEL
 from builder.sources.tree import FileState
 from builder.support.cache import Cache
 from builder.support.files import canonical_json, content_key, sha256
+from builder.support.shorten import first_names
 
 RECORDS_LABEL = "dayzero.contents"
 _MAX_NAMED_IN_A_LABEL, _MAX_SHOWN = 150, 8
@@ -29,7 +30,7 @@ class Packed(NamedTuple):
 
 
 def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MAX_SHOWN]) + (f" and {len(names) - _MAX_SHOWN} more" if names[_MAX_SHOWN:] else "")
+    return first_names(names, _MAX_SHOWN)
 
 
 def hashes_for_a_label(files: Mapping[str, FileState | None]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from builder.errors import BadInput
 from builder.quantize.fp8_source import Fp8Scales, fp8_scales
 from builder.quantize.quark import Quark, QuarkTemplate
 from builder.quantize.source import Source
+from builder.support.shorten import first_names
 from builder.support.suggest import did_you_mean
 
 _MX_BLOCK = 32
@@ -90,7 +91,7 @@ class Plan:
 
 
 def _some(names: Collection[str]) -> str:
-    return f"{min(names)}" + f" and {len(names) - 1} more" * (len(names) > 1)
+    return first_names(sorted(names), 1)
 
 
 class Planner:

@@ -6,27 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
-from typing import Protocol
 
 from builder.rebase.independence import registered_by
 from builder.rebase.python_file import DEFINITIONS, PythonFile, Statement, Stuck, likeness, shape
+from builder.rebase.upstream_changes import Surroundings
 
 Pairs = dict[Statement, Statement]
 _ALIKE = 0.5
 # A shorter statement may stand somewhere else by chance.
 _TOKENS_NEARBY, _TOKENS_ELSEWHERE = 3, 12
 _TELLING_LINE = 12  # characters
-
-
-class Surroundings(Protocol):
-    """The other files."""
-
-    def changed(self) -> Sequence[str]:
-        """Those that upstream added or changed."""
-
-    def old(self, path: str) -> bytes | None: ...
-
-    def new(self, path: str) -> bytes | None: ...
 
 
 def _squeezed(text: bytes) -> bytes:

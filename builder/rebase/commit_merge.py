@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from builder.patching.patched_tree import AppliedCommit, Changes, PatchedTree
 from builder.rebase.remembered import Remembered
 from builder.rebase.textmerge import Clash, merge_texts, with_markers
-from builder.rebase.upstream_changes import UpstreamChanges, find_renames
+from builder.rebase.upstream_changes import Surroundings, UpstreamChanges, find_renames, reader_of
 from builder.sources.tree import REGULAR, SYMLINK, FileState
 from builder.support.context import Context
 from builder.support.files import code_hash, content_key, sha256
@@ -67,20 +67,6 @@ def _loaded(text: str | None) -> bytes | None:
     return None if text is None else text.encode("latin-1")
 
 
-class _Others:
-    def __init__(self, changes: UpstreamChanges, old: PatchedTree, new: PatchedTree) -> None:
-        self._changes, self._old, self._new = changes, old, new
-
-    def changed(self) -> Sequence[str]:
-        return self._changes.changed
-
-    def old(self, path: str) -> bytes | None:
-        return state.data if (state := self._old.read(path)) else None
-
-    def new(self, path: str) -> bytes | None:
-        return state.data if (state := self._new.read(path)) else None
-
-
 def _clashing(sides: Sides) -> dict[str, Any]:
     """git's merge, and what is wrong with it."""
     from builder.rebase.names import newly_undefined
@@ -131,11 +117,11 @@ class CommitMerger:
                 merged.changes[home(origin)] = None
             if conflict := self._by_git(target, origin, sides, merged, is_whole=target not in stuck):
                 merged.conflicts[target] = conflict
-        left = 0
+        left, patch = 0, identity_of(commit)
         while left != len(merged.conflicts):  # code may move into a file only once that file is settled
             left = len(merged.conflicts)
             for target in list(merged.conflicts):
-                self._settle(target, identity_of(commit), old, current.changed(merged.changes), merged)
+                self._settle(target, patch, old, current.changed(merged.changes), merged)
         merged.files |= dict.fromkeys(merged.conflicts, "conflict")
         merged.changes = {path: state for path, state in merged.changes.items() if state != current.read(path)}
         return merged
@@ -185,7 +171,7 @@ class CommitMerger:
         merged.files[path] = "upstream" if merged.changes[path] == upstream else "merged"
         return None
 
-    def _by_us(self, path: str, sides: Sides, others: _Others) -> tuple[Files, list[str]] | None:
+    def _by_us(self, path: str, sides: Sides, others: Surroundings) -> tuple[Files, list[str]] | None:
         def work() -> dict[str, Any]:
             from builder.rebase.own_merges import merge_beyond_git
 
@@ -213,7 +199,8 @@ class CommitMerger:
         if files := self._remembered.replay(conflict.key, path, conflict.text or b"", patch, now):
             found = files, [f"{path}: as a person resolved this conflict"]
         else:
-            found = self._by_us(path, conflict.sides, _Others(self._changes, old, now))
+            others = Surroundings(lambda: self._changes.changed, reader_of(old), reader_of(now))
+            found = self._by_us(path, conflict.sides, others)
         if found is None or found[0].keys() & merged.conflicts.keys() != {path}:
             return
         for name, data in found[0].items():

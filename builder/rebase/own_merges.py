@@ -1,9 +1,9 @@
 """The merges that git does not make. Each comes with notes, which mark it for review."""
 
 from builder.rebase.additions import merge_additions
-from builder.rebase.alignment import Surroundings
 from builder.rebase.names import newly_undefined
 from builder.rebase.tree_merge import merge_python
+from builder.rebase.upstream_changes import Surroundings
 
 
 def merge_beyond_git(

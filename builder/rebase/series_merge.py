@@ -37,6 +37,11 @@ class PatchOutcome:
     new_patch: Patch | None = None  # for `rebased`
     files: tuple[dict[str, str], ...] = ()  # each path with its state, and why if it is in conflict
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether the series on the new source has it."""
+        return self.state in ("applies", "rebased", "unknown")
+
     def to_json(self) -> dict[str, Any]:
         lists = {name: list(getattr(self, name)) for name in ("review", "conflicts", "absent", "files")}
         proof = (

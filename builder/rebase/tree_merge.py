@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from builder.rebase.alignment import MoveFinder, Pairs, Surroundings, aligned
+from builder.rebase.alignment import MoveFinder, Pairs, aligned
 from builder.rebase.analogy import like_its_siblings, rewritten, with_upstreams_headers
 from builder.rebase.expressions import ExpressionMerge
 from builder.rebase.independence import are_independent, bound_names
@@ -30,6 +30,7 @@ from builder.rebase.python_file import (
 )
 from builder.rebase.renames import with_upstreams_names
 from builder.rebase.textmerge import merged_cleanly
+from builder.rebase.upstream_changes import Surroundings
 
 _A_COPY = 0.6
 
@@ -92,7 +93,7 @@ class _TreeMerge:
             return
         if now.file is not self.upstream:
             self.moves.append(f"{what} moved from {self.upstream.path} to {now.file.path}")
-        elif now.file is self.upstream and was.name != now.name:
+        elif was.name != now.name:
             self.moves.append(f"{self.upstream.path}: {what} moved to {now.name or 'the module'}")
 
     def block(self, base: Sequence[Statement], theirs: Sequence[Statement], ours: Sequence[Statement]) -> None:
@@ -102,17 +103,17 @@ class _TreeMerge:
             if hunk.removed:
                 self._replace(hunk, theirs)
             elif all(map(_is_a_declaration, hunk.added)):
-                self._declare(hunk, base, theirs)
+                self._declare(hunk, theirs)
             else:
                 self._insert(hunk, theirs)
         for statement, own in to_ours.items():
             if statement.code != own.code or (statement in self._homes and statement.text() != own.text()):
-                self._statement(statement, own, theirs)
+                self._statement(statement, own)
 
-    def _statement(self, base: Statement, ours: Statement, beside: Sequence[Statement]) -> None:
+    def _statement(self, base: Statement, ours: Statement) -> None:
         theirs = self._home(base)
         if theirs is None:
-            self._without_a_home(base, ours, beside)
+            self._without_a_home(base, ours)
             return
         self._note(base, theirs)
         if not self._as_text(base, theirs, ours) and shape(ours.node) not in (shape(base.node), shape(theirs.node)):
@@ -139,7 +140,7 @@ class _TreeMerge:
         replace_in(theirs.block, [theirs.node], nodes)
         return True
 
-    def _without_a_home(self, base: Statement, ours: Statement, beside: Sequence[Statement]) -> None:
+    def _without_a_home(self, base: Statement, ours: Statement) -> None:
         if shape(base.node) == shape(ours.node):
             return
         if isinstance(base.node, IMPORTS):  # what the merged code needs is imported afterwards
@@ -218,7 +219,7 @@ class _TreeMerge:
         if len(homes) < len(removed) or any(a.next is not b for a, b in pairwise(homes)):
             raise Stuck
         if not homes:
-            self._declare(hunk, (), theirs)
+            self._declare(hunk, theirs)
             return
         for old, new in zip(removed, homes, strict=True):
             self._carry_into(hunk.added, old, new)
@@ -238,7 +239,7 @@ class _TreeMerge:
             fresh += [] if names and names.keys() <= taken.keys() else [statement]
         return fresh
 
-    def _declare(self, hunk: _Hunk, base: Sequence[Statement], theirs: Sequence[Statement]) -> None:
+    def _declare(self, hunk: _Hunk, theirs: Sequence[Statement]) -> None:
         """After what upstream added there, or beside the nearest statement that is left."""
         added = hunk.added
         if not theirs:

@@ -2,13 +2,29 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
+from builder.patching.patched_tree import PatchedTree
 from builder.rebase.workrepo import WorkRepo, paths_of
 from builder.sources.tree import FileState, SourceTree
 from builder.support.context import Context
 from builder.support.files import content_key
+
+Reader = Callable[[str], bytes | None]
+
+
+class Surroundings(NamedTuple):
+    """The other files of a merge."""
+
+    changed: Callable[[], Sequence[str]]  # those that upstream added or changed
+    old: Reader
+    new: Reader
+
+
+def reader_of(tree: PatchedTree) -> Reader:
+    return lambda path: state.data if (state := tree.read(path)) else None
 
 
 def find_renames(gone: Mapping[str, FileState], added: Mapping[str, FileState], context: Context) -> dict[str, str]:

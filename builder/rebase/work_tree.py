@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from builder.patching.patched_tree import AppliedCommit, PatchedTree
+from builder.patching.patched_tree import AppliedCommit, Changes, PatchedTree
 from builder.rebase.commit_merge import MergedCommit, identity_of
 from builder.rebase.remembered import Remembered, Resolution
 from builder.rebase.workrepo import WorkRepo
@@ -87,8 +87,11 @@ def learn(folder: Path, remembered: Remembered, *, is_finished: bool) -> None:
     if not (folder / _RECORD).is_file():
         return
     record, repo = read_stored(folder / _RECORD, _Record, newest=1, hint="remove it"), WorkRepo(folder)
-    edited = repo.changes_between(record.merged, repo.git.write_tree()) if is_finished else {}
-    before = repo.changes_between(repo.git.write_tree(), record.merged) if is_finished else {}
+    edited: Changes = {}
+    before: Changes = {}
+    if is_finished:
+        tree = repo.git.write_tree()
+        edited, before = repo.changes_between(record.merged, tree), repo.changes_between(tree, record.merged)
     repo.close()
     others = {
         p: ((was := before[p]) and was.data, now and now.data) for p, now in edited.items() if p not in record.files

@@ -30,6 +30,7 @@ from builder.release.rebuilt_layer import files_that_differ, rebuild_layer, rebu
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 from builder.support.context import Context
+from builder.support.shorten import first_names
 
 SIGNATURE = "signature"
 _SHOWN_FILES = 5
@@ -204,7 +205,7 @@ def _check_layer(recorded: Recorded, inputs: Inputs) -> Check:
     paths = files_that_differ(recorded, tar)
     if not is_known(version := recorded.scripts_version) and paths and set(paths) <= set(SCRIPT_PATHS):
         return Check("layer", "not-run", f"its scripts are of version {version}, which this dayzero does not know")
-    shown = ", ".join(paths[:_SHOWN_FILES]) + (f" and {len(paths) - _SHOWN_FILES} more" if paths[_SHOWN_FILES:] else "")
+    shown = first_names(paths, _SHOWN_FILES)
     notes.insert(0, f"it differs in {shown or 'owners, modes, links or packing'}")
     return Check(
         "layer", "fail", "; ".join([f"rebuilt as {rebuilt}, but the image has {image.layers[-1].digest}", *notes])

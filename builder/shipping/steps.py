@@ -13,6 +13,7 @@ from builder.shipping.plan import Orders
 from builder.shipping.state import Built, ShipStep, Status
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import content_key
+from builder.support.shorten import first_lines
 from builder.tuning.shapes import model_here
 
 _TUNED_LATER = ("moe-untuned", "gemm-untuned")
@@ -20,7 +21,7 @@ _SHOWN = 10
 
 
 def _some(lines: list[str]) -> list[str]:
-    return lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+    return first_lines(lines, _SHOWN)
 
 
 def _server(orders: Orders, image: str, folder: Path) -> dict[str, Any]:

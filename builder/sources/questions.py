@@ -7,16 +7,10 @@ from pathlib import Path
 
 from builder.errors import BadInput
 from builder.recipe.evaluation import GPQA, LOCAL, Evaluation
-from builder.support.files import MB, canonical_json, decode_verbatim, read_limited, require_utf8, sha256
+from builder.support.files import MB, canonical_json, decode_verbatim, read_limited, read_utf8, require_utf8, sha256
 
 _MAX_DATA_SIZE, _MAX_TITLE_LINES = 256 * MB, 50
 GPQA_COLUMNS = ("Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
-
-
-def _text_of(path: Path) -> str:
-    text = decode_verbatim(read_limited(path, _MAX_DATA_SIZE), path)
-    require_utf8(text, path)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _as_lines(rows: list[dict[str, object]] | list[dict[str, str]], path: Path, form: str) -> bytes:
@@ -40,7 +34,7 @@ def read_questions(path: Path) -> bytes:
 
 
 def _gpqa_questions(path: Path) -> bytes:
-    lines, wanted = _text_of(path).splitlines(keepends=True), [name.lower() for name in GPQA_COLUMNS]
+    lines, wanted = read_utf8(path, _MAX_DATA_SIZE).splitlines(keepends=True), [name.lower() for name in GPQA_COLUMNS]
     form = f"give a CSV file with the columns {', '.join(GPQA_COLUMNS)}"
     start = next((n for n, line in enumerate(lines[:_MAX_TITLE_LINES]) if wanted[-1] in line.lower()), 0)
     separator = max(",;\t|", key="".join(lines[start : start + 1]).count)
@@ -63,7 +57,7 @@ def _gpqa_questions(path: Path) -> bytes:
 def _tau2_tasks(path: Path) -> bytes:
     form = "give a JSON list like tau2's tasks.json: each with its own id, a user_scenario and evaluation_criteria"
     try:
-        tasks = json.loads(_text_of(path))
+        tasks = json.loads(read_utf8(path, _MAX_DATA_SIZE))
         ids = {task["id"] for task in tasks if task["user_scenario"] and task["evaluation_criteria"]}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BadInput(f"{path} is not a list of tau2's tasks: {error}", hint=form) from error

@@ -88,6 +88,13 @@ def require_utf8(text: str, where: object) -> None:
         raise BadInput(f"{where} is not in UTF-8, and its encoding cannot be told", hint="save the file as UTF-8")
 
 
+def read_utf8(path: Path, limit: int) -> str:
+    """With plain line ends."""
+    text = decode_verbatim(read_limited(path, limit), path)
+    require_utf8(text, path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def parse_json_object(data: bytes, name: object, hint: str) -> dict[str, Any]:
     try:
         value = json.loads(decode_text(data))

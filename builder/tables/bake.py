@@ -11,6 +11,7 @@ from builder.sources.fetch import fetch_table
 from builder.sources.remotes import local_folder
 from builder.support.context import Context
 from builder.support.files import sha256
+from builder.support.shorten import first_lines
 from builder.tables.checks import duplicate_of
 from builder.tables.facts import MODEL_TABLES, AiterFacts
 from builder.tables.judges import MoeJudge, RowJudge
@@ -114,8 +115,7 @@ def sort_out(
 
 
 def some_problems(problems: Sequence[Problem]) -> list[str]:
-    more = [f"and {len(problems) - _SHOWN_PROBLEMS} more"] if len(problems) > _SHOWN_PROBLEMS else []
-    return [*map(str, problems[:_SHOWN_PROBLEMS]), *more]
+    return first_lines(list(map(str, problems)), _SHOWN_PROBLEMS)
 
 
 def bake(tables: Sequence[LoadedTable], facts: AiterFacts, manifest: Manifest) -> Baked:

@@ -67,6 +67,10 @@ class TunedSet:
     def _sglangs_tables(self) -> list[Table]:
         return list(map(added_rows, rows_for_aiter(self._sglang)))
 
+    @cached_property
+    def _triton_configs(self) -> list[str]:
+        return [*self.others.files, *files_under(self._sglang, configs_folder(self._sglang))]
+
     def _of_sglang(self, kind: TableKind) -> list[Row]:
         manifest, tables = self._inputs.manifest, [each for each in self._sglangs_tables if each.kind.name == kind.name]
         if not tables or kind.variable in manifest.env or (self.aiter and self.aiter.files.env.get(kind.variable)):
@@ -109,8 +113,7 @@ class TunedSet:
 
     def find(self, kind: TableKind, key: Key) -> Found | None:
         if kind == TRITON:
-            places = [*self.others.files, *files_under(self._sglang, configs_folder(self._sglang))]
-            return next((Found(place) for place in places if posixpath.basename(place) == key[0]), None)
+            return next((Found(place) for place in self._triton_configs if posixpath.basename(place) == key[0]), None)
         if kind == MOE:
             if (table := self.moe.table_of(key)) is None:
                 return None

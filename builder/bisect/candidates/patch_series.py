@@ -80,7 +80,7 @@ class Carrier:
             for outcome in carried.outcomes:
                 if outcome.state in ("conflict", "blocked"):
                     return result, outcome
-                if outcome.state in ("applies", "rebased", "unknown"):
+                if outcome.is_kept:
                     result.patches.append(outcome.new_patch or outcome.patch)
                 elif outcome.state == "upstream":
                     result.notes.append(f"{outcome.patch.name} is retired, since upstream has it")

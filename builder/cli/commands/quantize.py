@@ -10,6 +10,7 @@ from builder.errors import BadInput
 from builder.quantize.source import RECORD
 from builder.recipe.quantize_section import SCHEMES
 from builder.support.files import human_size
+from builder.support.shorten import first_lines
 
 _SHOWN = 10
 _NOT_FOR_A_REPAIR = ("model", "out", "scheme", "template", "exclude", "include", "no_check")
@@ -47,8 +48,7 @@ def _repair(args: argparse.Namespace) -> Outcome:
         raise BadInput("--repair changes only a config", hint="leave out MODEL, --out and the options of the plan")
     options = given(args, "dry_run", "trust_remote_code", "check_python")
     done = api.quantize_repair(open_recipe(args), args.repair, **options)
-    lines = [f"exclude also: {name}" for name in done.added[:_SHOWN]]
-    lines += [f"and {len(done.added) - _SHOWN} more"] * (len(done.added) > _SHOWN)
+    lines = first_lines([f"exclude also: {name}" for name in done.added], _SHOWN)
     ending = f"changed {done.config}; the old one is {done.backup}" if done.backup else "nothing was changed"
     return Outcome(document := done.to_json(), [*lines, *_check_lines(document["checks"]), ending])
 

@@ -1,0 +1,15 @@
+"""The start of a long list, with the count of the rest."""
+
+from collections.abc import Sequence
+
+
+def first_lines(lines: Sequence[str], limit: int) -> list[str]:
+    if len(lines) <= limit:
+        return list(lines)
+    return [*lines[:limit], f"and {len(lines) - limit} more"]
+
+
+def first_names(names: Sequence[str], limit: int) -> str:
+    if len(names) <= limit:
+        return ", ".join(names)
+    return f"{', '.join(names[:limit])} and {len(names) - limit} more"
