@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from builder.errors import Unavailable
 from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import QUARK_VERSION
+from builder.sources import hub
 from builder.support.files import sha256
 from tests.helpers import checkpoints, dry_runs, models, weights
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.repos import read_files, write_files
-from tests.helpers.tools import eventually, sh, tool
+from tests.helpers.tools import eventually, lacking, sh, tool
 from tests.helpers.weights import assert_errors_are_true, read_weights, write_weights
 
 pytestmark = pytest.mark.upstream
@@ -32,6 +34,7 @@ ModelQuantizer(config).direct_quantize_checkpoint(*sys.argv[1:], device="cpu")
 @pytest.fixture(autouse=True)
 def quark(shipped, tmp_path, monkeypatch):
     tool("micromamba")  # or torch would come with CUDA
+    tool("c++")
     for name, value in dry_runs.settings_for(tmp_path / "wheels", "0.5.14").items():
         monkeypatch.setenv(name, value)
     return quark_environment(QUARK_VERSION, dry_runs.CONTEXT) / "bin/python"
@@ -78,7 +81,11 @@ def test_stock_sglang_fails_on_quarks_plain_output_and_loads_ours_and_the_repair
     assert quantize("--repair", plain)["added"] == []
 
 
-def test_smollm2_from_the_hub_at_the_locked_revision(shipped):
+def test_smollm2_from_the_hub_at_the_locked_revision(shipped, context):
+    try:
+        hub.listing("HuggingFaceTB/SmolLM2-135M", context)
+    except Unavailable as error:
+        lacking(error.message)
     recipe = 'extends = "glm-5.2-mi355x"\n[quantize]\nsource = "HuggingFaceTB/SmolLM2-135M"\nexclude = ["*.0.mlp.*"]\n'
     write_files(shipped, {"manifests/smol.toml": recipe})
     made = quantize("-m", "smol", "--out", "smol", "--no-check")
