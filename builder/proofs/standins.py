@@ -90,6 +90,9 @@ class _StandInType(_Absorbs, type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.__module__ == __name__ and _is_decorated(args, kwargs):
             return args[0]
+        arguments = [*args, *kwargs.values()]
+        if cls.__module__ == __name__ and any(isinstance(argument, Traced) for argument in arguments):
+            return _traced_call(arguments)
         return type.__call__(cls, *args, **kwargs)
 
 
@@ -107,6 +110,38 @@ class StandIn(_Absorbs, metaclass=_StandInType):
         return other is self or (type(other) in (int, bool) and other == 0)
 
     __hash__ = object.__hash__
+
+
+class Traced(StandIn):
+    """A stand-in for a tensor, which knows the names of the inputs that it was computed from."""
+
+    shape = (1, 1)
+
+    def __init__(self, *inputs: str) -> None:
+        self.inputs = set(inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Traced() if name in ("dtype", "device") else self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Traced":
+        return Traced(*_inputs_of([self, *args, *kwargs.values()]))
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __getitem__ = __call__
+
+
+def _inputs_of(values: list[Any]) -> set[str]:
+    return {name for value in values if isinstance(value, Traced) for name in value.inputs}
+
+
+def _traced_call(arguments: list[Any]) -> Traced:
+    """A kernel writes its results into the empty tensors that it is given."""
+    inputs = _inputs_of(arguments)
+    for argument in arguments:
+        if isinstance(argument, Traced) and not argument.inputs:
+            argument.inputs |= inputs
+    return Traced(*inputs)
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
