@@ -70,10 +70,10 @@ def bisect(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """The whole road on this machine's Docker, with a small model on the CPU, showing each command."""
+    """Build, gate and publish in Docker, with a small model speculating on the CPU: nox -s demo [-- 0.5.23]."""
     install(session, "test")
     session.run("bash", "tests/setup-tools.sh", external=True)
-    session.run("python", "-m", "tests.demo")
+    session.run("python", "-m", "tests.demo", *session.posargs)
 
 
 @nox.session

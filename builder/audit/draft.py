@@ -28,7 +28,7 @@ from builder.rebase.series_repo import slug_of
 from builder.rebase.seriesfiles import FileChanges
 from builder.recipe.accept import Accept
 from builder.recipe.lock import fit_lock, lock_path
-from builder.recipe.manifest import Limits, Manifest, Profile, SeriesChoice, TablePin
+from builder.recipe.manifest import GATED_DEPTH, Limits, Manifest, Profile, SeriesChoice, TablePin
 from builder.recipe.manifest_writer import manifest_text
 from builder.recipe.workspace import Workspace
 from builder.sources.checkpoint import Checkpoint
@@ -145,6 +145,12 @@ def draft_recipe(
     if wishes.dry and model != inputs.manifest.model:  # the variables were set for another model
         inputs = inputs.with_manifest(replace(inputs.manifest, env={}))
     profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, wishes, notes)}
+    notes += [
+        f"{profile.name} drafts {profile.speculation.steps} tokens, and the gate also serves it at depth {GATED_DEPTH}; "
+        "if its kernels cannot do that, say so under [[accept.depth]]"
+        for profile in wishes.published
+        if profile.speculation and profile.speculation.steps < GATED_DEPTH
+    ]
     inputs = inputs.with_manifest(replace(inputs.manifest, profiles=profiles, required_tokens={}))
     manifest = replace(inputs.manifest, path=path)
 

@@ -10,6 +10,7 @@ from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_k
 from builder.audit.model import Audit, missing_architecture, remembered
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import RunFacts, Settings, launch_of
+from builder.audit.sampling import ignored_sampling
 from builder.dryrun.faults import read_run
 from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import CARDS
@@ -35,7 +36,7 @@ def dry_audit(
     audit.runs = runner.run_all(model, audit.profiles or [Profile("default")])
     for run in audit.runs:
         reading = read_run(run, model, runner)
-        audit.findings += reading.findings
+        audit.findings += [*reading.findings, *ignored_sampling(run, inputs.manifest, reading.unchecked)]
         audit.unchecked += reading.unchecked
         audit.notes += reading.notes
     audit.unchecked = list(dict.fromkeys(audit.unchecked))

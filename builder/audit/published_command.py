@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder.errors import BadInput
+from builder.recipe.benchmark_switches import CONSEQUENCE, faking_variables, is_faking_flag
 from builder.recipe.manifest import Profile, Speculation
 from builder.support.files import MB, decode_text, read_limited
 from builder.support.secrets import is_secret, secret_flag_in
@@ -85,6 +86,11 @@ def _profile(name: str, words: list[str], script: _Script, notes: list[str]) -> 
     groups = [group for group in groups if not secret_flag_in(group)]
     env = {key: " ".join(script.values[key]) for key in script.exported if _SERVERS_VARIABLE.fullmatch(key)}
     env = {key: value for key, value in env.items() if not is_secret(key, value)}
+    faking_flags = [group for group in groups if is_faking_flag(group[0], " ".join(group[1:]))]
+    groups = [group for group in groups if group not in faking_flags]
+    for switch in [*map(" ".join, faking_flags), *faking_variables(env)]:
+        notes.append(f"{switch} is left out: {CONSEQUENCE}")
+        env.pop(switch, None)
     if unset := sorted(
         {word for word in (*env.values(), *(w for group in groups for w in group)) if re.search("[$`]", word)}
     ):

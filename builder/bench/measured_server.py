@@ -9,6 +9,7 @@ from typing import Any
 from builder.bench.comparison import REPORT_FORMAT
 from builder.errors import BadInput
 from builder.proofs.model import Verdict
+from builder.recipe.benchmark_switches import faking_variables, refuse_switches
 from builder.recipe.manifest import Profile
 from builder.records.reports import keep_report
 from builder.runners.targets import open_target, workers_for
@@ -54,6 +55,7 @@ def ready_server(
     if others:
         raise BadInput("a measurement runs on one node", hint="name one --runner, and leave out --workers")
     target = open_target(recipe.manifest, choice.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
+    refuse_switches(faking_variables(target.image.environment if target.image else {}), "the image", "build it again")
     report["image_digest"], report["hardware"]["gpus"] = target.digest, target.gpus
     model, log = choice.model_path or recipe.manifest.model, folder / f"{profile.name}.log"
     with launched(target.runner, profile, model, log, choice.timeout, choice.request_timeout, progress) as server:

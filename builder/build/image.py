@@ -15,6 +15,7 @@ from builder.oci.model import Image, hex_of
 from builder.oci.reference import RegistryReference
 from builder.patching.patched_tree import PatchedTree
 from builder.proofs.gpu_checks import own_checks_of
+from builder.recipe.benchmark_switches import refuse_in_recipe
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
 from builder.sources.plain_files import files_of
@@ -26,6 +27,7 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
     """Build, deliver and record an image. What was resolved on the way is left in `inputs.lock`."""
     _check_options(options)
     check_accepted_kinds(inputs.manifest)
+    refuse_in_recipe(inputs.manifest)
     own_checks_of(inputs.manifest)  # a broken one is told before anything is fetched
     files_of(inputs.manifest)
     build = Build(inputs.manifest, options.method)

@@ -16,6 +16,7 @@ from builder.image.safety import check_base, refuse_compiled_changes, refuse_own
 from builder.image.survey import Question, Survey, assumed_survey, survey_base
 from builder.oci.model import Image, hex_of
 from builder.patching.patched_tree import PatchedTree
+from builder.recipe.benchmark_switches import faking_variables, refuse_switches
 from builder.recipe.manifest import Manifest
 from builder.sources.inputs import Inputs
 from builder.tables.bake_others import asked_of, paths_for
@@ -136,6 +137,9 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
             f"files are placed {how}",
         )
 
+    if base:
+        inherited = faking_variables({**base.environment, **manifest.env})
+        refuse_switches(inherited, f"the base {manifest.base}", hint='set it to "0" under [env], or use another base')
     build.kind = "layer-only" if base is None else "partial" if build.missing else "complete"
     build.facts["base"] = {"image": manifest.base, "digest": base.digest} if base else None
     commits: dict[str, str | None] = {name: tree.tree.commit for name, tree in patched.items() if tree.tree.commit}

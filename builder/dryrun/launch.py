@@ -1,4 +1,4 @@
-"""`launch-args`: variables that this sglang does not read, and files that the image will not have."""
+"""`launch-args`: variables that this sglang does not read, switches for benchmarks, and files that the image will not have."""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner, paths_in
+from builder.recipe.benchmark_switches import CONSEQUENCE, faking_variables, switches_in
 
 _VARIABLE = re.compile(rb"\bSGLANG_\w+")
 _UPSTREAMS_CHECKOUTS = "/sgl-workspace/"
@@ -67,6 +68,9 @@ def launch_findings(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Ite
                 + "".join(f"; perhaps {n}" for n in get_close_matches(name, known, 1, 0.8)),
                 {**facts, "variable": name},
             )
+    for switch in [*faking_variables(runner.manifest.env), *switches_in(profile)]:
+        message = f"{profile.name}: {switch} is for benchmarks, and a build refuses it"
+        yield Finding("launch-args", file, 1, message, CONSEQUENCE, "remove it", {**facts, "switch": switch})
     for flag, path in _lacking_files(run, runner, unchecked):
         yield Finding(
             "launch-args",

@@ -7,12 +7,11 @@ from builder.errors import BadInput, Unavailable
 from builder.gate.image_need import need_of
 from builder.gate.need import Need
 from builder.gate.report import Report
-from builder.gate.servings import GATED_DEPTH
 from builder.gate.smoke import SmokeOptions, not_run, run_smoke, smoke_image
 from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.recipe.manifest import Manifest, profiles_named
+from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
 from builder.recipe.manifest_reader import LIMIT_KEYS, with_limits
 from builder.runners.targets import workers_for
 from builder.runners.workers import HERE, Where
@@ -90,7 +89,10 @@ def _check_options(
     server: ServerChoice, quick: bool, profiles: Sequence[str], depths: Sequence[int], attaches: bool
 ) -> None:
     if any(depth < GATED_DEPTH for depth in depths):
-        raise BadInput(f"the gate is for depth {GATED_DEPTH} and more", hint="it runs depth 3 itself, to compare with")
+        raise BadInput(
+            f"the gate is for depth {GATED_DEPTH} and more",
+            hint="a profile whose kernels stop below that says so under [[accept.depth]]",
+        )
     if server.url and len(profiles) > 1:
         raise BadInput("--url is one server, which has one profile", hint="give --profile once")
     if server.url and quick:

@@ -1,17 +1,18 @@
 """The full level on one server, from its first request to its log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from builder.gate import full
+from builder.gate.chat import check_chat
 from builder.gate.full import Observed
 from builder.gate.logcheck import Excuses, examine_log
 from builder.gate.report import Check, Report
-from builder.gate.servings import Serving, depth_name
+from builder.gate.servings import Serving
 from builder.gate.signatures import Signature
 from builder.gate.soak import soak
-from builder.recipe.manifest import Limits, Profile
+from builder.recipe.manifest import CHAT_CHECK, Limits, Profile
 from builder.serving.client import Server
 from builder.support.progress import Progress
 
@@ -30,26 +31,26 @@ class Examiner:
     excuses: Excuses
     report: Report
     progress: Progress
+    skipped: Sequence[str] = ()  # by the recipe
 
-    def examine(self, name: str, server: Server, serving: Serving, depths: Sequence[int] = ()) -> Observed:
+    def examine(
+        self, name: str, server: Server, serving: Serving, depths: Sequence[int] = (), to_score: Sequence[Observed] = ()
+    ) -> Observed:
         """`depths` are those that it may run at, if there is more than the one."""
+        depths = depths or [serving.depth]
         with self.progress.task(f"examining {name}"):
-            observed = full.observe(name, server, depths or [serving.depth], self.limits, serving.is_gated)
+            observed = full.observe(name, server, depths, self.limits, is_gated=serving.is_gated, to_score=to_score)
+            if serving.is_gated and CHAT_CHECK not in self.skipped and observed.decoded:
+                observed.checks.append(check_chat(f"{name}/{CHAT_CHECK}", server))
         if serving.is_soaked and any(check.result == "fail" for check in observed.checks):
             observed.checks.append(Check(f"{name}/soak", "not-run", "the server has failed already"))
         elif serving.is_soaked:
-            with self.progress.task(f"soaking {name} for {self.limits.soak_seconds:g} s"):
-                observed.checks += soak(name, server, self.limits, observed.decoded)
+            limits = replace(self.limits, long_context_words=observed.long_context_words)
+            with self.progress.task(f"soaking {name} for {limits.soak_seconds:g} s"):
+                observed.checks += soak(name, server, limits, observed.decoded)
         return observed
 
     def check_log(self, name: str, log: Path | None) -> Check:
         check, sightings = examine_log(f"{name}/log", log, self.signatures, self.excuses)
         self.report.log_findings += [{"server": name, **sighting.to_json()} for sighting in sightings]
         return check
-
-
-def comparisons(deep: Observed, serving: Serving, by_depth: Mapping[int, Observed]) -> list[Check]:
-    if not serving.baselines:
-        return []
-    speeds = [full.compare_speed(deep, by_depth.get(depth), depth_name(depth)) for depth in serving.baselines]
-    return [full.compare_output(deep, by_depth.get(0)), *speeds]

@@ -1,32 +1,22 @@
-"""The full level's checks: what is asked of one server, and how two are compared."""
+"""The full level's checks: what is asked of one server, and how it is compared with others."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from builder.gate import prompts, speed
+from builder.gate import open_ended, prompts, speed
+from builder.gate.acceptance import check_accepts
+from builder.gate.agreement import Noise, check_agreement, noise_of
+from builder.gate.long_prompts import check_long_context, long_prompts_for
+from builder.gate.open_ended import OpenEndedReply
 from builder.gate.replies import flaws_in
 from builder.gate.report import Check, judged
-from builder.gate.servings import GATED_DEPTH
-from builder.gate.speed import SPEED_CONFIDENCE, SPEED_TOLERANCE
+from builder.gate.sampling import check_sampling
+from builder.gate.servings import Serving, depth_name
+from builder.gate.workload import workload_for
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply, RequestFailed, Server, request_body
 from builder.support.parallel import in_parallel
 
-__all__ = [
-    "GATED_DEPTH",
-    "SPEED_CONFIDENCE",
-    "SPEED_TOLERANCE",
-    "Limits",
-    "Observed",
-    "compare_output",
-    "compare_speed",
-    "decode_round",
-    "depth_of",
-    "observe",
-]
-
-DECODE_TOKENS, ROUNDS = 256, 4
-AGREEING_CHARACTERS, AGREEING_SHARE, WHOLLY_AGREEING_SHARE = 48, 0.75, 0.375
 _PROBE_TOKENS = 16
 
 
@@ -36,6 +26,9 @@ class Observed:
     checks: list[Check]
     decoded: list[Reply]  # rounds of one for each decoding prompt, or none if a request failed
     is_timed: bool = True
+    long_context_words: int = 0  # the recipe's, or as many as the server has room for
+    open_ended: list[OpenEndedReply] = field(default_factory=list)
+    noise: Noise | None = None  # of a server without speculation
 
 
 def depth_of(server: Server) -> int:
@@ -47,73 +40,110 @@ def depth_of(server: Server) -> int:
     return min(int(state.get("speculative_num_steps") or 0) for state in states or [info])
 
 
-def observe(name: str, server: Server, depths: Sequence[int], limits: Limits, is_gated: bool | None = None) -> Observed:
-    """Examine a server that should run at one of these depths. Unless told, it is gated from depth 4 on."""
-    checks: list[Check] = []
+def observe(
+    name: str,
+    server: Server,
+    depths: Sequence[int],
+    limits: Limits,
+    *,
+    is_gated: bool,
+    to_score: Sequence[Observed] = (),
+    seed: int = 0,
+) -> Observed:
+    """Examine a server that should run at one of these depths.
+
+    One without speculation also scores open-ended replies: its own, and those in `to_score`.
+    """
+    observed = Observed(name, [], [])
+    checks = observed.checks
     try:
-        depth, asked = depth_of(server), " or ".join(map(str, depths))
-        checks.append(judged(f"{name}/depth", depth in depths, f"it runs at depth {depth}; asked: {asked}"))
+        depth = depth_of(server)
+        checks.append(judged(f"{name}/depth", depth in depths, f"it runs at depth {depth}; asked: {_either(depths)}"))
         if server.is_on_cpu():
+            observed.is_timed = False
             checks.append(Check(f"{name}/on-gpu", "not-run", "it runs on the CPU, which shows nothing about a GPU"))
-        checks += _answers(name, server, limits)
+        checks.append(_known_answers(f"{name}/known-answers", server))
+        workload = workload_for(server)
+        lengths = long_prompts_for(server, limits.long_context_words, workload)
+        observed.long_context_words = lengths.of_the_recipe
+        checks.append(check_long_context(f"{name}/long-context", server, lengths))
         decoded = _decode(server, limits)
-        probes = [server.generate(request_body(prompt, _PROBE_TOKENS)) for prompt in prompts.COUNTING]
+        responds = _responds(f"{name}/responds", server, decoded)
+
+        is_worth_asking = responds.result == "pass" and not _is_hopeless(server, decoded, limits)
+        if is_worth_asking and (is_gated or depth == 0):
+            batches = open_ended.batches_for(workload, lengths, seed)
+            batches = batches if is_gated else open_ended.only_greedy(batches)
+            observed.open_ended = open_ended.ask(server, batches, speculates=depth > 0)
+        if observed.open_ended and depth == 0:
+            for each in (observed, *to_score):
+                each.open_ended = open_ended.scored_by(server, each.open_ended)
+            observed.noise = noise_of(observed.open_ended)
     except RequestFailed as error:
-        return Observed(name, [*checks, Check(f"{name}/responds", "fail", error.message)], [])
-    checks += [_responds(f"{name}/responds", decoded, probes), _whole_replies(f"{name}/whole-replies", decoded)]
-    is_gated = max(depths) >= GATED_DEPTH if is_gated is None else is_gated
-    if is_gated and max(depths):
-        checks.append(
-            speed.check_accepts(f"{name}/accepts", decoded, depth if depth in depths else min(depths), limits)
-        )
-    if not server.is_on_cpu():
+        checks.append(Check(f"{name}/responds", "fail", error.message))
+        return observed
+
+    observed.decoded = decoded
+    checks += [responds, _whole_replies(f"{name}/whole-replies", decoded)]
+    is_gated_draft = is_gated and max(depths) > 0
+    if is_gated_draft:
+        expected = depth if depth in depths else min(depths)
+        checks.append(check_accepts(f"{name}/accepts", decoded, observed.open_ended, expected, limits))
+    if observed.is_timed:
         checks.append(speed.check_steady(f"{name}/steady", decoded))
-        checks += [speed.check_step_time(f"{name}/step-time", decoded, limits)] if is_gated else []
-    elif is_gated and max(depths):
+    if observed.is_timed and is_gated:
+        checks.append(speed.check_step_time(f"{name}/step-time", decoded, limits))
+    elif is_gated_draft:
         checks.append(Check(f"{name}/step-time", "not-run", "its limit is for a GPU"))
-    return Observed(name, checks, decoded, not server.is_on_cpu())
+    return observed
+
+
+def _either(depths: Sequence[int]) -> str:
+    return " or ".join(map(str, depths))
 
 
 def decode_round(server: Server) -> list[Reply]:
-    bodies = [request_body(prompt, DECODE_TOKENS, to_the_end=True) for prompt in prompts.DECODING]
+    tokens = workload_for(server).timed_tokens
+    bodies = [request_body(prompt, tokens, to_the_end=True) for prompt in prompts.DECODING]
     if server.is_on_cpu():  # there nothing is timed, and one batch is several times quicker
         return in_parallel(server.generate, bodies, len(bodies))
     return list(map(server.generate, bodies))
 
 
+def _is_hopeless(server: Server, decoded: Sequence[Reply], limits: Limits) -> bool:
+    """With the kernel broken one round takes eight minutes, and no more of the GPU's time should go to it."""
+    return not server.is_on_cpu() and min(speed.step_times(decoded), default=0) > limits.max_step_seconds
+
+
 def _decode(server: Server, limits: Limits) -> list[Reply]:
-    if server.is_on_cpu():
-        return decode_round(server)
-    server.generate(request_body(prompts.DECODING[0], DECODE_TOKENS, to_the_end=True))  # first use compiles kernels
+    workload = workload_for(server)
+    if not server.is_on_cpu():  # first use compiles kernels
+        server.generate(request_body(prompts.DECODING[0], workload.timed_tokens, to_the_end=True))
     decoded = decode_round(server)
-    # Further rounds only sharpen the timing. With the kernel broken, one round takes eight minutes.
-    is_hopeless = min(speed.step_times(decoded), default=0) > limits.max_step_seconds
-    for _ in range(0 if is_hopeless else ROUNDS - 1):
-        decoded += decode_round(server)
+    if not _is_hopeless(server, decoded, limits):
+        for _ in range(workload.timed_rounds - 1):
+            decoded += decode_round(server)
     return decoded
 
 
-def _answers(name: str, server: Server, limits: Limits) -> Iterator[Check]:
-    groups = {"known-answers": prompts.KNOWN_ANSWERS, "long-context": [prompts.long_context(limits.long_context_words)]}
-    for group, questions in groups.items():
-        replies = [(server.generate(request_body(prompt, 16)), answer) for prompt, answer in questions]
-        wrong = list(filter(None, (prompts.wrong_answer(reply.text, answer) for reply, answer in replies)))
-        longest = max(reply.meta.get("prompt_tokens", 0) for reply, _ in replies)
-        right = f"{len(replies)} of {len(replies)} right, at up to {longest} tokens"
-        yield judged(f"{name}/{group}", not wrong, "; ".join(wrong) or right)
+def _known_answers(name: str, server: Server) -> Check:
+    replies = [(server.generate(request_body(prompt, 16)), answer) for prompt, answer in prompts.KNOWN_ANSWERS]
+    wrong = list(filter(None, (prompts.wrong_answer(reply.text, answer) for reply, answer in replies)))
+    return judged(name, not wrong, "; ".join(wrong) or f"{len(replies)} of {len(replies)} right")
 
 
-def _responds(name: str, decoded: list[Reply], probes: list[Reply]) -> Check:
-    """`probes` were free to stop. No model stops counting after a few numbers."""
-    shortest, stopped = min(reply.tokens for reply in decoded), sum(reply.tokens < _PROBE_TOKENS for reply in probes)
-    if shortest < DECODE_TOKENS:
-        return Check(name, "fail", f"early end: a reply has {shortest} tokens; asked: {DECODE_TOKENS}")
+def _responds(name: str, server: Server, decoded: list[Reply]) -> Check:
+    asked = workload_for(server).timed_tokens
+    # These are free to stop. No model stops counting after a few numbers.
+    probes = [server.generate(request_body(prompt, _PROBE_TOKENS)) for prompt in prompts.COUNTING]
+    stopped = sum(reply.tokens < _PROBE_TOKENS for reply in probes)
+    shortest = min(reply.tokens for reply in decoded)
+    longest = max(reply.tokens for reply in decoded)
+    if shortest < asked:
+        return Check(name, "fail", f"early end: a reply has {shortest} tokens; asked: {asked}")
     if 2 * stopped > len(probes):
         return Check(name, "fail", f"early end: {stopped} of {len(probes)} counts stop within {_PROBE_TOKENS} tokens")
-    longest = max(reply.tokens for reply in decoded)
-    return judged(
-        name, longest == DECODE_TOKENS, f"{len(decoded)} replies of up to {longest} tokens; asked: {DECODE_TOKENS}"
-    )
+    return judged(name, longest == asked, f"{len(decoded)} replies of up to {longest} tokens; asked: {asked}")
 
 
 def _whole_replies(name: str, decoded: list[Reply]) -> Check:
@@ -121,20 +151,22 @@ def _whole_replies(name: str, decoded: list[Reply]) -> Check:
     return judged(name, not flaws, "; ".join(flaws) or f"none of {len(decoded)} replies is empty, broken or repetitive")
 
 
-def compare_output(deep: Observed, plain: Observed | None) -> Check:
-    """Greedy outputs part ways after a near tie in the logits, so most must start alike, and only some end alike."""
-    name = f"{deep.name}/agrees-with-no-speculation"
-    if not (plain and plain.decoded and deep.decoded):
-        return Check(name, "not-run", "it needs replies from this server and from one without speculation")
-    count = len(prompts.DECODING)
-    pairs = [(one.text, other.text) for one, other in zip(deep.decoded[:count], plain.decoded[:count], strict=True)]
-    starts = sum(one[:AGREEING_CHARACTERS] == other[:AGREEING_CHARACTERS] for one, other in pairs)
-    whole = sum(one == other for one, other in pairs)
-    detail = (
-        f"{starts} of {count} replies agree in their first {AGREEING_CHARACTERS} characters, and {whole} to their end; "
-        f"{AGREEING_SHARE * count:g} and {WHOLLY_AGREEING_SHARE * count:g} must"
-    )
-    return judged(name, starts >= AGREEING_SHARE * count and whole >= WHOLLY_AGREEING_SHARE * count, detail)
+def comparisons(observed: Observed, serving: Serving, by_depth: Mapping[int, Observed]) -> list[Check]:
+    """The checks of a gated server that need the profile's other servers."""
+    if not serving.is_gated:
+        return []
+    plain = by_depth.get(0) if serving.depth else observed
+    judges = {"sampling": check_sampling}
+    if serving.depth:
+        judges = {"agrees-with-no-speculation": check_agreement, **judges}
+    checks = []
+    for kind, judge in judges.items():
+        name = f"{observed.name}/{kind}"
+        if plain and plain.noise and observed.open_ended:
+            checks.append(judge(name, observed.open_ended, plain.noise))
+        else:
+            checks.append(Check(name, "not-run", "it needs this server's replies, scored by one without speculation"))
+    return checks + [compare_speed(observed, by_depth.get(depth), depth_name(depth)) for depth in serving.baselines]
 
 
 def compare_speed(deep: Observed, other: Observed | None, other_name: str) -> Check:

@@ -10,6 +10,7 @@ from builder.errors import BadInput, CheckFailed
 from builder.gate.need import NEED_FORMAT, NEED_LABEL, Need, checks_for
 from builder.image.layer_files import HOME
 from builder.image.recorded import Recorded
+from builder.recipe.accept import Accept
 from builder.recipe.manifest import profile_from
 from builder.recipe.shipped import check_files
 from builder.recipe.upstreams import COMPUTE_UNITS
@@ -17,6 +18,9 @@ from builder.support.files import MB
 
 _DAMAGE = (BadInput, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SMALL_LAYER = 64 * MB
+# An image that states no need is held to the first gate that did state one, and not to today's.
+_DERIVED_EDITION = 2
+_ADDED_SINCE = ("sampling", "chat")
 
 
 def need_of(recorded: Recorded) -> Need:
@@ -39,14 +43,16 @@ def _derived(recorded: Recorded) -> Need:
     profiles = {name: profile_from(name, stored[name]) for name in names}
     gpu = str(recorded.label("gpu"))
     skipped = tuple(check_files(None))  # such an image does not say whether its model uses the code that they check
+    checks = checks_for(profiles.values(), Accept(), skipped, has_keys=False)
     return Need(
         str(recorded.label("manifest")),
         str(recorded.label("model")),
         gpu,
         COMPUTE_UNITS[gpu],
         profiles,
-        checks_for(profiles.values(), skipped, has_keys=False),
+        tuple(check for check in checks if check.rpartition("/")[2] not in _ADDED_SINCE),
         skipped,
+        edition=_DERIVED_EDITION,
         is_derived=True,
     )
 

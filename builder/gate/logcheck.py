@@ -23,6 +23,24 @@ __all__ = ["Excuses", "Sighting", "Signature", "check_log", "examine_log", "load
 ALLOWED = "allowed by --allow-untuned"
 _SHOWN_SHAPES = 5
 _MOST_SHAPES = 2000  # a GEMM is looked up anew for each prompt length
+_MOST_OTHERS = 50
+# For the lines that no signature names. Each different one is shown.
+_OTHERS = (
+    Signature(
+        "other-exception",
+        re.compile(r"^(\[[^\]]*\]:? ?|\([^)]*\) |\s+\| )*(?P<words>[\w.]+(Error|Exception|ExceptionGroup)(: .*)?$)"),
+        "something raised an exception that no signature names",
+        "read the traceback above that line",
+        note=True,
+    ),
+    Signature(
+        "other-fallback",
+        re.compile(r"(?i)(?P<words>\b(fall(s|ing)? back|fallback to)\b.*)"),
+        "something took a fallback that no signature names",
+        "read that line",
+        note=True,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +73,13 @@ class Sighting:
     def fails(self) -> bool:
         return not (self.excuse or self.signature.note)
 
+    @property
+    def is_note(self) -> bool:
+        return self.signature.note and not self.excuse
+
     def to_json(self) -> dict[str, Any]:
         own = {"shape": self.shape, "accepted": self.excuse, "line": self.number, "lines": self.lines}
-        return {"signature": self.signature.name, "fails": self.fails, "text": self.text, **own}
+        return {"signature": self.signature.name, "fails": self.fails, "note": self.is_note, "text": self.text, **own}
 
 
 def _shapes_in(signature: Signature, line: str) -> list[Shape]:
@@ -80,16 +102,19 @@ def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excus
     """What was seen, and the number of lines."""
     seen: dict[tuple[int, object, object, str | None], Sighting] = {}
     ended: set[tuple[int, object]] = set()
+    others: dict[str, Sighting] = {}
     number, awaiting_cause = 0, None
     for number, line in enumerate(lines, 1):
+        is_named = False
         if awaiting_cause and EXCEPTION.match(line):
             awaiting_cause.text += f" ... {_evidence(line)}"
-            awaiting_cause = None
+            awaiting_cause, is_named = None, True
         for index, signature in enumerate(signatures):
             if signature.ended_by and (end := signature.ended_by.search(line)):
                 ended.add((index, end.groups()))
             if not (found := signature.pattern.search(line)):
                 continue
+            is_named = True
             shapes: list[Shape | None] = [*_shapes_in(signature, line)]
             for shape in shapes or [None]:
                 excuse = excuses.reason(signature, shape, line)
@@ -101,7 +126,19 @@ def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excus
                     seen[key] = Sighting(signature, shape, excuse, number, _evidence(line))
                     awaiting_cause = seen[key] if "Traceback" in line else awaiting_cause
                 seen[key].lines += 1
-    return [sighting for key, sighting in seen.items() if key[:2] not in ended], number
+        if not is_named:
+            _note_other(line, number, others)
+    return [*(sighting for key, sighting in seen.items() if key[:2] not in ended), *others.values()], number
+
+
+def _note_other(line: str, number: int, others: dict[str, Sighting]) -> None:
+    """`others` is keyed by the words of a line without its numbers, so that every rank's is one."""
+    for signature in _OTHERS:
+        if found := signature.pattern.search(line.rstrip()):
+            words = re.sub(r"\d+", "", found["words"])[:200]
+            key = words if words in others or len(others) < _MOST_OTHERS else signature.name
+            others.setdefault(key, Sighting(signature, None, None, number, _evidence(line))).lines += 1
+            return
 
 
 def _complaint(sightings: list[Sighting], log: Path) -> str:
@@ -126,7 +163,7 @@ def examine_log(
         failing.setdefault(sighting.signature.name, []).append(sighting)
     allowed = sum(each.lines for each in sightings if each.excuse == ALLOWED)
     accepted = sum(each.lines for each in sightings if each.excuse not in (None, ALLOWED))
-    notes = dict.fromkeys(each.signature.name for each in sightings if each.signature.note and not each.excuse)
+    notes = dict.fromkeys(each.signature.name for each in sightings if each.is_note)
     let_through = [f"{allowed} allowed fallbacks"] * bool(allowed) + [f"{accepted} accepted lines"] * bool(accepted)
     let_through += [f"the note {note}" for note in notes]
     clean = f"{length} lines hold none of {len(signatures)} signatures"

@@ -15,7 +15,7 @@ from builder.gate.signatures import Signature, SignatureEntry, load_signatures, 
 from builder.gate.strength import Strength
 from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.accept import Accept, accept_from, shape_text
-from builder.recipe.manifest import Limits, Manifest, Profile
+from builder.recipe.manifest import CHAT_CHECK, Limits, Manifest, Profile
 from builder.recipe.shipped import check_files
 from builder.support.files import canonical_json, content_key
 from builder.support.formats import as_stored
@@ -24,7 +24,7 @@ from builder.support.suggest import did_you_mean
 NEED_FORMAT = 1
 NEED_LABEL = "dayzero.needs"
 # Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
-GATE_EDITION = 2
+GATE_EDITION = 3
 AUDIT_KINDS = (
     *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
@@ -46,14 +46,15 @@ def quick_checks(skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()) -
 
 
 def checks_for(
-    profiles: Iterable[Profile], skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()
+    profiles: Iterable[Profile], accept: Accept, skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()
 ) -> tuple[str, ...]:
     served = [
         f"{server_id(profile.name, serving.depth)}/{kind}"
         for profile in profiles
         if not profile.on_cpu
-        for serving in servings_of(profile)
+        for serving in servings_of(profile, accept)
         for kind in serving.checks
+        if not (kind == CHAT_CHECK and kind in skip)
     ]
     return (*quick_checks(skip, has_keys, own), *served)
 
@@ -163,7 +164,7 @@ def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_r
         manifest.gpu,
         manifest.compute_units,
         manifest.profiles,
-        checks_for(manifest.profiles.values(), manifest.smoke_skip, bool(keys), own),
+        checks_for(manifest.profiles.values(), manifest.accept, manifest.smoke_skip, bool(keys), own),
         manifest.smoke_skip,
         tuple(keys),
         lookup_rules if keys else None,
@@ -177,6 +178,11 @@ def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_r
 
 def check_accepted_kinds(manifest: Manifest) -> None:
     """A misspelt kind would accept nothing, and that would show only on the GPU."""
+    if any(entry.kind == "sampling-ignored" for entry in manifest.accept.findings):
+        raise BadInput(
+            f"{manifest.path}: accept.findings has the kind 'sampling-ignored', which the gate fails all the same",
+            hint="remove the entry, and mend the profile as `dayzero audit` says",
+        )
     if manifest.accept.findings:
         known = [*AUDIT_KINDS, *(signature.name for signature in load_signatures(manifest.log_signatures))]
         for entry in (entry for entry in manifest.accept.findings if entry.kind not in known):

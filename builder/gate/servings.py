@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from builder.recipe.manifest import Profile
+from builder.recipe.accept import Accept
+from builder.recipe.manifest import CHAT_CHECK, GATED_DEPTH, Profile
 
-GATED_DEPTH = 4
 SHALLOW = GATED_DEPTH - 1
 _ON_EVERY_SERVER = ("starts", "depth", "known-answers", "long-context", "responds", "whole-replies", "steady", "log")
 
@@ -32,6 +32,11 @@ class Serving(NamedTuple):
     is_soaked: bool
 
     @property
+    def scores_others(self) -> bool:
+        """It starts once the profile's other servers have replied."""
+        return self.depth == 0 and not self.is_gated
+
+    @property
     def baselines(self) -> list[int]:
         """The depths that it must not be slower than."""
         return [depth for depth in (SHALLOW, 0) if self.is_gated and depth < self.depth]
@@ -40,20 +45,25 @@ class Serving(NamedTuple):
     def checks(self) -> list[str]:
         names = list(_ON_EVERY_SERVER)
         if self.is_gated:
-            names += ["step-time", *(["accepts", "agrees-with-no-speculation"] if self.depth else [])]
+            names += ["step-time", "sampling", CHAT_CHECK]
+            names += ["accepts", "agrees-with-no-speculation"] if self.depth else []
             names += [f"not-slower-than-{depth_name(depth)}" for depth in self.baselines]
         return names + (["soak", "healthy-after-soak"] if self.is_soaked else [])
 
 
-def servings_of(profile: Profile, depths: Sequence[int] = ()) -> list[Serving]:
+def servings_of(profile: Profile, accept: Accept, depths: Sequence[int] = ()) -> list[Serving]:
     """Depth 4 and the profile's own, or else `depths`; then the baselines."""
     own = own_depth(profile)
     if not own:
         return [Serving(0, True, True)]
-    gated = sorted(set(depths or (GATED_DEPTH, own)))
+    by_default = [own] if accept.reason_for_depth(profile.name) else [GATED_DEPTH, own]
+    gated = sorted(set(depths or by_default))
     soaked = own if own in gated else gated[-1]
-    baselines = [Serving(depth, False, False) for depth in (SHALLOW, 0) if depth not in gated]
-    return [*(Serving(depth, True, depth == soaked) for depth in gated), *baselines]
+    servings = [Serving(depth, True, depth == soaked) for depth in gated]
+    # Depth 3 is there to be timed, which a server on the CPU is not.
+    if gated[-1] > SHALLOW and SHALLOW not in gated and not profile.on_cpu:
+        servings.append(Serving(SHALLOW, False, False))
+    return [*servings, Serving(0, False, False)]
 
 
 def server_id(profile: str, depth: int) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from builder.errors import BadInput, Unavailable
 from builder.gate import full
-from builder.gate.examiner import Examiner, comparisons, with_full_log
-from builder.gate.full import Observed
+from builder.gate.examiner import Examiner, with_full_log
+from builder.gate.full import Observed, comparisons
 from builder.gate.logcheck import Excuses
 from builder.gate.need import GATE_EDITION, Need, need_of_recipe
 from builder.gate.quick import run_quick
@@ -118,7 +118,7 @@ class _Smoke:
         }
         excuses = Excuses(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
         signatures = [*load_signatures(), *plan.signatures]
-        self._examiner = Examiner(plan.limits, signatures, excuses, report, context.progress)
+        self._examiner = Examiner(plan.limits, signatures, excuses, report, context.progress, plan.smoke_skip)
 
     def _require_speculation(self) -> None:
         plain = [profile.name for profile in self._plan.profiles.values() if profile.speculation is None]
@@ -193,7 +193,11 @@ class _Smoke:
 
     def _launch_each(self, pool: Pool) -> None:
         report, plan = self._report, self._plan
-        servings = [(p, serving) for p in plan.profiles.values() for serving in servings_of(p, self._options.depths)]
+        servings = [
+            (profile, serving)
+            for profile in plan.profiles.values()
+            for serving in servings_of(profile, plan.accept, self._options.depths)
+        ]
         report.server_ids = {self._name(p, each.depth): server_id(p.name, each.depth) for p, each in servings}
         report.settings |= {
             "profile": ",".join(plan.profiles),
@@ -210,19 +214,23 @@ class _Smoke:
             profile, serving = servings[place]
             if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
                 return
-            observed = self._serve(profile, serving, worker)
+            to_score = list(runs[profile.name].values()) if serving.scores_others else []
+            observed = self._serve(profile, serving, worker, to_score)
             results[place], runs[profile.name][serving.depth] = observed.checks, observed
             broken.update([] if observed.decoded else [profile.name])
 
+        last = [place for place, (_, serving) in enumerate(servings) if serving.scores_others]
+        first = [place for place in range(len(servings)) if place not in last]
         try:
-            pool.run([partial(examine, place) for place in range(len(servings))])
+            pool.run([partial(examine, place) for place in first])
+            pool.run([partial(examine, place) for place in last])
         finally:  # a lost node takes back nothing that the other servers have shown
             report.checks += [check for _, checks in sorted(results.items()) for check in checks]
             for profile, serving in servings:
                 if profile.name not in broken and serving.depth in (own := runs[profile.name]):
                     report.checks += comparisons(own[serving.depth], serving, own)
 
-    def _serve(self, profile: Profile, serving: Serving, worker: Worker) -> Observed:
+    def _serve(self, profile: Profile, serving: Serving, worker: Worker, to_score: Sequence[Observed]) -> Observed:
         report, options, progress = self._report, self._options, self._context.progress
         name = self._name(profile, serving.depth)
         log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
@@ -247,7 +255,7 @@ class _Smoke:
                 check_log,
             ) as server:
                 report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
-                observed = self._examiner.examine(name, server, serving)
+                observed = self._examiner.examine(name, server, serving, to_score=to_score)
         except (NeverReady, RequestFailed) as error:
             check_log()
             return Observed(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
@@ -257,7 +265,8 @@ class _Smoke:
     def _attach(self) -> None:
         report, options, examiner = self._report, self._options, self._examiner
         profile = next(iter(self._plan.profiles.values()))
-        depths = list(options.depths) or [serving.depth for serving in servings_of(profile) if serving.is_gated]
+        servings = servings_of(profile, self._plan.accept)
+        depths = list(options.depths) or [serving.depth for serving in servings if serving.is_gated]
         server, *others = (Server(url, options.patience) for url in (str(options.url), *options.baseline_urls))
         baselines: dict[int, Observed] = {}
         try:
@@ -275,7 +284,8 @@ class _Smoke:
             observed = examiner.examine("server", server, serving, depths)
             for other in others:
                 depth = full.depth_of(other)
-                baselines[depth] = examiner.examine(depth_name(depth), other, Serving(depth, False, False))
+                baseline = Serving(depth, is_gated=False, is_soaked=False)
+                baselines[depth] = examiner.examine(depth_name(depth), other, baseline, to_score=[observed])
         except (NeverReady, RequestFailed) as error:
             report.checks.append(Check("server/starts", "fail", error.message))
         else:

@@ -11,16 +11,17 @@ from builder.gate import prompts, speed
 from builder.gate.full import decode_round
 from builder.gate.replies import flaw_of, flaws_in
 from builder.gate.report import Check, judged
+from builder.gate.workload import workload_for
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply, RequestFailed, Server, request_body
 
-_REPLY_LENGTHS = (32, 64, 128, 256, 512)
 _SLOWER_AFTERWARDS = 2
 
 
 class _Soak:
     def __init__(self, server: Server, limits: Limits) -> None:
         self._server, self._limits = server, limits
+        self._reply_lengths = workload_for(server).soak_tokens
         self._deadline = time.monotonic() + limits.soak_seconds
         self._lock = threading.Lock()
         self.counts: Counter[str] = Counter()
@@ -77,13 +78,13 @@ class _Soak:
         return self._ask(*prompts.long_context(self._limits.long_context_words))
 
     def _long_reply(self, rng: random.Random) -> str | None:
-        tokens = rng.choice(_REPLY_LENGTHS)
+        tokens = rng.choice(self._reply_lengths)
         reply = self._server.generate(request_body(rng.choice(prompts.DECODING), tokens, to_the_end=True))
         return f"early end: a reply has {reply.tokens} tokens of {tokens}" if reply.tokens < tokens else flaw_of(reply)
 
     def _abort(self, rng: random.Random) -> str | None:
         prompt = rng.choice([prompts.long_context(self._document_length(rng))[0], *prompts.COUNTING])
-        self._server.abandon(request_body(prompt, max(_REPLY_LENGTHS), to_the_end=True), rng.randint(1, 4))
+        self._server.abandon(request_body(prompt, max(self._reply_lengths), to_the_end=True), rng.randint(1, 4))
         self._count("aborts")
         return None
 

@@ -1,11 +1,9 @@
-"""The checks on a server's pace: its steps, the drafts that they accept, and its speed beside another's."""
+"""The checks on a server's pace: its steps, and its speed beside another's."""
 
 import statistics
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from builder.gate.report import Check, judged
-from builder.gate.servings import GATED_DEPTH
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply
 from builder.support.statistics import percentile, ratio_interval
@@ -14,8 +12,6 @@ SPEED_CONFIDENCE, SPEED_TOLERANCE = 0.999, 0.03
 # To pass, a server must also be shown to have this share of the other's speed, at this confidence.
 _SURE_CONFIDENCE, _SURE_SHARE = 0.95, 0.7
 _ERRATIC_FACTOR, _ERRATIC_SHARE = 2, 1 / 8
-# Of the steps that accept four drafts, GLM-5.2 has a fifth accepted in 28% (vllm-project/recipes PR 561).
-_DEEPER_SHARE, _ENOUGH_STEPS = 0.07, 50
 _NOT_STREAMED = "the replies came in one piece, so their steps cannot be timed"
 
 
@@ -41,41 +37,6 @@ def check_steady(name: str, replies: Sequence[Reply]) -> Check:
     detail = f"{slow} of {len(times)} replies took over {_ERRATIC_FACTOR} times the usual {usual * 1000:.1f} ms a step"
     is_steady = slow <= _ERRATIC_SHARE * len(times)
     return judged(name, is_steady, detail if is_steady else f"erratic: {detail}")
-
-
-def check_accepts(name: str, replies: Sequence[Reply], depth: int, limits: Limits) -> Check:
-    steps, deep = [reply.meta.get("spec_verify_ct") or 0 for reply in replies], min(depth, GATED_DEPTH)
-    if not all(steps):
-        return Check(name, "fail", "the replies report no verification step, so nothing was speculated")
-    lengths = [reply.tokens / count for reply, count in zip(replies, steps, strict=True)]
-    mean = f"accept length {statistics.fmean(lengths):.2f}"
-    histograms = [
-        reply.meta.get("spec_correct_drafts_histogram") or reply.meta.get("spec_accept_histogram") or ()
-        for reply in replies
-    ]
-    if not any(histograms):
-        return _by_length(name, sum(reply.tokens - 1 for reply in replies) / sum(steps), depth, limits, mean)
-    counts = list(map(sum, zip_longest(*histograms, fillvalue=0)))
-    reached = [sum(counts[position:]) for position in range(depth + 1)]
-    detail = f"{mean}; {reached[deep]} of {sum(steps)} steps had {deep} or more drafts accepted"
-    if reached[deep] < limits.deep_acceptance * sum(steps):
-        return Check(name, "fail", f"{detail}; {limits.deep_acceptance:.1%} must")
-    for position in range(deep + 1, depth + 1):
-        before, here = reached[position - 1], reached[position]
-        if before >= _ENOUGH_STEPS and here < _DEEPER_SHARE * before:
-            share = f"draft {position} was accepted in {here} of the {before} steps that got so far"
-            return Check(name, "fail", f"{mean}; {share}; {_DEEPER_SHARE:.0%} must")
-    return Check(name, "pass", detail)
-
-
-def _by_length(name: str, tokens_a_step: float, depth: int, limits: Limits, mean: str) -> Check:
-    """A step that stops short of draft N gives at most N tokens, so the mean sets a floor under the deep share."""
-    deep = min(depth, GATED_DEPTH)
-    if (tokens_a_step - deep) / (depth + 1 - deep) >= limits.deep_acceptance:
-        return Check(name, "pass", f"{mean}, which only steps with {deep} or more drafts accepted can give")
-    if tokens_a_step < 1.1:
-        return Check(name, "fail", mean)
-    return Check(name, "not-run", f"{mean}, and this sglang reports no histogram that could show step {deep}")
 
 
 def check_not_slower(name: str, ours: Sequence[Reply], theirs: Sequence[Reply], other_name: str) -> Check:

@@ -7,8 +7,9 @@ from typing import Any
 from builder.gate.accuracy import accuracy_standing
 from builder.gate.need import Need, quick_checks
 from builder.gate.runs import Run, passes_the_gate, run_of
-from builder.gate.servings import GATED_DEPTH, own_depth, server_id
+from builder.gate.servings import own_depth, server_id
 from builder.gate.strength import ALLOW_UNTUNED, Strength
+from builder.recipe.manifest import GATED_DEPTH
 
 # What the gate's first edition asked by default. It had no [accept], so it could not do without the flag.
 _FIRST_LIMITS = {"long_context_words": 8000, "max_step_seconds": 0.25}

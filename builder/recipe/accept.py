@@ -1,4 +1,4 @@
-"""A recipe's `[accept]`: the untuned shapes and the findings that the team lives with, each with its reason."""
+"""A recipe's `[accept]`: the untuned shapes, findings and shallow drafts that the team lives with, each with its reason."""
 
 import json
 import re
@@ -55,9 +55,15 @@ class _Finding(_Entry):
     match: Line | None = None
 
 
+class _Depth(_Entry):
+    profile: Line
+    reason: _Reason
+
+
 class AcceptSection(Section):
     untuned: tuple[_Untuned, ...] = ()
     findings: tuple[_Finding, ...] = ()
+    depth: tuple[_Depth, ...] = ()
 
 
 def _plain(name: str, value: int | str) -> str:
@@ -106,13 +112,26 @@ class AcceptedFinding:
 
 
 @dataclass(frozen=True)
+class AcceptedDepth:
+    """A profile whose kernels cannot do depth 4, and which is gated at its own depth alone."""
+
+    profile: str
+    reason: str
+
+    @property
+    def what(self) -> dict[str, Any]:
+        return {"profile": self.profile}
+
+
+@dataclass(frozen=True)
 class Accept:
     untuned: tuple[AcceptedShapes, ...] = ()
     findings: tuple[AcceptedFinding, ...] = ()
+    depth: tuple[AcceptedDepth, ...] = ()
 
     @property
-    def entries(self) -> list[AcceptedShapes | AcceptedFinding]:
-        return [*self.untuned, *self.findings]
+    def entries(self) -> list[AcceptedShapes | AcceptedFinding | AcceptedDepth]:
+        return [*self.untuned, *self.findings, *self.depth]
 
     def reason_for_shape(self, shape: Shape) -> str | None:
         return next((entry.reason for entry in self.untuned if entry.covers(shape)), None)
@@ -120,16 +139,23 @@ class Accept:
     def reason_for_finding(self, kind: str, text: str) -> str | None:
         return next((entry.reason for entry in self.findings if entry.kind == kind and entry.match in text), None)
 
+    def reason_for_depth(self, profile: str) -> str | None:
+        return next((entry.reason for entry in self.depth if entry.profile == profile), None)
+
     def to_json(self) -> dict[str, list[dict[str, Any]]]:
-        return {
+        entries = {
             "untuned": [{**entry.what, "reason": entry.reason} for entry in self.untuned],
             "findings": [{**entry.what, "reason": entry.reason} for entry in self.findings],
         }
+        if self.depth:  # this goes into the keys of stored state, which must stay the same without it
+            entries["depth"] = [{**entry.what, "reason": entry.reason} for entry in self.depth]
+        return entries
 
     def lines(self) -> list[str]:
         return [
             *(f"accepted untuned: {shape_text(entry.what)}: {entry.reason}" for entry in self.untuned),
             *(f"accepted finding: {shape_text(entry.what)}: {entry.reason}" for entry in self.findings),
+            *(f"accepted depth: {entry.profile} is not gated at depth 4: {entry.reason}" for entry in self.depth),
         ]
 
 
@@ -138,6 +164,7 @@ def accept_from(data: Mapping[str, Any], path: Path) -> Accept:
     return Accept(
         tuple(_shapes(entry, f"{path}: accept.untuned[{index}]") for index, entry in enumerate(section.untuned)),
         tuple(AcceptedFinding(entry.kind, entry.match or "", entry.reason) for entry in section.findings),
+        tuple(AcceptedDepth(entry.profile, entry.reason) for entry in section.depth),
     )
 
 

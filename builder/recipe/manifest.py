@@ -13,6 +13,9 @@ from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.upstreams import MOE_KIND, Upstream
 from builder.support.suggest import did_you_mean
 
+GATED_DEPTH = 4
+CHAT_CHECK = "chat"  # the one check on a server that a recipe may skip: a base model has no chat template
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -190,7 +193,7 @@ class Manifest:
     moe_shape: MoeShape | None
     tables: tuple[TablePin, ...]
     required_tokens: Mapping[str, tuple[int, ...]]
-    smoke_skip: tuple[str, ...] = ()  # quick checks of code that this model does not use
+    smoke_skip: tuple[str, ...] = ()  # checks of what this model does not use
     log_signatures: tuple[Path, ...] = ()
     limits: Limits = field(default_factory=Limits)
     accept: Accept = field(default_factory=Accept)

@@ -11,6 +11,8 @@ from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
 from builder.recipe.evaluation import Evaluation, Requirement
 from builder.recipe.manifest import (
+    CHAT_CHECK,
+    GATED_DEPTH,
     Limits,
     Manifest,
     MoeShape,
@@ -97,6 +99,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         quantize=_quantize(data["quantize"]) if "quantize" in data else None,
     )
     _check_skips(manifest)
+    _check_accepted_depths(manifest)
     _check_moe(manifest)
     return manifest
 
@@ -158,12 +161,26 @@ def _take_sections(data: dict[str, Any], path: Path, workspace_root: Path) -> di
 
 
 def _check_skips(manifest: Manifest) -> None:
-    known = list(check_files(manifest.gpu_checks)) if manifest.smoke_skip else []
+    known = [*check_files(manifest.gpu_checks), CHAT_CHECK] if manifest.smoke_skip else []
     for index, name in enumerate(manifest.smoke_skip):
         if name not in known:
             raise BadInput(
                 f"{manifest.path}: smoke.skip[{index}] is {name!r}, but must be one of {', '.join(known)}",
                 hint=did_you_mean(name, known),
+            )
+
+
+def _check_accepted_depths(manifest: Manifest) -> None:
+    for index, entry in enumerate(manifest.accept.depth):
+        where = f"{manifest.path}: accept.depth[{index}]"
+        if entry.profile not in manifest.profiles:
+            raise BadInput(f"{where} names no profile", hint=did_you_mean(entry.profile, manifest.profiles))
+        speculation = manifest.profiles[entry.profile].speculation
+        if speculation is None or speculation.steps >= GATED_DEPTH:
+            raise BadInput(
+                f"{where} is for a profile with 1 to {GATED_DEPTH - 1} draft steps, "
+                f"and {entry.profile} has {speculation.steps if speculation else 'none'}",
+                hint="remove the entry, or set the profile's steps to what its kernels can do",
             )
 
 

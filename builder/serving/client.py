@@ -68,7 +68,7 @@ class Server:
     def __init__(self, url: str, patience: float = 300) -> None:
         """`patience` is the longest that one request may take, in seconds."""
         self.host = http.host_of(url)
-        self.url, self._patience = url.rstrip("/").removesuffix("/v1"), patience
+        self.url, self.patience = url.rstrip("/").removesuffix("/v1"), patience
         self._info: dict[str, Any] | None = None
 
     def _send(self, method: str, path: str, seconds: float, **options: Any) -> requests.Response:
@@ -86,16 +86,16 @@ class Server:
     def health(self) -> int | None:
         """The status of /health, or None when nothing answers."""
         try:
-            return self._send("GET", "/health", min(self._patience, 30)).status_code
+            return self._send("GET", "/health", min(self.patience, 30)).status_code
         except http.Interrupted:
             return None
 
     def info(self) -> dict[str, Any]:
         if self._info is None:
             try:
-                response = self._send("GET", "/server_info", self._patience)
+                response = self._send("GET", "/server_info", self.patience)
                 if response.status_code == 404:  # its name before 0.5.6
-                    response = self._send("GET", "/get_server_info", self._patience)
+                    response = self._send("GET", "/get_server_info", self.patience)
                 response.raise_for_status()
                 self._info = dict(response.json())
             except (http.Interrupted, requests.RequestException, ValueError, TypeError) as error:
@@ -110,10 +110,10 @@ class Server:
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.info().items() if _REPORTED_SETTINGS.fullmatch(name)}
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, *, special_tokens: bool = False) -> list[int]:
         try:
-            body = json.dumps({"prompt": text, "add_special_tokens": False})
-            response = self._send("POST", "/v1/tokenize", self._patience, data=body)
+            body = json.dumps({"prompt": text, "add_special_tokens": special_tokens})
+            response = self._send("POST", "/v1/tokenize", self.patience, data=body)
             response.raise_for_status()
             return list(map(int, response.json()["tokens"]))
         except (http.Interrupted, requests.RequestException, ValueError, KeyError, TypeError) as error:
@@ -124,7 +124,7 @@ class Server:
     def flush_cache(self) -> None:
         for _ in range(20):  # it is refused while the last requests are still being put away
             try:
-                if self._send("POST", "/flush_cache", self._patience).status_code == 200:
+                if self._send("POST", "/flush_cache", self.patience).status_code == 200:
                     return
             except http.Interrupted as error:
                 raise RequestFailed("the server no longer answers", hint="read its log") from error
@@ -133,21 +133,22 @@ class Server:
 
     def abandon(self, body: bytes, pieces: int) -> None:
         """Hang up on a request after so many pieces of its reply, as a user does who presses stop."""
-        with self._stream(body) as response:
+        with self.post("/generate", body) as response:
             for _ in islice(response.iter_content(None), pieces):
                 pass
 
     @contextmanager
-    def _stream(self, body: bytes) -> Iterator[requests.Response]:
+    def post(self, path: str, body: bytes) -> Iterator[requests.Response]:
+        """The response, before its body is read."""
         try:
-            with self._send("POST", "/generate", self._patience, data=body, stream=True) as response:
+            with self._send("POST", path, self.patience, data=body, stream=True) as response:
                 if response.status_code != 200:
-                    raise RequestFailed(f"/generate answered HTTP {response.status_code}: {response.text[:200]}")
+                    raise RequestFailed(f"{path} answered HTTP {response.status_code}: {response.text[:200]}")
                 yield response
         except (http.Interrupted, requests.RequestException) as error:
             is_hang = "timed out" in str(error).lower()
             raise RequestFailed(
-                f"no answer within {self._patience:g} s: the server hangs" if is_hang else "the stream was cut"
+                f"no answer within {self.patience:g} s: the server hangs" if is_hang else "the stream was cut"
             ) from error
 
     def generate(self, body: bytes) -> Reply:
@@ -155,11 +156,11 @@ class Server:
         started, rest, is_done = time.perf_counter(), b"", False
         chunks: list[tuple[float, int]] = []
         events: list[bytes] = []
-        with self._stream(body) as response:
+        with self.post("/generate", body) as response:
             for data in response.iter_content(None):
                 now = time.perf_counter()
-                if now - started > self._patience:
-                    raise RequestFailed(f"no whole answer within {self._patience:g} s")
+                if now - started > self.patience:
+                    raise RequestFailed(f"no whole answer within {self.patience:g} s")
                 *lines, rest = (rest + data).split(b"\n")
                 for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                     is_done = event == b"[DONE]"

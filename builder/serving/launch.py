@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from builder.errors import CheckFailed, DayzeroError, Unavailable
+from builder.recipe.benchmark_switches import refuse_switches, switches_in
 from builder.recipe.manifest import Profile
 from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, Runner, Running, last_lines, own_lines
 from builder.serving.client import Server
@@ -74,6 +75,7 @@ def launched(
     before_stop: Callable[[], object] = lambda: None,
 ) -> Iterator[Server]:
     """`before_stop` sees the whole log, without what sglang says when it is stopped."""
+    refuse_switches(switches_in(profile), f"the profile {profile.name}")
     arguments, reads = _with_absolute_models(profile.server_args(model))
     command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
     # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.

@@ -68,6 +68,18 @@ def paired_shares_interval(groups: Sequence[Sequence[float]], confidence: float)
     return Interval(value, max(min(middle - margin, value), -1), min(max(middle + margin, value), 1))
 
 
+def binomial_tail(successes: int, trials: int, probability: float) -> float:
+    """The chance of so many successes or more."""
+    if successes == 0 or probability == 1:
+        return 1.0
+
+    def log_chance(count: int) -> float:
+        ways = math.lgamma(trials + 1) - math.lgamma(count + 1) - math.lgamma(trials - count + 1)
+        return ways + count * math.log(probability) + (trials - count) * math.log1p(-probability)
+
+    return sum(math.exp(log_chance(count)) for count in range(successes, trials + 1))
+
+
 def percentile(values: Sequence[float], percent: float) -> float | None:
     if not values:
         return None

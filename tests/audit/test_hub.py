@@ -11,7 +11,7 @@ from tests.helpers.cli import dayzero_process
 from tests.helpers.repos import write_files
 from tests.helpers.servers import serving
 from tests.helpers.tools import free_port, lacking
-from tests.road.serving_base import MODEL
+from tests.road.models import MODEL
 
 CONFIG = json.dumps(models.LLAMA).encode()
 

@@ -21,6 +21,8 @@ NAMES = (
     "tables",
     "quantize",
     "client",
+    "speculation",
+    "faults",
     "publish",
     "bisect",
     "long",

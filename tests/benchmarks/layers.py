@@ -70,7 +70,7 @@ def _survey(folder):
         seconds[50] < 2.5 * seconds[25],
     )
 
-    base = serving_base()
+    base = serving_base("0.5.14", folder / "serving")
     layout = Built(base.removeprefix("oci:"))
     blobs = [layout.layout / "blobs/sha256" / layer["digest"][7:] for layer in layout.manifest["layers"]]
     pipe = ["sh", "-c", 'for blob; do gzip -dc "$blob" | tar t >/dev/null; done', "-", *blobs]
@@ -91,8 +91,9 @@ def _builds(folder):
     program, work = install_alone(folder / "alone"), folder / "work/python/sglang"
     shutil.copytree(releases.sglang_tree().package_folder, work)
     os.environ["DAYZERO_MIRROR"] = str(releases.mirror_of(folder / "mirror", "0.5.15"))
+    base = serving_base("0.5.14", folder / "serving-for-builds")
     with sandbox(folder / "cache") as docker:
-        docker.load(serving_base())
+        docker.load(base)
 
         def build(recipe, *options):
             write_files(folder, {f"manifests/{docker.name}.toml": recipe})
@@ -101,13 +102,13 @@ def _builds(folder):
 
         def with_a_new_model(names=itertools.count()):  # noqa: B008
             (work / f"srt/models/day0_{next(names)}.py").write_text(f"weights = {random.random()}\n")
-            build(RECIPE.format(source=f'path = "{work}"', base=serving_base()), "--load")
+            build(RECIPE.format(source=f'path = "{work}"', base=base), "--load")
 
         with_a_new_model()
         seconds = median_time(with_a_new_model)
         show("a folder with one new model file, into the engine", f"{seconds:.2f} s", "under 2 s", seconds < 2)
 
-    recipe = RECIPE.format(source='release = "0.5.15", overlay = true', base=serving_base())
+    recipe = RECIPE.format(source='release = "0.5.15", overlay = true', base=base)
     recipe += 'python.packages = ["transformers==5.12.1"]\n'
     layers = []
     for value in ("True", "False"):

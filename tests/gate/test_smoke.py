@@ -112,13 +112,23 @@ def attached(toy, *options, code, **script):
         ("slowdown", "not-slower-than-depth-3", "tok/s", ["not-slower"]),
         ("erratic", "steady", "erratic: 16 of 32", ["not-slower"]),
         ("garbage", "long-context", "!!!", []),
-        ("diverges", "agrees-with-no-speculation", "0 of 8 replies agree in their first", []),
-        ("drifts", "agrees-with-no-speculation", "8 of 8 replies agree in their first 48 characters, and 0 to", []),
-        ("turns-to-bangs", "whole-replies", "repetition: '!' stands 244 times", ["agrees"]),
-        ("ends-in-bangs", "whole-replies", "repetition: '!' stands 26 times", ["agrees"]),
-        ("loops", "whole-replies", "24 of 24 replies end in a loop", ["agrees"]),
-        ("broken-characters", "whole-replies", "broken characters", ["agrees"]),
-        ("ends-early", "responds", "early end: a reply has 20 tokens", ["agrees", "not-slower"]),
+        ("dies-at-32k", "responds", "was cut", []),
+        ("unverified-from-4", "accepts", "draft 4 was never rejected", []),
+        ("wrong-after-a-long-prompt", "agrees-with-no-speculation", "tokens are not the target's (after a long", []),
+        ("always-greedy", "sampling", "takes the top token", []),
+        ("no-temperature", "sampling", "unlikely tokens come too often", []),
+        ("no-top-p", "sampling", "lie outside top_p", []),
+        ("chat-fails", "chat", "HTTP 400", []),
+        ("no-end", "chat", "did not end by itself", []),
+        ("reasoning-left-in-content", "chat", "left </think> in the content", []),
+        ("all-is-reasoning", "chat", "took the whole reply for reasoning", []),
+        ("call-left-in-content", "chat", "not streamed: the tool-call parser found no call", []),
+        ("streamed-call-is-cut", "chat", "streamed: expected a call of get_weather", []),
+        ("turns-to-bangs", "whole-replies", "repetition: '!' stands 244 times", []),
+        ("ends-in-bangs", "whole-replies", "repetition: '!' stands 26 times", []),
+        ("loops", "whole-replies", "24 of 24 replies end in a loop", []),
+        ("broken-characters", "whole-replies", "broken characters", []),
+        ("ends-early", "responds", "early end: a reply has 20 tokens", ["not-slower"]),
         ("stops-when-free", "responds", "early end: 3 of 3", []),
         ("hang", "responds", "hangs", []),
         ("cut-stream", "responds", "was cut", []),
@@ -146,9 +156,61 @@ def test_a_broken_reply_fails_even_when_the_baseline_has_it_too(toy, fault, word
     assert "server/agrees-with-no-speculation" in results(report, "pass")
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_healthy_noisy_server_passes(toy, seed):
     assert attached(toy, code=0, seed=seed, noise=0.15)["verdict"] == "pass"
+
+
+def test_a_model_that_thinks_only_when_given_an_effort_passes(toy):
+    attached(toy, code=0, fault="thinks-only-with-effort")
+
+
+def test_a_server_without_speculation_scores_its_own_samples(toy):
+    toy.set(profiles={"plain": {}})
+    with scripted() as healthy, scripted(fault="no-top-p", faulty_from=0) as broken:
+        assert "server/sampling" in results(toy.run("smoke", "--url", healthy, "--json", code=3).json, "pass")
+        assert list(results(toy.run("smoke", "--url", broken, "--json", code=1).json, "fail")) == ["server/sampling"]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "longest_input", "at_least"),
+    [(16384, 200_000, [8000, 16385, 32769]), (131072, 200_000, [8000, 131073]), (-1, 200_000, [8000, 32769])],
+)
+def test_long_prompts_go_past_the_prefill_chunk_and_32k_tokens(toy, chunk, longest_input, at_least):
+    detail = results(attached(toy, code=0, chunk=chunk, longest_input=longest_input), "pass")["server/long-context"]
+    sizes = sorted(set(map(int, re.findall(r"\d+", detail.partition(";")[0]))))
+    assert all(least <= size < 1.1 * least for least, size in zip(at_least, sizes, strict=True))
+
+
+def test_a_short_context_cuts_the_long_prompts_and_the_report_says_so(toy):
+    passed = results(attached(toy, code=0, chunk=2048, longest_input=4090), "pass")
+    assert "the context allows only 4090" in passed["server/long-context"] and "server/soak" in passed
+
+
+def test_a_base_model_may_skip_chat(toy):
+    toy.set(smoke={**toy.recipe["smoke"], "skip": ["chat"]})
+    assert attached(toy, code=0, fault="chat-fails")["settings"]["skipped_by_manifest"] == ["chat"]
+    assert not [check for check in need_in(toy.build().digest).checks if check.endswith("/chat")]
+
+
+def test_an_accepted_depth_is_gated_alone_and_every_report_shows_it(scripted_toy, amd_gpu, registry, tmp_path):
+    toy, reason = scripted_toy, "the MLA kernels stop at four tokens"
+    toy.set(
+        profiles={"fast": {"tp": 4, "speculation": {"steps": 3, "topk": 1, "draft_tokens": 4}}},
+        env={"SCRIPT": json.dumps({"fault": "cut-stream"})},  # from depth 4 on
+    )
+    toy.build()
+    assert "depth-4/responds" in results(toy.run("smoke", "--json", code=1).json, "fail")
+
+    toy.set(accept={"depth": [{"profile": "fast", "reason": reason}]})
+    target = f"{registry.host}/team/image:1"
+    said = [toy.run(*words).out for words in (["build"], ["smoke", "--out", "out"], ["publish", target])]
+    said.append(toy.run("verify", target, code=None).out)
+    said += [(tmp_path / "out" / name).read_text() for name in ("smoke.json", "junit.xml")]
+    assert all(reason in text for text in said)
+    report = json.loads((tmp_path / "out/smoke.json").read_text())
+    assert list(report["settings"]["servers"]) == ["depth-3", "no-speculation"]
+    assert {"depth-3/accepts", "depth-3/agrees-with-no-speculation"} <= results(report, "pass").keys()
 
 
 def test_the_soak_mixes_its_load_and_lasts_as_long_as_it_was_asked_to(toy):

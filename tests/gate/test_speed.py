@@ -4,6 +4,7 @@ import time
 import pytest
 
 from builder.gate import speed
+from builder.gate.acceptance import check_accepts
 from builder.gate.replies import flaw_of
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply, Server, request_body
@@ -29,7 +30,7 @@ def test_replies_that_were_not_streamed_are_not_timed():
 
 @pytest.mark.parametrize(("steps", "result"), [(55, "pass"), (64, "not-run"), (255, "fail")])
 def test_without_a_histogram_only_a_long_accept_length_shows_the_fourth_draft(steps, result):
-    assert speed.check_accepts("x", [reply(1, steps)], 5, Limits()).result == result
+    assert check_accepts("x", [reply(1, steps)], [], 5, Limits()).result == result
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,18 @@ import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from builder.errors import Unavailable
 from builder.gate.need import quick_checks
 from builder.gate.report import Check
 from builder.gate.servings import own_depth, server_id
+from builder.gate.workload import ON_A_CPU
 from builder.records.builds import image_to_use
 from builder.runners.site import Target
 from builder.serving.client import Reply
+from tests.helpers.scripted_chat import chat_response
+from tests.helpers.scripted_model import ScriptedModel
 from tests.helpers.scripted_server import ANSWERS
 
 
@@ -19,9 +23,11 @@ from tests.helpers.scripted_server import ANSWERS
 class InstantServer:
     depth: int
     wrong: str | None
+    patience: float = 60
 
     def info(self):
-        return {"speculative_algorithm": "EAGLE", "speculative_num_steps": self.depth} if self.depth else {}
+        speculation = {"speculative_algorithm": "EAGLE", "speculative_num_steps": self.depth} if self.depth else {}
+        return {**speculation, "max_req_input_len": 640}
 
     settings = info
 
@@ -34,6 +40,12 @@ class InstantServer:
     def abandon(self, body, pieces):
         pass
 
+    @contextlib.contextmanager
+    def post(self, path, body):
+        asked = json.loads(body)
+        data = json.dumps(ScriptedModel(self.depth).answer(asked)) if path == "/generate" else chat_response(asked)
+        yield SimpleNamespace(content=data, iter_lines=data.splitlines)
+
     def generate(self, body):
         asked = json.loads(body)
         prompt, tokens = asked["text"], asked["sampling_params"]["max_new_tokens"]
@@ -42,6 +54,7 @@ class InstantServer:
             text = " ".join(map(str, range(tokens // 2)))
         steps = tokens // (self.depth + 1)
         meta = {"spec_verify_ct": steps, "spec_correct_drafts_histogram": [0] * self.depth + [steps]}
+        meta["prompt_tokens"] = len(prompt.split())
         return Reply(text, meta, 0, ((0, 1), (steps / 1000, tokens)))
 
 
@@ -53,8 +66,8 @@ class InstantGpu:
         for name in ("open_target", "run_quick", "launched"):
             monkeypatch.setattr(f"builder.gate.smoke.{name}", getattr(self, name))
         monkeypatch.setattr("builder.gate.smoke.is_loaded_here", lambda *_: False)
-        monkeypatch.setattr("builder.gate.full.DECODE_TOKENS", 32)
-        monkeypatch.setattr("builder.gate.full.ROUNDS", 1)
+        small = ON_A_CPU._replace(singly=1, batched=1, greedy_tokens=20, sampled=4)
+        monkeypatch.setattr("builder.gate.workload.ON_A_GPU", small)
 
     def open_target(self, manifest, ref, worker, context, needs_gpu):
         if self.lost_at == "machine":

@@ -8,7 +8,7 @@ from tests.helpers.tools import PROJECT
 from tests.helpers.toy import base_layer
 
 _HOME = "opt/scripted"
-_SOURCES = ("tests/helpers/scripted_server.py", "tests/helpers/servers.py")
+_SOURCES = [f"tests/helpers/{name}.py" for name in ("scripted_server", "scripted_model", "scripted_chat", "servers")]
 
 
 def python_in_image(python, project):

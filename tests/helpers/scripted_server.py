@@ -16,6 +16,8 @@ import time
 import zlib
 from dataclasses import dataclass
 
+from tests.helpers.scripted_chat import chat_response, is_the_gates
+from tests.helpers.scripted_model import ScriptedModel
 from tests.helpers.servers import serving
 
 ANSWERS = {"France is": " Paris.", "22 =": " 42", "Thursday,": " Friday,", "left is": " right.", "vault is": " 739214."}
@@ -64,6 +66,8 @@ class Script:
     faulty_from: int = 4  # the least depth at which the fault shows
     device: str = "cuda"  # as ROCm's torch calls an AMD GPU too
     model: str = "toy/model"
+    chunk: int = 16384
+    longest_input: int = 200_000
     first_token_seconds: float = 0.0
     step_seconds: float = 0.0002
     steps_a_chunk: int = 16
@@ -82,6 +86,9 @@ class Script:
     def has(self, fault):
         return self.fault == fault and self.depth >= self.faulty_from
 
+    def present_fault(self):
+        return self.fault if self.has(self.fault) else ""
+
     def answer(self, request):
         started = time.perf_counter()  # reading a long prompt is part of the scripted wait
         body = json.loads(request.body() or "{}")
@@ -91,6 +98,8 @@ class Script:
                 "speculative_num_steps": self.depth or None,
             }
             rest = {"api_key": "hunter2", "model_path": self.model, "device": self.device, "tool_call_parser": "glm47"}
+            rest |= {"reasoning_parser": "glm45", "chunked_prefill_size": self.chunk}
+            rest["max_req_input_len"] = self.longest_input
             return request.reply(200, {**spec, **rest, "internal_states": [spec]})
         if request.path == "/flush_cache":
             self.prompts.clear()
@@ -107,6 +116,10 @@ class Script:
             )
         if request.path != "/generate":
             return request.reply(503 if self.has("unhealthy-after-abort") and self.is_soaked else 200)
+        if len(body.get("input_ids") or body["text"].split()) > self.longest_input:
+            return request.reply(400, {"error": {"message": "The input is longer than the model's context length"}})
+        if not body.get("stream"):
+            return request.reply(200, ScriptedModel(self.depth, self.present_fault()).answer(body))
         self.answers_left -= 1
         self.generate(request, body, started)
 
@@ -115,6 +128,8 @@ class Script:
         last, message = body["messages"][-1], {"role": "assistant", "content": "###STOP###"}
         if self.has("chat-fails"):
             return request.reply(400, {"message": "no chat template"})
+        if is_the_gates(body):
+            return request.reply(200, chat_response(body, self.present_fault()))
         if found := re.search(r"(\d+) \+ (\d+)", str(last["content"])):
             is_wrong = int(found[1]) % 100 < self.wrong_share * 100 and body["seed"] == 0 and body["temperature"] == 1
             letter = re.search(rf"([A-D])\) {int(found[1]) + int(found[2]) + is_wrong}\b", last["content"])[1]
@@ -152,8 +167,6 @@ class Script:
         if self.has("wrong-under-load") and self.is_soaked:
             return continuation(prompt, tokens, seed=1)
         for fault, kept, rest in [
-            ("diverges", 0, continuation(prompt, tokens, seed=1)),
-            ("drifts", 30, continuation(prompt, tokens, seed=1)),
             ("turns-to-bangs", 12, ["!"] * tokens),
             ("ends-in-bangs", 230, ["!"] * tokens),
             ("all-bangs", 0, ["!"] * tokens),
@@ -175,6 +188,8 @@ class Script:
         sampling, prompt, ids = body["sampling_params"], body.get("text", ""), body.get("input_ids", [])
         tokens = sampling["max_new_tokens"]
         if self.answers_left < 0 or (self.has("dies-under-load") and self.is_soaked):
+            return request.connection.close()
+        if self.has("dies-at-32k") and len(prompt.split()) >= 32768:
             return request.connection.close()
         if (self.has("hang") and tokens > 16) or (self.has("hangs-under-load") and self.is_soaked):
             time.sleep(5)

@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import requests
@@ -15,34 +16,16 @@ from tests.helpers.docker_engine import sandbox
 from tests.helpers.registry import real_registry
 from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT, eventually, free_port, tool
-from tests.road.serving_base import MODEL, MODEL_CACHE, serving_base, small_model
+from tests.road.models import MODEL, MODEL_CACHE, make_draft, small_model
+from tests.road.recipes import recipe_files
+from tests.road.serving_base import serving_base
 
 PROMPT = "The capital of Italy is Rome. The capital of France is"
-# The shipped recipe with its patches. It has no table, since the base has no aiter.
-RECIPE = """
-extends = "glm-5.2-mi355x"
-model = "{model}"
-moe = {{ tables = [], require = {{ single-stream = [], throughput = [] }} }}
-
-[env]
-SGLANG_USE_CPU_ENGINE = "1"
-SGLANG_HOST_IP = "127.0.0.1"
-HF_HUB_OFFLINE = "1"
-OMP_NUM_THREADS = "1"
-TVM_FFI_DISABLE_TORCH_C_DLPACK = "1"  # the base has no compiler
-
-[profiles.cpu]
-args = ["--device", "cpu", "--max-total-tokens", "8192", "--tool-call-parser", "qwen25"]
-
-[profiles.cpu-speculation]
-speculation = {{ algorithm = "STANDALONE", steps = 4, topk = 1, draft_tokens = 5 }}
-args = ["--device", "cpu", "--max-total-tokens", "8192", "--speculative-draft-model-path", "{model}"]
-"""
 # Day 0: a later sglang than the base's, with the packages that it needs, a patch to one of them, and a chat template.
 NEXT_RECIPE = """
 extends = "{parent}"
 base.image = "{base}"
-sglang = {{ release = "0.5.15", overlay = true, skip_patches = ["0001", "0002"] }}
+sglang = {{ release = "0.5.15", overlay = true, skip_patches = ["0001", "0002", "0003"] }}
 files = [{{ from = "plain.jinja", to = "/templates/" }}]
 
 [python]
@@ -68,10 +51,11 @@ def readme_run_command():
 
 
 class Road:
-    def __init__(self, folder, docker, registry):
-        self.folder, self.docker, self.registry = folder, docker, registry
-        self.image, self.base = f"localhost/dayzero:{docker.name}", f"{registry.host}/fixture/cpu-sglang:0.5.14"
+    def __init__(self, folder, docker, registry, release):
+        self.folder, self.docker, self.registry, self.release = folder, docker, registry, release
+        self.image, self.base = f"localhost/dayzero:{docker.name}", f"{registry.host}/fixture/cpu-sglang:{release}"
         self.snapshot = small_model()
+        make_draft(self.snapshot)
         programs = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         self._env = {**os.environ, "PATH": programs, "DOCKER_HOST": docker.host, "DAYZERO_CACHE": str(docker.cache)}
         self._env |= {"HF_HOME": str(folder / "huggingface"), "HF_HUB_CACHE": str(MODEL_CACHE / "hub")}
@@ -98,14 +82,14 @@ class Road:
     def set_out(self):
         """Where a user starts: a workspace, and the base pulled from its registry."""
         self.run("dayzero", "init", ".")
-        write_files(self.folder, {f"manifests/{self.docker.name}.toml": RECIPE.format(model=MODEL)})
+        write_files(self.folder, recipe_files(self.docker.name, self.release))
         self.run(
             tool("skopeo"),
             "--insecure-policy",
             "copy",
             "-q",
             "--dest-tls-verify=false",
-            serving_base(),
+            serving_base(self.release, self.folder.parent / "base"),
             f"docker://{self.base}",
         )
         self.run("docker", "pull", self.docker.adopt(self.base))
@@ -129,23 +113,24 @@ class Road:
         return self.run("dayzero", "build", name, "--load")
 
     @contextlib.contextmanager
-    def served(self, image=None):
+    def served(self, profile="cpu", *arguments, image=None):
         """The README's command, less the AMD devices. Yields the container's name and the server's address."""
-        port, name = free_port(), f"{self.docker.name}-server"
+        port, name = free_port(), f"{self.docker.name}-{uuid.uuid4().hex[:4]}"
         command = readme_run_command()
         for old, new in {
             _AMD_DEVICES: f" --detach --name {name}",
             "-p 30000:": f"-p 127.0.0.1:{port}:",
             "~/.cache/huggingface": shlex.quote(str(MODEL_CACHE)),
-            "localhost/dayzero:glm-5.2-mi355x single-stream": f"{image or self.image} cpu",
+            "localhost/dayzero:glm-5.2-mi355x single-stream": f"{image or self.image} {profile}",
         }.items():
             assert old in command, f"the README's command no longer has {old}"
             command = command.replace(old, new)
-        self.run(*shlex.split(command))
+        self.run(*shlex.split(command), *arguments)
 
         def is_ready():
-            assert self.docker.containers(), "the server stopped"
-            return "fired up" in self.docker.api.logs(name).decode()
+            log = self.docker.api.logs(name).decode()
+            assert "Traceback" not in log, log[-5000:]
+            return "fired up" in log
 
         try:
             eventually(is_ready, 900)
@@ -170,11 +155,8 @@ class Road:
         return reply["choices"][0]["message"]["content"]
 
     def smoke(self):
-        short = ["--long-context", "200", "--soak-seconds", "0", "--soak-clients", "2"]
-        return self.report("smoke", "smoke", "--profile", "cpu", *short, codes=(3,))
-
-    def try_speculation(self):
-        return self.report("smoke", "speculation", "--profile", "cpu-speculation", codes=(1,))
+        short = ["--long-context", "80", "--soak-seconds", "0", "--soak-clients", "2"]
+        return self.report("smoke", "smoke", "--profile", "cpu-speculation", *short, codes=(3,))
 
     def bench(self):
         workload = ["--workload=single-stream", "--requests=3", "--input-tokens=32", "--output-tokens=16"]
@@ -193,9 +175,9 @@ class Road:
 
 
 @contextlib.contextmanager
-def road_in(folder):
+def road_in(folder, release="0.5.14"):
     with sandbox(folder / "cache") as docker, real_registry(folder / "registry") as registry:
         (folder / "workspace").mkdir()
-        road = Road(Path(folder, "workspace"), docker, registry)
+        road = Road(Path(folder, "workspace"), docker, registry, release)
         road.set_out()
         yield road

@@ -1,6 +1,7 @@
-"""A base that really serves, on a CPU: Debian's root, Python 3.10, torch, and sglang 0.5.14 at the official path.
+"""Bases that really serve and speculate, on a CPU: Debian's root, Python, torch, and sglang at the official path.
 
-It is made from packages, with no registry, engine or root, and kept as an OCI layout. It holds no ROCm and no aiter.
+Each is made from packages, with no registry, engine or root, and kept as an OCI layout. It holds no ROCm and no aiter.
+The kernels of `site/` take the place of sgl_kernel.
 """
 
 import gzip
@@ -16,17 +17,18 @@ from pathlib import Path
 from builder.support.files import content_key, file_chunks, sha256_file
 from tests.helpers import releases
 from tests.helpers.images import OCI_TYPES, add_blob, owned_by_root, write_index
-from tests.helpers.repos import write_files
-from tests.helpers.tools import TOOLS, lacking, sh, tool
+from tests.helpers.repos import read_files, write_files
+from tests.helpers.tools import sh, tool
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_CACHE = TOOLS / "huggingface"
-_WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
-_REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+_HERE = Path(__file__).parent
 _DEBIAN = ("base-files", "base-passwd", "bash", "dash", "coreutils", "util-linux")  # sglang runs lscpu
-_CONDA = ("python=3.10", "pytorch=2.9.1=cpu_generic*", "torchvision=0.25.0=cpu*", "numpy=2.2.6", "pip")
+# For each release of sglang. 0.5.14 has the official image's Python and torch.
+_CONDA = {
+    "0.5.14": ("python=3.10", "pytorch=2.9.1=cpu_generic*", "torchvision=0.25.0=cpu*", "numpy=2.2.6", "pip"),
+    "0.5.23": ("python=3.11", "pytorch=2.13.0=cpu_generic*", "torchvision=0.28.0=cpu*", "numpy=2.3.5", "pip"),
+}
+RELEASES = tuple(_CONDA)
 _PYTHON, _CHECKOUT = "opt/venv", "sgl-workspace/sglang/python"
-_SITE = f"{_PYTHON}/lib/python3.10/site-packages"
 _SETTINGS = {
     "Env": [f"PATH=/{_PYTHON}/bin:/usr/bin:/bin", "LANG=C.UTF-8"],
     "Cmd": ["/bin/bash"],
@@ -35,7 +37,15 @@ _SETTINGS = {
 }
 
 
-def _linux(root, work):
+def _requirements_file(release):
+    return _HERE / f"requirements-{release}.txt"
+
+
+def _site(release):
+    return f"{_PYTHON}/lib/{_CONDA[release][0].replace('=', '')}/site-packages"
+
+
+def _linux(root, work, release):
     (work / "lists/partial").mkdir(parents=True)
     (work / "status").touch()  # an empty machine, so that apt names every package that is needed
     places = {"State::Lists": work / "lists", "State::status": work / "status", "Cache": work}
@@ -49,25 +59,25 @@ def _linux(root, work):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
 
 
-def _python_and_torch(root, work):
+def _python_and_torch(root, work, release):
     create = [tool("micromamba"), "create", "-q", "-y", "-c", "conda-forge", "-p", root / _PYTHON]
-    sh(*create, f"--relocate-prefix=/{_PYTHON}", "--always-copy", *_CONDA)
+    sh(*create, f"--relocate-prefix=/{_PYTHON}", "--always-copy", *_CONDA[release])
 
 
 def _pip(root, *arguments):
     sh(root / _PYTHON / "bin/python", "-I", "-m", "pip", *arguments)
 
 
-def _requirements(root, work):
-    _pip(root, "install", "-q", "--no-deps", "--only-binary=:all:", "-r", _REQUIREMENTS)
+def _requirements(root, work, release):
+    _pip(root, "install", "-q", "--no-deps", "--only-binary=:all:", "-r", _requirements_file(release))
 
 
-def _sglang(root, work):
+def _sglang(root, work, release):
     """As `pip install -e` leaves it, with the bytecode that a first import writes."""
-    with zipfile.ZipFile(releases.sglang_wheel("0.5.14")) as wheel:
+    with zipfile.ZipFile(releases.sglang_wheel(release)) as wheel:
         for name in wheel.namelist():
-            wheel.extract(name, root / (_SITE if ".dist-info/" in name else _CHECKOUT))
-    write_files(root / _SITE, {"__editable__.sglang-0.5.14.pth": f"/{_CHECKOUT}\n"})
+            wheel.extract(name, root / (_site(release) if ".dist-info/" in name else _CHECKOUT))
+    write_files(root / _site(release), {f"__editable__.sglang-{release}.pth": f"/{_CHECKOUT}\n"})
     # Python trusts this kind of .pyc without a look at its source, so a layer that left one behind would show.
     compile_all = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", "-s", root, "-p", "/"]
     sh(root / _PYTHON / "bin/python", "-I", *compile_all, root / _CHECKOUT / "sglang/srt")
@@ -99,24 +109,28 @@ def _add_layer(layout, root, paths):
     return descriptor, f"sha256:{hasher.hexdigest()}"
 
 
-def _make(layout):
+def _make(layout, release):
     (layout / "blobs/sha256").mkdir(parents=True)
     steps, layers, seen = (_linux, _python_and_torch, _requirements, _sglang), [], set()
     with tempfile.TemporaryDirectory(dir=layout) as name:
         root = Path(name, "root")
         root.mkdir()
         for step in steps:
-            step(root, Path(name, "work"))
+            step(root, Path(name, "work"), release)
             paths = _paths_in(root)
             layers.append(_add_layer(layout, root, paths - seen))
             seen = paths
+    (layout / "layers.json").write_text(json.dumps(layers))
+
+
+def _write_image(layout, layers):
     config = {
         "architecture": "amd64",
         "os": "linux",
         "created": "2026-01-01T00:00:00Z",
         "config": _SETTINGS,
         "rootfs": {"type": "layers", "diff_ids": [diff_id for _, diff_id in layers]},
-        "history": [{"created_by": step.__name__.strip("_")} for step in steps],
+        "history": [{"created_by": "tests/road/serving_base.py"} for _ in layers],
     }
     manifest = {
         "schemaVersion": 2,
@@ -127,23 +141,19 @@ def _make(layout):
     write_index(layout, [add_blob(layout, OCI_TYPES[0], json.dumps(manifest).encode())])
 
 
-def serving_base():
-    """The base, as an `oci:` reference."""
-    key = content_key(sha256_file(Path(__file__)), sha256_file(_REQUIREMENTS))[:16]
-    for older in (releases.SHARED_CACHE / "serving-bases").glob("[!.]*"):
+def serving_base(release, folder):
+    """The base, as an `oci:` reference to a new folder. Only the kernels' layer is made anew each time."""
+    kind = f"serving-base-{release}"
+    key = content_key(sha256_file(Path(__file__)), sha256_file(_requirements_file(release)))[:16]
+    for older in (releases.SHARED_CACHE / kind).glob("[!.]*"):
         if older.name != key:
             shutil.rmtree(older)
-    return f"oci:{releases.CONTEXT.cache.folder('serving-bases', key, _make)}"
+    kept = releases.CONTEXT.cache.folder(kind, key, lambda layout: _make(layout, release))
 
-
-def small_model():
-    """The model's snapshot folder in MODEL_CACHE, whose files are links to ../../blobs."""
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "merges.txt", "model.safetensors"]
-    try:
-        folder = Path(snapshot_download(MODEL, cache_dir=MODEL_CACHE / "hub", allow_patterns=wanted))
-    except OSError as error:
-        lacking(f"{MODEL} cannot be downloaded: {error}")
-    assert sha256_file(folder / "model.safetensors") == _WEIGHTS_SHA256
-    return folder
+    layout, root = folder / "layout", folder / "root"
+    shutil.copytree(kept / "blobs", layout / "blobs", copy_function=os.symlink)
+    kernels = {name: data for name, data in read_files(_HERE / "site").items() if "__pycache__" not in name}
+    write_files(root / _site(release), kernels)
+    top = _add_layer(layout, root, _paths_in(root))
+    _write_image(layout, [*json.loads((kept / "layers.json").read_text()), top])
+    return f"oci:{layout}"

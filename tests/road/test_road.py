@@ -1,4 +1,4 @@
-"""From `nox -s build` to a container that answers, with real sglang and a real model on the CPU."""
+"""From `nox -s build` to a published candidate, with real sglang speculating on the CPU."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def results(report):
 
 
 def test_the_build_sends_the_engine_only_our_layer(road):
-    assert "reusing 4 of the base's 4 layers" in road.said and road.bytes_to_engine < 10**6
+    assert "reusing 5 of the base's 5 layers" in road.said and road.bytes_to_engine < 10**6
 
 
 def test_the_readmes_command_serves_a_model_from_the_patched_files(road):
@@ -72,23 +72,33 @@ def test_the_readmes_command_serves_a_model_from_the_patched_files(road):
     assert "single-stream glm47 glm45 1800.0 0.85\nthroughput glm47 glm45 1800.0 0.85\n" in said
 
 
-def test_smoke_runs_all_that_needs_no_gpu_and_is_no_pass(road):
-    report = road.smoke()
-    assert (report["verdict"], report["image_digest"]) == ("not-run", road.digest)
+def assert_passes_all_that_needs_no_gpu(report):
     found = results(report)
-    assert {"patched-files", "quant-lookup", "no-speculation/known-answers", "no-speculation/soak"} <= {
-        name for name, result in found.items() if result == "pass"
-    }
-    assert found["no-speculation/on-gpu"] == "not-run"
+    assert report["verdict"] == "not-run" and not report["release"]["counts"]
+    depths = [server["speculative_num_steps"] for server in report["settings"]["servers"].values()]
+    assert depths == [4, 5, None]
+    on_tokens = ("known-answers", "long-context", "accepts", "agrees-with-no-speculation", "sampling", "chat", "log")
+    wanted = [f"depth-{depth}/{kind}" for depth in (4, 5) for kind in on_tokens]
+    for name in ["patched-files", "quant-lookup", "depth-5/soak", "depth-5/healthy-after-soak", *wanted]:
+        assert found[name] == "pass", name
+    assert found["depth-5/on-gpu"] == "not-run"
     if not report["hardware"]["gpus"]:
         assert found["gpu"] == found["kernel"] == "not-run"
 
 
+def test_the_full_gate_passes_real_speculation_at_depths_4_and_5_and_is_no_pass(road):
+    report = road.smoke()
+    assert report["image_digest"] == road.digest
+    assert_passes_all_that_needs_no_gpu(report)
+
+
 @pytest.mark.long
-def test_speculation_cannot_start_on_this_cpu_and_the_report_says_why(road):
-    failed = {check["name"]: check["detail"] for check in road.try_speculation()["checks"] if check["result"] == "fail"}
-    assert list(failed) == ["depth-4/starts", "depth-4/log"]
-    assert all("RuntimeError: 0 active drivers" in detail for detail in failed.values())
+def test_sglang_0_5_23_goes_from_the_build_through_the_gate_to_a_candidate(tmp_path):
+    with road_in(tmp_path, "0.5.23") as later:
+        later.build()
+        assert_passes_all_that_needs_no_gpu(later.smoke())
+        candidate, _ = later.publish()
+        assert "needs a passing full smoke report" in later.dayzero("promote", candidate, codes=(1,))
 
 
 @pytest.mark.long
@@ -142,7 +152,7 @@ def test_quark_in_a_container_writes_what_it_writes_here(road):
 
 def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(road):
     candidate, said = road.publish()
-    assert re.search(r"mount +4 blobs", said)
+    assert re.search(r"mount +5 blobs", said)
     assert f"Digest: {road.digest}" in road.run("docker", "pull", candidate)
     assert "verdict: pass" in road.dayzero("verify", candidate)
     refusal = road.dayzero("promote", candidate, codes=(1,))
@@ -170,7 +180,7 @@ def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_
     left = inside(image, f"python3 -c 'import transformers.day0' && {uninstall}")
     assert left.count("No such file") == 2, left
 
-    with road.served(image) as (container, url):
+    with road.served(image=image) as (container, url):
         assert road.ask(url).startswith(" Paris")
         assert road.chat(url).startswith(" Paris")  # only the recipe's template makes a plain prompt of it
         assert "where Python imports them" in road.run("docker", "exec", container, "/dayzero/overlay", "check")

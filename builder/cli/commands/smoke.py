@@ -1,4 +1,5 @@
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> Outcome:
         "",
         *report.accept.lines(),
         *_slow_paths(report),
+        *_notes(report),
         f"image: {report.image_digest or 'not known'}",
         f"report: {report.folder}",
         *_release_lines(report.release),
@@ -78,6 +80,16 @@ def _slow_paths(report: Report) -> list[str]:
     lines = [f"untuned{' (let through)' if shapes[shape] else ''}: {shape}" for shape in failing_first[:_SHOWN_SHAPES]]
     more = len(shapes) - len(lines)
     return [*lines, f"untuned: {more} more, under log_findings in the report"] if more else lines
+
+
+def _notes(report: Report) -> list[str]:
+    """Every server of a run logs much the same, so a line is shown for the first alone."""
+    lines: dict[str, str] = {}
+    for each in report.log_findings:
+        if each["note"]:
+            where = f"{each['server']}, line {each['line']}"
+            lines.setdefault(re.sub(r"\d+", "", each["text"]), f"note: {each['signature']} ({where}): {each['text']}")
+    return list(lines.values())
 
 
 def _release_lines(release: dict[str, Any]) -> list[str]:

@@ -72,9 +72,9 @@ def main() -> None:
 
         processes.run_in_turn(aiter_keys.run)
         return
-    from . import aiter_calls, configs, registry, server
+    from . import aiter_calls, configs, registry, sampling, server
 
-    for part in (aiter_calls, configs, registry, server):
+    for part in (aiter_calls, configs, registry, sampling, server):
         part.install()
     for name in _SHARED:
         with suppress(Exception):  # sglang's own import of it will say so

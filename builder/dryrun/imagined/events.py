@@ -22,6 +22,7 @@ class _State:
     stage = "set-up"
     role = "target"
     channel = 1
+    has_sampled_request = False
     said: set[str]
     # The functions that took a branch on a value which only a GPU could have given.
     guessed: dict[int, FrameType]

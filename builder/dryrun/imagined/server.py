@@ -1,4 +1,4 @@
-"""Starting sglang's server as its launcher does, and sending it one request."""
+"""Starting sglang's server as its launcher does, and sending it a greedy request and, if it speculates, a sampled one."""
 
 import argparse
 import array
@@ -20,7 +20,8 @@ from .libraries import hooks
 from .recorder import Unknown
 from .tensors import bytes_of
 
-_PROMPT_TOKENS, _ROUNDS = 48, 5
+_PROMPT_TOKENS = 48
+_ROUNDS = 5  # of the scheduler, for each request
 _AITERS_VARIABLES = r"AITER_(?!JIT_DIR|CONFIG_)|GPTOSS_"
 _watched: list[layers.Watched] = []
 
@@ -155,7 +156,8 @@ def _dummy_loader(loader: Any) -> Any:
 
 def _scheduler(scheduler: Any) -> Any:
     start, process = scheduler.__init__, scheduler.process_input_requests
-    rounds = iter(range(_ROUNDS))
+    rounds = itertools.count()
+    sampled: list[Any] = []
 
     def started(self: Any, *args: Any, **kwargs: Any) -> None:
         enter("start-up")
@@ -165,26 +167,37 @@ def _scheduler(scheduler: Any) -> Any:
 
     def process_input_requests(self: Any, received: Any, *args: Any, **kwargs: Any) -> Any:
         state.stage = "forward"
-        if (count := next(rounds, None)) is None:
+        count, requests = next(rounds), []
+        speculates = not self.spec_algorithm.is_none()
+        if count == 0:
+            requests = [_request("greedy", temperature=0)]
+        elif count == _ROUNDS and speculates:
+            state.has_sampled_request = True
+            requests = [_request("sampled", temperature=0.7, top_p=0.9)]
+        elif count % _ROUNDS == 0:
+            if any(request.spec_verify_ct for request in sampled):
+                emit("sampled-request-verified")
             emit("finished")
             processes.finish()
-        return process(self, [] if count else [_request(self)], *args, **kwargs)
+        result = process(self, requests, *args, **kwargs)
+        sampled.extend(request for request in self.waiting_queue if request.rid == "sampled")
+        return result
 
     scheduler.__init__, scheduler.process_input_requests = started, process_input_requests
     return scheduler
 
 
-def _request(scheduler: Any) -> Any:
+def _request(name: str, **settings: float) -> Any:
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
     from sglang.srt.sampling.sampling_params import SamplingParams
 
-    sampling = SamplingParams(max_new_tokens=256, temperature=0, ignore_eos=True)
+    sampling = SamplingParams(max_new_tokens=256, ignore_eos=True, **settings)
     sampling.normalize(None)
     fields = inspect.signature(TokenizedGenerateReqInput).parameters
     ids = list(range(1, _PROMPT_TOKENS + 1))
-    values: dict[str, Any] = {name: None for name, field in fields.items() if field.default is field.empty}
+    values: dict[str, Any] = {key: None for key, field in fields.items() if field.default is field.empty}
     values |= {
-        "rid": "dry-run",
+        "rid": name,
         "input_text": "",
         "sampling_params": sampling,
         "return_logprob": False,

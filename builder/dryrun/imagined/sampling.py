@@ -1,0 +1,27 @@
+"""Whether the code that verifies drafts looks at a request's temperature."""
+
+import sys
+from typing import Any
+
+from .events import callers, emit, in_sglang, state
+from .libraries import hooks
+
+
+def _is_verifying(reader: Any) -> bool:
+    """A draft may be sampled while its verification is greedy, so the draft's own reads do not count."""
+    file = in_sglang(reader.f_code.co_filename) or ""
+    return "/speculative/" in file and not any("draft" in frame.f_code.co_name for frame in callers())
+
+
+def _sampling_batch_info(info_class: Any) -> Any:
+    def get_attribute(info: Any, name: str) -> Any:
+        if name == "temperatures" and state.has_sampled_request and _is_verifying(sys._getframe(1)):
+            emit("verify-reads-temperature")
+        return object.__getattribute__(info, name)
+
+    info_class.__getattribute__ = get_attribute
+    return info_class
+
+
+def install() -> None:
+    hooks["SamplingBatchInfo"] = _sampling_batch_info

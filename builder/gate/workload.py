@@ -1,0 +1,43 @@
+"""How much the gate asks a server to generate."""
+
+from typing import NamedTuple
+
+from builder.serving.client import Server
+
+
+class Workload(NamedTuple):
+    timed_tokens: int  # in each reply that is timed
+    timed_rounds: int
+    singly: int  # greedy open-ended replies, one at a time
+    batched: int  # and in one batch
+    greedy_tokens: int
+    sampled: int  # sampled replies, in one batch
+    sampled_tokens: int
+    soak_tokens: tuple[int, ...]
+
+
+ON_A_GPU = Workload(
+    timed_tokens=256,
+    timed_rounds=4,
+    singly=8,
+    batched=16,
+    greedy_tokens=256,
+    sampled=16,
+    sampled_tokens=192,
+    soak_tokens=(32, 64, 128, 256, 512),
+)
+# A CPU is a hundred times slower, and a run on one releases nothing.
+ON_A_CPU = Workload(
+    timed_tokens=32,
+    timed_rounds=1,
+    singly=2,
+    batched=8,
+    greedy_tokens=48,
+    sampled=8,
+    sampled_tokens=40,
+    soak_tokens=(8, 16, 32),
+)
+
+
+def workload_for(server: Server) -> Workload:
+    return ON_A_CPU if server.is_on_cpu() else ON_A_GPU

@@ -1,0 +1,76 @@
+"""Two real servers in containers, at depth 5 and without speculation, and the gate's checks on their tokens."""
+
+import contextlib
+import io
+import os
+from typing import NamedTuple
+
+from builder.gate import full
+from builder.gate.chat import check_chat
+from builder.gate.servings import Serving
+from builder.recipe.manifest import Limits
+from builder.serving.client import Server
+from tests.road.road import road_in
+
+DEPTH = 5
+_LIMITS = Limits(long_context_words=80)
+_PATIENCE = 3600
+_ABOUT_SPEED = ("on-gpu", "step-time", "not-slower")
+
+
+class Examined(NamedTuple):
+    checks: dict  # of the server that speculates, by kind
+    replies: list
+    noise: object
+
+    def having(self, result):
+        return [kind for kind, check in self.checks.items() if check.result == result]
+
+
+def quietly():
+    """The road shows each command, which would bury the figures."""
+    return contextlib.redirect_stdout(io.StringIO())
+
+
+class Container:
+    def __init__(self, road, name, url):
+        self._road, self._name, self.server = road, name, Server(url, _PATIENCE)
+
+    def set_faults(self, *faults):
+        """Functions of cpu_kernels/faults.py. The prefix cache is emptied too."""
+        write = ["bash", "-c", 'printf "%s" "$0" >/tmp/faults', "\n".join(faults)]
+        self._road.docker("exec", self._name, *write)
+        self.server.flush_cache()
+
+
+@contextlib.contextmanager
+def built(folder, default_release):
+    release = os.environ.get("DAYZERO_TEST_RELEASE", default_release)
+    print(f"sglang {release}, SmolLM2-135M, depth {DEPTH}", flush=True)
+    with contextlib.ExitStack() as stack:
+        with quietly():
+            road = stack.enter_context(road_in(folder, release))
+            road.build()
+        yield road
+
+
+@contextlib.contextmanager
+def started(road, profile, *arguments, image=None):
+    with contextlib.ExitStack() as stack:
+        with quietly():
+            name, url = stack.enter_context(road.served(profile, *arguments, image=image))
+        yield Container(road, name, url)
+        with quietly():
+            stack.close()
+
+
+def examine(speculating, plain, seed=0):
+    """As the gate examines them, but for the soak and the logs."""
+    deep = full.observe("deep", speculating.server, [DEPTH], _LIMITS, is_gated=True, seed=seed)
+    deep.checks.append(check_chat("deep/chat", speculating.server))
+    baseline = full.observe("plain", plain.server, [0], _LIMITS, is_gated=False, to_score=[deep], seed=seed)
+    assert [check for check in baseline.checks if check.result == "fail"] == []
+    checks = [*deep.checks, *full.comparisons(deep, Serving(DEPTH, is_gated=True, is_soaked=False), {0: baseline})]
+    by_kind = {check.name.removeprefix("deep/"): check for check in checks}
+    on_tokens = {kind: check for kind, check in by_kind.items() if not kind.startswith(_ABOUT_SPEED)}
+    return Examined(on_tokens, deep.open_ended, baseline.noise)
