@@ -1,4 +1,4 @@
-"""The one table of aliases: where each released module and name is now, below `builder`. No line is ever removed."""
+"""The one table of aliases: where each released module and name is now, below `builder`."""
 
 MOVED = {
     "audit.checkpoint": "sources.checkpoint",

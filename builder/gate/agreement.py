@@ -93,15 +93,18 @@ def noise_of(plain: Sequence[OpenEndedReply]) -> Noise:
         for decoded, scored in zip(reply.completion.as_decoded, reply.scored, strict=True)
     ]
     usual = max(percentile(changes, 99) or 0, _ROUNDING)
-    return Noise(usual, max(changes), [gap.nats for gap in _gaps(plain)])
+    # The largest that was seen may be small by luck, so the tail is also carried on, to one token in a thousand.
+    rare = usual * usual / max(percentile(changes, 90) or 0, _ROUNDING)
+    return Noise(usual, max(*changes, rare), [gap.nats for gap in _gaps(plain)])
 
 
 def measure_agreement(replies: Sequence[OpenEndedReply], noise: Noise) -> Agreement:
     gaps = _gaps(replies)
     ours = sum(gap.nats > noise.usual for gap in gaps)
     theirs = sum(nats > noise.usual for nats in noise.gaps)
-    # If ours came _HEADROOM times as often as theirs, each such gap would be ours with this probability.
-    share = _HEADROOM * len(gaps) / (_HEADROOM * len(gaps) + len(noise.gaps))
+    # More noise makes gaps both larger and more frequent, so the headroom counts twice.
+    expected_ratio = _HEADROOM**2 * len(gaps) / len(noise.gaps)
+    share = expected_ratio / (expected_ratio + 1)
     over_the_limit = [gap for gap in gaps if gap.nats > noise.gap_limit]
     return Agreement(len(gaps), max(gaps), over_the_limit, ours, binomial_tail(ours, ours + theirs, share))
 

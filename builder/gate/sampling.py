@@ -18,6 +18,7 @@ from builder.support.statistics import binomial_tail
 _DEVIATIONS = statistics.NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 _UNKNOWN_MASS = 0.01  # a position is left out if the tokens beyond the top ones could change its distribution more
 _BEYOND_TOP_P = 0.1  # a token this far outside top_p is not there through rounding
+_NEARLY_GREEDY = 0.8
 _TIES = 0.01  # the server and we may order equal logits differently
 
 
@@ -33,9 +34,10 @@ class Fit(NamedTuple):
 
     sampling: Sampling
     tokens: int
-    shift: float  # of the mean quantile from one half
-    shift_limit: float
-    greedy_shift: float  # what a server that ignores the setting and takes the top token would have
+    quantile: float  # the mean
+    lowest: float
+    highest: float
+    greedy_quantile: float  # what a server that always takes the top token would have
     outside: int
     outside_chance: float
 
@@ -76,33 +78,35 @@ def measure_fit(replies: Sequence[OpenEndedReply], sampling: Sampling, noise: No
     draws = [draw for token in tokens if (draw := _draw(token, sampling))]
     if not draws:
         return None
-    error = math.sqrt(sum(draw.variance for draw in draws)) / len(draws)
-    # Noise moves about as much probability as it moves top tokens. A moved token's quantile changes by half at most.
+    margin = _DEVIATIONS * math.sqrt(sum(draw.variance for draw in draws)) / len(draws)
+    # Noise moves about as much probability as it moves top tokens, and moves it toward what we score as less likely.
     moved = noise.disagreement + _TIES
     outside = sum(draw.is_outside for draw in draws)
     return Fit(
         sampling,
         tokens=len(draws),
-        shift=statistics.fmean(draw.quantile for draw in draws) - 0.5,
-        shift_limit=_DEVIATIONS * error + moved / 2,
-        greedy_shift=statistics.fmean(draw.top_quantile for draw in draws) - 0.5,
+        quantile=statistics.fmean(draw.quantile for draw in draws),
+        lowest=0.5 - margin - _TIES,
+        highest=0.5 + margin + moved / 2,
+        greedy_quantile=statistics.fmean(draw.top_quantile for draw in draws),
         outside=outside,
         outside_chance=binomial_tail(outside, len(draws), min(moved, 1)),
     )
 
 
 def _described(fit: Fit) -> str:
-    return f"at {fit.sampling}, {fit.tokens} tokens have a mean quantile of {0.5 + fit.shift:.3f} (0.5 ± {fit.shift_limit:.3f})"
+    allowed = f"{fit.lowest:.3f} to {fit.highest:.3f}"
+    return f"at {fit.sampling}, {fit.tokens} tokens have a mean quantile of {fit.quantile:.3f} (allowed: {allowed})"
 
 
 def _fault(fit: Fit) -> str | None:
     if fit.outside_chance < SIGNIFICANCE:
         return f"at {fit.sampling}, {fit.outside} of {fit.tokens} tokens lie outside top_p"
-    if fit.shift > fit.shift_limit:
+    if fit.quantile > fit.highest:
         return f"{_described(fit)}: unlikely tokens come too often"
-    if fit.shift >= -fit.shift_limit:
+    if fit.quantile >= fit.lowest:
         return None
-    if fit.shift < 0.8 * fit.greedy_shift:
+    if 0.5 - fit.quantile > _NEARLY_GREEDY * (0.5 - fit.greedy_quantile):
         return f"{_described(fit)}: the server takes the top token, as if the request were greedy"
     return f"{_described(fit)}: likely tokens come too often"
 
@@ -113,6 +117,10 @@ def check_sampling(name: str, replies: Sequence[OpenEndedReply], noise: Noise) -
     fits = [fit for sampling in SAMPLINGS if (fit := measure_fit(replies, sampling, noise))]
     if faults := [fault for fit in fits if (fault := _fault(fit))]:
         return Check(name, "fail", "; ".join(faults))
-    if len(fits) < len(SAMPLINGS) or all(fit.greedy_shift >= -fit.shift_limit for fit in fits):
-        return Check(name, "not-run", "on these replies even a server that always takes the top token would pass")
+    # Under noise, the token that a greedy server takes is not always the one that we score first.
+    would_show_greedy = any(fit.greedy_quantile + noise.disagreement / 2 < fit.lowest for fit in fits)
+    if len(fits) < len(SAMPLINGS) or not would_show_greedy:
+        return Check(
+            name, "not-run", "these replies are too predictable, or too noisy, to show a server that is greedy"
+        )
     return Check(name, "pass", "; ".join(map(_described, fits)))

@@ -164,10 +164,11 @@ def test_new_drafts_a_guard_and_its_proof_where_the_series_has_none(real_release
     report = dayzero("new", write_model(tmp_path / "next", models.GLM), "--static", "--offline", "--json").json
     assert report["patches"] == [
         "0002-alias-mtp-quant-prefix.patch",
-        "0003-guard-elementwise-fused-metadata-copy-cuh.patch",
+        "0003-sample-under-speculation.patch",
+        "0004-guard-elementwise-fused-metadata-copy-cuh.patch",
     ]
     proofs = dayzero("prove", "next-mi355x", "--json").json["proofs"]
-    assert [(proof["before"], proof["after"]) for proof in proofs] == [("fail", "pass")] * 2
+    assert [(proof["before"], proof["after"]) for proof in proofs] == [("fail", "pass")] * 3
     built = Built(dayzero("build", "next-mi355x", "--partial", "--offline", "--json").json["layout"])
     assert b"hip/hip_runtime.h" in built.read(f"{SGLANG_AT}/jit_kernel/csrc/elementwise/fused_metadata_copy.cuh")
     assert "already" in dayzero("new", tmp_path / "next", "--offline", code=2).err

@@ -23,6 +23,7 @@ NAMES = (
     "client",
     "speculation",
     "faults",
+    "noise",
     "publish",
     "bisect",
     "long",

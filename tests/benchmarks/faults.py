@@ -44,7 +44,7 @@ def build_without_the_sampling_patch(road):
 
 
 def run(folder):
-    with built(folder, "0.5.23") as road, started(road, "cpu-no-speculation") as plain:
+    with built(folder) as road, started(road, "cpu-no-speculation") as plain:
         with started(road, "cpu-speculation") as speculating:
             show_run("no fault", examine(speculating, plain))
             for fault, expected in FAULTS.items():

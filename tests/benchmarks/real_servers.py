@@ -1,4 +1,4 @@
-"""Two real servers in containers, at depth 5 and without speculation, and the gate's checks on their tokens."""
+"""Real servers in containers, with and without speculation, and the gate's checks on their tokens."""
 
 import contextlib
 import io
@@ -12,7 +12,6 @@ from builder.recipe.manifest import Limits
 from builder.serving.client import Server
 from tests.road.road import road_in
 
-DEPTH = 5
 _LIMITS = Limits(long_context_words=80)
 _PATIENCE = 3600
 _ABOUT_SPEED = ("on-gpu", "step-time", "not-slower")
@@ -44,9 +43,9 @@ class Container:
 
 
 @contextlib.contextmanager
-def built(folder, default_release):
-    release = os.environ.get("DAYZERO_TEST_RELEASE", default_release)
-    print(f"sglang {release}, SmolLM2-135M, depth {DEPTH}", flush=True)
+def built(folder):
+    release = os.environ.get("DAYZERO_TEST_RELEASE", "0.5.23")
+    print(f"sglang {release}, SmolLM2-135M", flush=True)
     with contextlib.ExitStack() as stack:
         with quietly():
             road = stack.enter_context(road_in(folder, release))
@@ -66,11 +65,12 @@ def started(road, profile, *arguments, image=None):
 
 def examine(speculating, plain, seed=0):
     """As the gate examines them, but for the soak and the logs."""
-    deep = full.observe("deep", speculating.server, [DEPTH], _LIMITS, is_gated=True, seed=seed)
+    depth = full.depth_of(speculating.server)
+    deep = full.observe("deep", speculating.server, [depth], _LIMITS, is_gated=True, seed=seed)
     deep.checks.append(check_chat("deep/chat", speculating.server))
     baseline = full.observe("plain", plain.server, [0], _LIMITS, is_gated=False, to_score=[deep], seed=seed)
     assert [check for check in baseline.checks if check.result == "fail"] == []
-    checks = [*deep.checks, *full.comparisons(deep, Serving(DEPTH, is_gated=True, is_soaked=False), {0: baseline})]
+    checks = [*deep.checks, *full.comparisons(deep, Serving(depth, is_gated=True, is_soaked=False), {0: baseline})]
     by_kind = {check.name.removeprefix("deep/"): check for check in checks}
     on_tokens = {kind: check for kind, check in by_kind.items() if not kind.startswith(_ABOUT_SPEED)}
     return Examined(on_tokens, deep.open_ended, baseline.noise)

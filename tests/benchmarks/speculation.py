@@ -1,8 +1,11 @@
 """How far a healthy server that really speculates stays from the gate's limits, in ten runs with other prompts."""
 
+import contextlib
+
 from builder.gate.agreement import measure_agreement
 from builder.gate.open_ended import SAMPLINGS
 from builder.gate.sampling import measure_fit
+from builder.support.parallel import in_parallel
 from tests.benchmarks.measuring import show
 from tests.benchmarks.real_servers import built, examine, started
 
@@ -18,8 +21,8 @@ def margins(found):
 
     fits = [measure_fit(found.replies, sampling, found.noise) for sampling in SAMPLINGS]
     gaps = f"gap {largest_gap(True):.2f} singly, {largest_gap(False):.2f} batched, of {found.noise.gap_limit:.2f}"
-    shifts = ", ".join(f"{fit.shift:+.3f} of {fit.shift_limit:.3f}" for fit in fits)
-    return f"{gaps}; quantile {shifts}; {found.checks['accepts'].detail.rpartition('had ')[2]}"
+    quantiles = ", ".join(f"{fit.quantile:.3f} in {fit.lowest:.3f} to {fit.highest:.3f}" for fit in fits)
+    return f"{gaps}; quantile {quantiles}; {found.checks['accepts'].detail.rpartition('had ')[2]}"
 
 
 def show_run(label, found):
@@ -27,16 +30,21 @@ def show_run(label, found):
     show(label, "; ".join(others) or margins(found), "every check passes", not others)
 
 
-def run(folder):
-    with (
-        built(folder, "0.5.14") as road,
-        started(road, "cpu-speculation") as speculating,
-        started(road, "cpu-no-speculation") as plain,
-    ):
-        for seed in range(RUNS):
-            for container in (speculating, plain):
-                container.set_faults()
-            show_run(f"seed {seed}", examine(speculating, plain, seed))
+def runs_at(depth, speculating, plain):
+    for seed in range(depth % 2, RUNS, 2):
         for container in (speculating, plain):
-            container.set_faults("fp8_activations")
-        show_run("with FP8 activations", examine(speculating, plain))
+            container.set_faults()
+        show_run(f"depth {depth}, seed {seed}", examine(speculating, plain, seed))
+    for container in (speculating, plain):
+        container.set_faults("fp8_activations")
+    show_run(f"depth {depth}, with FP8 activations", examine(speculating, plain, depth))
+
+
+def run(folder):
+    with built(folder) as road, contextlib.ExitStack() as stack:
+        pairs = []
+        for depth in (4, 5):  # a server takes one core, so the two depths run side by side
+            flags = [f"--speculative-num-steps={depth}", f"--speculative-num-draft-tokens={depth + 1}"]
+            speculating = stack.enter_context(started(road, "cpu-speculation", *flags))
+            pairs.append((depth, speculating, stack.enter_context(started(road, "cpu-no-speculation"))))
+        in_parallel(lambda pair: runs_at(*pair), pairs, len(pairs))

@@ -1,4 +1,4 @@
-"""All that 378c4f1 stored still opens, builds and verifies. `record.py` made the files, with that release."""
+"""All that earlier releases stored still opens, builds and verifies. `record.py` made the files, with 378c4f1."""
 
 import json
 import shutil
@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from builder.gate.standing import standing_of
 from builder.rebase.state import Pending
 from tests.compat.stored import BISECT, ROOT, bisect_folder
 from tests.helpers.bisecting import tried
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT, Built
+from tests.helpers.instant_gpu import InstantGpu
+from tests.helpers.reports import need_in
 from tests.helpers.repos import read_files, write_files
 from tests.helpers.tools import sh
 from tests.helpers.toy import PATCHED_MODEL
@@ -50,6 +53,34 @@ def test_its_image_is_released_on_its_report_and_not_without(old, registry):
     checks = dayzero("verify", f"{registry.host}/team/image:1", "--json", code=3).json["checks"]
     passed = [check["name"] for check in checks if check["result"] == "pass"]
     assert passed == ["evidence", "smoke", "layer"]  # the base's manifest stayed on the machine that built it
+
+
+@pytest.mark.parametrize(
+    ("image", "report"), [("5d2df30/image", "5d2df30/smoke.json"), ("378c4f1/image", "5d2df30/smoke-of-378c4f1.json")]
+)
+def test_a_report_of_5d2df30_releases_without_the_checks_that_came_later(old, registry, image, report):
+    """`record_gate.py` made the files."""
+    target, report = f"{registry.host}/team/image:1", RELEASE.parent / report
+    assert "/sampling" not in report.read_text()
+    publish = ["publish", target, "--image", f"oci:{RELEASE.parent / image}"]
+    dayzero(*publish, code=1)
+    dayzero(*publish, "--report", report)
+    checks = dayzero("verify", target, "--json", code=None).json["checks"]
+    assert [check["result"] for check in checks if check["name"] in ("evidence", "smoke")] == ["pass", "pass"]
+
+
+def test_todays_gate_releases_an_image_of_5d2df30(old, monkeypatch):
+    InstantGpu(monkeypatch)
+    report = dayzero("smoke", "--image", f"oci:{RELEASE.parent / '5d2df30/image'}", "--json").json
+    assert report["release"]["ready"] and "fast/depth-4/sampling" in [check["id"] for check in report["checks"]]
+
+
+def test_a_report_of_5d2df30_does_not_release_an_image_of_today(old):
+    digest = dayzero("build", "--json").json["digest"]
+    report = {**json.loads((RELEASE.parent / "5d2df30/smoke.json").read_text()), "image_digest": digest}
+    assert (
+        "an earlier dayzero made it" in standing_of(need_in(digest), digest, [report]).missing["fast/depth-4/accepts"]
+    )
 
 
 def test_its_bench_report_is_compared(old):

@@ -15,7 +15,7 @@ from tests.helpers.images import make_layout
 from tests.helpers.models import write_model
 from tests.helpers.python_base import SETTINGS, python_layer, write_wheel
 from tests.helpers.repos import write_files
-from tests.helpers.tools import PROJECT
+from tests.helpers.tools import PROJECT, sh
 
 pytestmark = pytest.mark.upstream
 SMALL_LLAMA = {**models.LLAMA, "num_hidden_layers": 2}
@@ -66,6 +66,7 @@ def test_stock_0_5_14_calls_the_kernel_and_crashes_on_glms_mtp_weights(audit, tm
     assert kernel["kernel"] == "elementwise/fused_metadata_copy.cuh"
     assert kernel["kernel"] in report["dry_runs"][0]["jit_kernels"]
     assert of_kind(report, "quant-prefix") and of_kind(report, "moe-untuned")
+    assert [finding["profile"] for finding in of_kind(report, "sampling-ignored")] == ["single-stream"]
 
 
 def test_the_default_recipe_loads_and_starts(audit, tmp_path):
@@ -89,6 +90,19 @@ def test_ship_stops_at_a_fault_that_the_dry_run_finds(workspace, tmp_path):
     ).json
     first, second, *_ = shipped["steps"]
     assert (first["status"], second["status"]) == ("fail", "planned") and "--typo" in first["details"][0]
+
+
+def test_a_profile_that_upstreams_fix_leaves_greedy_is_reported(audit, workspace, tmp_path):
+    tree = "profiles.single-stream.speculation = { steps = 3, topk = 2, draft_tokens = 6 }"
+    write_files(workspace, {"manifests/tree.toml": f'extends = "deepseek-r1-mi300x"\n{tree}\n'})
+    report = audit(write_model(tmp_path / "model", models.DEEPSEEK_V3), "tree", "--profile", "single-stream")
+    assert [finding["profile"] for finding in of_kind(report, "sampling-ignored")] == ["single-stream"]
+
+
+def test_patch_0003_gives_the_targets_distribution_in_the_real_verify_step():
+    python = dry_runs.make_environment("0.5.14").python
+    said = sh(python, "-m", "tests.gpu.sampling_check", releases.sglang_tree().package_folder.parent, cwd=PROJECT)
+    assert said.count("standard errors") == 4
 
 
 def test_no_shipped_recipe_is_left_out(workspace):

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from builder.recipe.workspace import Workspace
 from builder.tables.columns import key_json
 from builder.tables.lookup import lookup_key, required_keys
 from builder.tables.rules import JUNE_2026_RULES
+from tests.helpers.log_messages import log_messages
 from tests.helpers.releases import sglang_tree
 from tests.helpers.scripted_server import MOE_MISS
 from tests.helpers.tools import PROJECT
@@ -27,10 +29,30 @@ FAULTS = {
     "missing-module": ["ModuleNotFoundError: No module named 'flashinfer'", "[rank1]: ImportError: libcuda.so.1"],
     "stale-build-lock": [BATON],
     "kernel-compile": ["a.cuh:9: error: use of undeclared identifier 'cudaFoo'", "ninja: build stopped: interrupted."],
-    "kernel-fallback": ["Multi-backend fused metadata copy kernel failed with error: x, falling back to loop."],
+    "kernel-fallback": [
+        "Multi-backend fused metadata copy kernel failed with error: x, falling back to loop.",
+        "Warning: Triton reduce failed (out of resources), falling back to PyTorch",
+        "[aiter] Triton ops only: CK and HIP ops (and their JIT build) are skipped.",
+    ],
+    "graph-fallback": [
+        "Metadata glue-graph capture failed for key 4; falling back to eager metadata prep permanently."
+    ],
+    "tuned-row-ignored": [
+        "[aiter WARNING] ck kernel not found: moe_ck2stages_gemm1_256x32",
+        "[aiter] opus tuned config found but opus is not available; falling back to torch",
+    ],
+    "weight-skipped": [
+        "[TP2] Parameter model.layers.3.mlp.gate.weight not found in params_dict",
+        "[TP0] Parameter visual.merger.weight not found while loading Next VL weights",
+        "[TP0] model.layers.3.self_attn.o_proj.weight_scale not found in params_dict.",
+    ],
+    "sampling-ignored": ["DFLASH non-greedy verification is unavailable; falling back to greedy argmax verification."],
+    "setting-ignored": ["--reasoning-parser=auto specified but could not detect reasoning parser from chat template."],
+    "moe-runner-fallback": ["aiter CK fused-MoE does not support intermediate_size_per_partition=96; using triton"],
     "no-kernel": [
         "wrong! device_gemm with the specified compilation parameters does not support this",
         "get_heuristic_kernel_mla: cannot get heuristic kernel! q_type:fp8 kv_type:fp8 gqa:8",
+        "fmoe_g1u1 not find kernel _ZN5aiter",
     ],
     "moe-kernel-name": ["ValueError: Invalid FlyDSL kernel name: x"],
     "duplicate-rows": ["RuntimeError: Found 2 duplicate shape entries during merge of 'tuned_fmoe'."],
@@ -54,6 +76,10 @@ server_args=ServerArgs(watchdog_timeout=1800, enable_nan_detection=False)
 [aiter] \x1b[32mfinish build [module_rmsnorm], cost 21.0s \x1b[0m
 [aiter] shape is M:16, N:512, K:6144, found padded_M: 16, N:512, K:6144 is tuned on cu_num = 256
 Using FP8 KV cache but no scaling factors provided. Defaulting to scaling factors of 1.0. This may
+[TP0] model.decoder.self_attn.attn_mqa.k_scale not found in params_dict.
+[TP0] Parameter lm_head.weight not found in params_dict
+Multimodal is disabled for this checkpoint: vision_config/audio_config not found in the model config
+[aiter] a8w8_tuned_gemm.csv has no 'gfx' column — falling back to cu_num-only key.
 """
 
 
@@ -82,7 +108,7 @@ def test_what_a_healthy_server_says_fails_nothing(examine):
 def test_more_faults_from_outside(examine):
     if "DAYZERO_TEST_LOGS" not in os.environ:
         pytest.skip("DAYZERO_TEST_LOGS does not name a folder with logs of faults")
-    logs = sorted(Path(os.environ["DAYZERO_TEST_LOGS"]).glob("*.log"))
+    logs = sorted(Path(os.environ["DAYZERO_TEST_LOGS"]).rglob("*.log"))
     assert logs and [log.name for log in logs if examine(log.read_text())[0].result != "fail"] == []
 
 
@@ -101,6 +127,44 @@ def test_sglang_still_says_what_its_signatures_look_for():
         "Defaulting to scaling factors of 1.0",
     ):
         assert words in source
+
+
+_ABOUT_WEIGHTS = (
+    r"not found (in (params_dict|(the )?model)|while loading)|not initialized from|no matching param"
+    r"|(unexpected|unrecognized|unmapped) (\w+ )?weight"
+)
+_ABOUT_KERNELS = r"failed to (load|compile) [\w ]*JIT |kernel (not available|failed)"
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("release", ["0.5.14", "0.5.23"])
+def test_every_message_of_sglang_on_lost_weights_or_kernels_fails_and_every_fallback_is_shown(examine, release):
+    must_fail = re.compile(f"{_ABOUT_WEIGHTS}|{_ABOUT_KERNELS}", re.IGNORECASE)
+    about = re.compile(rf"{must_fail.pattern}|fall(s|ing)? back", re.IGNORECASE)
+    elsewhere = re.compile(r"multimodal_gen/|test/|hardware_backend/|flashinfer|lora/|model config")
+    messages = log_messages(sglang_tree(release).package_folder, about)
+    texts = {text for file, text in messages if not elsewhere.search(f"{file} {text}")}
+    assert len(texts) > 60
+    for text in texts:
+        check, sightings = examine(text)
+        assert sightings and (check.result == "fail" or not must_fail.search(text)), text
+
+
+def test_an_exception_that_no_signature_names_is_shown_once_and_fails_nothing(examine):
+    lines = [f"[rank{rank}]: ValueError: bad size {rank}" for rank in range(8)]
+    lines += ["Traceback (most recent call last):", "  File 'x.py'", "AssertionError", "    | KeyError: 'a'"]
+    check, sightings = examine("\n".join([*lines, "    raise ValueError(message)", "caught ValueError: x and went on"]))
+    assert check.result == "pass" and "the note other-exception" in check.detail
+    assert [(each.text, each.lines) for each in sightings] == [
+        (lines[0], 8),
+        ("AssertionError", 1),
+        ("| KeyError: 'a'", 1),
+    ]
+
+
+def test_a_flood_of_different_exceptions_is_counted(examine):
+    _, sightings = examine("\n".join(f"KeyError: {'x' * length}" for length in range(1, 150)))
+    assert len(sightings) < 60 and sum(each.lines for each in sightings) == 149
 
 
 def test_a_crash_is_given_with_its_cause_and_without_its_secrets(examine):

@@ -240,6 +240,13 @@ def test_log_signatures_can_be_extended_and_untuned_shapes_allowed_unless_requir
     attached(toy, "--allow-untuned", log=MOE_MISS.format(tokens=16), code=1)
 
 
+def test_the_output_shows_an_exception_in_the_log(toy):
+    write_files(toy.folder, {"server.log": "ZeroDivisionError: division by zero\n"})
+    with scripted(depth=4) as url:
+        said = toy.run("smoke", "--url", url, "--log", "server.log", code=3).out
+    assert "note: other-exception (server, line 1): ZeroDivisionError: division by zero" in said
+
+
 def test_one_server_alone_is_never_a_pass_but_its_slowdown_still_shows(toy):
     with scripted(depth=4) as healthy, scripted(depth=4, fault="slowdown") as slow:
         report = toy.run("smoke", "--url", healthy, "--json", code=3).json

@@ -1,4 +1,4 @@
-"""Our two patches and their proofs, on real sglang releases."""
+"""Our patches and their proofs, on real sglang releases."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from builder.patching.series import load_series
 from builder.proofs.quark import MXFP4
 from builder.recipe.manifest import SeriesChoice
 from tests.helpers.cli import dayzero
-from tests.helpers.releases import WHEELS, sglang_tree
+from tests.helpers.releases import CONTEXT, WHEELS, release_key, sglang_tree, sglang_wheel
 from tests.helpers.repos import Repo, read_files
 from tests.helpers.tools import PROJECT, sh
 
@@ -106,11 +106,12 @@ def test_deepseek_is_built_as_before(patched):
     assert draft(patched, config) == draft(sglang_tree().package_folder, config)
 
 
-def test_both_proofs_fail_without_and_pass_with(real_releases):
-    kernel, lookup = dayzero("prove", "--json").json["proofs"]
-    assert [(proof["before"], proof["after"]) for proof in (kernel, lookup)] == [("fail", "pass")] * 2
+def test_the_proofs_fail_without_and_pass_with(real_releases):
+    kernel, lookup, sampling = dayzero("prove", "--json").json["proofs"]
+    assert [(proof["before"], proof["after"]) for proof in (kernel, lookup, sampling)] == [("fail", "pass")] * 3
     assert "'cuda_runtime.h' file not found" in kernel["before_evidence"]
     assert "shared_experts" in lookup["before_evidence"]
+    assert "without its temperatures and top_ps" in sampling["before_evidence"]
 
 
 def test_cuda_headers_in_the_environment_do_not_hide_the_fault(real_releases, tmp_path, monkeypatch):
@@ -125,24 +126,26 @@ def test_the_matrix_agrees_with_upstreams_history(real_releases):
     before = read_files(real_releases)
     matrix = dayzero("patch", "status", "--sglang", "0.5.14,0.5.15", "--sglang", "0.5.17", "--json").json["matrix"]
     assert [list(states.values()) for states in matrix.values()] == [
-        ["applies"] * 2,
-        ["upstream", "rebased"],
-        ["upstream"] * 2,
+        ["applies"] * 3,
+        ["upstream", "rebased", "rebased"],
+        ["upstream", "upstream", "rebased"],
     ]
     assert (
-        "| sglang 0.5.17 | upstream | upstream |" in dayzero("patch", "status", "--sglang", "0.5.17", "--markdown").out
+        "| sglang 0.5.17 | upstream | upstream | rebased |"
+        in dayzero("patch", "status", "--sglang", "0.5.17", "--markdown").out
     )
     assert read_files(real_releases) == before
 
 
-def test_a_rebase_to_0_5_15_retires_the_guard_and_keeps_the_alias(real_releases):
+def test_a_rebase_to_0_5_15_retires_the_guard_and_keeps_the_others(real_releases):
     header = (real_releases / "patches/sglang/0002-alias-mtp-quant-prefix.patch").read_text().split("\n---\n")[0]
     report = dayzero("rebase", "--sglang", "0.5.15", "--offline", "--json").json
     assert [patch["proof"] for patch in report["patches"]] == [
         {"before": "pass", "after": "pass"},
         {"before": "fail", "after": "pass"},
+        {"before": "fail", "after": "pass"},
     ]
-    (kept,) = (real_releases / "patches/sglang").glob("*.patch")
+    kept, _ = sorted((real_releases / "patches/sglang").glob("*.patch"))
     assert kept.read_text().startswith(header)
     manifest = (real_releases / "manifests/glm-5.2-mi355x.toml").read_text()
     assert 'image = "lmsysorg/sglang:v0.5.15-rocm720-mi35x"' in manifest and "49e384ce" not in manifest
@@ -152,15 +155,26 @@ def test_a_rebase_to_0_5_15_retires_the_guard_and_keeps_the_alias(real_releases)
     assert dayzero("build", "--partial", "--offline", "--json").json["sources"]["sglang"]["version"] == "0.5.15"
 
 
+@pytest.mark.parametrize("release", ["0.5.23", "1.0.1"])
+def test_the_sampling_patch_retires_where_upstream_has_its_own_fix(real_releases, release):
+    sglang_wheel(release)
+    CONTEXT.cache.remember("wheel", release_key(release), vars(WHEELS[release]))
+    for other in real_releases.glob("patches/sglang/000[12]-*"):
+        other.unlink()
+    (patch,) = dayzero("rebase", "--sglang", release, "--offline", "--json").json["patches"]
+    assert (patch["state"], patch["proof"]["before"]) == ("upstream", "pass")
+    assert list(real_releases.glob("patches/sglang/*.patch")) == []
+
+
 def test_a_patch_to_another_kernel_follows_the_move_of_0_5_17(real_releases, tmp_path):
     path = "python/sglang/jit_kernel/csrc/elementwise/concat_mla.cuh"
     original = sglang_tree().read(path).data
     lines = original.splitlines(keepends=True)
     lines.insert(len(lines) // 2, b"  // carried across the move\n")
     Repo(tmp_path / "author", {path: original}).patch(
-        real_releases / "patches/sglang/0003-mine.patch", {path: b"".join(lines)}
+        real_releases / "patches/sglang/0004-mine.patch", {path: b"".join(lines)}
     )
     report = dayzero("rebase", "--sglang", "0.5.17", "--offline", "--json").json
-    assert [patch["state"] for patch in report["patches"]] == ["upstream", "upstream", "rebased"]
+    assert [patch["state"] for patch in report["patches"]] == ["upstream", "upstream", "rebased", "rebased"]
     result = apply_series(sglang_tree("0.5.17"), load_series(SeriesChoice(real_releases / "patches/sglang")).patches)
     assert b"carried across" in result.changes["python/sglang/kernels/jit/csrc/elementwise/concat_mla.cuh"].data

@@ -55,6 +55,10 @@ def test_the_default_recipe_has_the_published_layouts():
         ("[[accept.untuned]]\ntokens = [1]", "unknown key accept.untuned[0].tokens", "'token'"),
         ("[[accept.untuned]]\ntoken = []", "accept.untuned[0].token is []", "one value"),
         ("[[accept.findings]]\nreason = 'x'", "accept.findings[0].kind is missing", "why"),
+        ("[[accept.depth]]\nprofile = 'throughput'", "accept.depth[0].reason is missing", "why"),
+        ("[[accept.depth]]\nprofile = 'thruput'\nreason = 'x'", "accept.depth[0] names no profile", "'throughput'"),
+        ("[[accept.depth]]\nprofile = 'single-stream'\nreason = 'x'", "single-stream has 5", "remove the entry"),
+        ("[[accept.depth]]\nprofile = 'throughput'\nreason = 'x'", "throughput has none", "remove the entry"),
         ("[smoke]\nsoak_seconds = nan", "smoke.soak_seconds", "a number"),
         ("format = 2", "format 2", "upgrade"),
         ("model = [" + "[" * 5000, "not valid TOML", "syntax"),
@@ -71,6 +75,11 @@ def test_errors_name_the_file_the_key_and_the_fix(tmp_path, text, message, hint)
 def test_a_misspelt_kind_of_finding_stops_the_build(toy):
     toy.set(accept={"findings": [{"kind": "gemm-untunned", "reason": "x"}]})
     assert "'gemm-untuned'" in toy.run("build", code=2).err
+
+
+def test_ignored_sampling_cannot_be_accepted(toy):
+    toy.set(accept={"findings": [{"kind": "sampling-ignored", "reason": "x"}]})
+    assert "the gate fails all the same" in toy.run("build", code=2).err
 
 
 def test_text_in_another_encoding_is_refused_and_a_comment_in_it_is_harmless(tmp_path):
@@ -92,7 +101,11 @@ def test_limits_and_accept_survive_a_manifest_and_a_label(tmp_path, seed):
         "untuned": [{**shape, "reason": text()} for shape in rng.sample(shapes, rng.randrange(4))],
         "findings": [{"kind": "nan", "match": text(), "reason": text()}][: rng.randrange(2)],
     }
-    manifest = load(tmp_path, tomlkit.dumps({"extends": "parent", "smoke": limits, "accept": accept}))
+    recipe = {"extends": "parent", "smoke": limits, "accept": accept}
+    if seed % 2:
+        recipe["profiles"] = {"single-stream": {"speculation": {"steps": 3}}}
+        accept["depth"] = [{"profile": "single-stream", "reason": text()}]
+    manifest = load(tmp_path, tomlkit.dumps(recipe))
     assert manifest.accept.to_json() == accept
     rewritten = load(tmp_path, manifest_text(manifest, tmp_path))
     assert (rewritten.limits, rewritten.accept) == (manifest.limits, manifest.accept)

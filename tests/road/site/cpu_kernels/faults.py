@@ -92,20 +92,20 @@ def stale_after_a_rejection():
 
 
 def neighbours_cache_in_a_batch():
-    """In one layer of ten, the last request of a batch caches the first one's values."""
+    """In one layer of three, each request of a batch caches its neighbour's values."""
 
     def spoil(values, layer, batch):
-        if layer % 10 == 5:
-            values[-1] = values[0]
+        if layer % 3 == 2:
+            values[:] = values.roll(1, dims=0)
 
     return _when_verifying(spoil)
 
 
 def lost_values_past_a_chunk():
-    """In one layer of ten, a verify step caches zeros for a request that is longer than a chunk."""
+    """In one layer of three, a verify step caches zeros for a request that is longer than a chunk."""
 
     def spoil(values, layer, batch):
-        if layer % 10 == 5:
+        if layer % 3 == 2:
             values[batch.seq_lens > _CHUNK] = 0
 
     return _when_verifying(spoil)
