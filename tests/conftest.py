@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from builder.errors import Unavailable
+from builder.gate.workload import ON_A_GPU
 from builder.proofs.toolchain import set_up_toolchain
 from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.support.cache import Cache
@@ -63,6 +64,12 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def scripted_clock(monkeypatch):
     use_scripted_clock(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def few_open_ended_prompts(monkeypatch):
+    """The scripted model has no noise, so a few replies show as much as many."""
+    monkeypatch.setattr("builder.gate.workload.ON_A_GPU", ON_A_GPU._replace(singly=1, batched=3, sampled=6))
 
 
 @pytest.fixture

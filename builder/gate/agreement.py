@@ -19,7 +19,7 @@ _HEADROOM = 2  # the kernels that verify are not those that decode, and may be n
 _MOST_DISAGREEMENT = 0.25
 
 
-class Noise(NamedTuple):
+class LogprobNoise(NamedTuple):
     """How far the server without speculation differs from itself, between decoding a reply and scoring it."""
 
     usual: float  # in nats, and exceeded by one token in a hundred
@@ -44,7 +44,7 @@ class Noise(NamedTuple):
         )
 
 
-class Gap(NamedTuple):
+class TokenGap(NamedTuple):
     nats: float
     position: int
     how: str  # the request was sent
@@ -52,8 +52,8 @@ class Gap(NamedTuple):
 
 class Agreement(NamedTuple):
     tokens: int
-    largest: Gap
-    over_the_limit: list[Gap]
+    largest: TokenGap
+    over_the_limit: list[TokenGap]
     over_the_usual: int
     chance: float  # that noise gives so many gaps over the usual
 
@@ -62,9 +62,9 @@ def _gap(token: ScoredToken) -> float:
     return max(token.top.values()) - token.logprob
 
 
-def _gaps(replies: Sequence[OpenEndedReply]) -> list[Gap]:
+def _gaps(replies: Sequence[OpenEndedReply]) -> list[TokenGap]:
     return [
-        Gap(_gap(token), position, reply.request.how)
+        TokenGap(_gap(token), position, reply.request.how)
         for reply in replies
         if reply.request.sampling == GREEDY
         for position, token in enumerate(reply.scored)
@@ -84,7 +84,7 @@ def _change_of_lead(decoded: ScoredToken, scored: ScoredToken) -> float:
     return max(abs(lead_then - lead_now), _gap(scored))
 
 
-def noise_of(plain: Sequence[OpenEndedReply]) -> Noise:
+def noise_of(plain: Sequence[OpenEndedReply]) -> LogprobNoise:
     """`plain` are the scored replies of the server without speculation."""
     changes = [
         _change_of_lead(decoded, scored)
@@ -95,10 +95,10 @@ def noise_of(plain: Sequence[OpenEndedReply]) -> Noise:
     usual = max(percentile(changes, 99) or 0, _ROUNDING)
     # The largest that was seen may be small by luck, so the tail is also carried on, to one token in a thousand.
     rare = usual * usual / max(percentile(changes, 90) or 0, _ROUNDING)
-    return Noise(usual, max(*changes, rare), [gap.nats for gap in _gaps(plain)])
+    return LogprobNoise(usual, max(*changes, rare), [gap.nats for gap in _gaps(plain)])
 
 
-def measure_agreement(replies: Sequence[OpenEndedReply], noise: Noise) -> Agreement:
+def measure_agreement(replies: Sequence[OpenEndedReply], noise: LogprobNoise) -> Agreement:
     gaps = _gaps(replies)
     ours = sum(gap.nats > noise.usual for gap in gaps)
     theirs = sum(nats > noise.usual for nats in noise.gaps)
@@ -109,7 +109,7 @@ def measure_agreement(replies: Sequence[OpenEndedReply], noise: Noise) -> Agreem
     return Agreement(len(gaps), max(gaps), over_the_limit, ours, binomial_tail(ours, ours + theirs, share))
 
 
-def check_agreement(name: str, replies: Sequence[OpenEndedReply], noise: Noise) -> Check:
+def check_agreement(name: str, replies: Sequence[OpenEndedReply], noise: LogprobNoise) -> Check:
     found = measure_agreement(replies, noise)
     limit = f"the limit is {noise.gap_limit:.2f}, from the noise without speculation"
     if wrong := found.over_the_limit:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from builder.gate import open_ended, prompts, speed
 from builder.gate.acceptance import check_accepts
-from builder.gate.agreement import Noise, check_agreement, noise_of
+from builder.gate.agreement import LogprobNoise, check_agreement, noise_of
 from builder.gate.long_prompts import check_long_context, long_prompts_for
 from builder.gate.open_ended import OpenEndedReply
 from builder.gate.replies import flaws_in
@@ -28,7 +28,7 @@ class Observed:
     is_timed: bool = True
     long_context_words: int = 0  # the recipe's, or as many as the server has room for
     open_ended: list[OpenEndedReply] = field(default_factory=list)
-    noise: Noise | None = None  # of a server without speculation
+    noise: LogprobNoise | None = None  # of a server without speculation
 
 
 def depth_of(server: Server) -> int:

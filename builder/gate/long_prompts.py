@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from builder.gate import prompts
 from builder.gate.report import Check, judged
-from builder.gate.workload import Workload
+from builder.gate.workload import GateWorkload
 from builder.serving.client import RequestFailed, Server, request_body
 
 # Some crashes need this many tokens (sglang PR 36960, aiter issue 5114).
@@ -29,7 +29,7 @@ def _tokens_in(server: Server, words: int) -> int:
     return int(server.generate(request_body(prompt, 1)).meta.get("prompt_tokens", 0))
 
 
-def long_prompts_for(server: Server, words: int, workload: Workload) -> LongPrompts:
+def long_prompts_for(server: Server, words: int, workload: GateWorkload) -> LongPrompts:
     info = server.info()
     without_paragraphs = _tokens_in(server, 0)
     paragraph = _tokens_in(server, prompts.PARAGRAPH_WORDS) - without_paragraphs

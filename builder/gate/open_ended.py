@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from builder.gate import prompts
 from builder.gate.long_prompts import LongPrompts
-from builder.gate.workload import Workload
+from builder.gate.workload import GateWorkload
 from builder.serving.client import Server
 from builder.serving.logprobs import GREEDY, Completion, Sampling, ScoredToken, complete, score
 from builder.support.parallel import in_parallel
@@ -16,7 +16,7 @@ SAMPLINGS = (Sampling(temperature=0.5, top_p=0.95), Sampling(temperature=1.0, to
 _GREEDY_AMONG_SAMPLED = 2
 
 
-class Request(NamedTuple):
+class OpenEndedRequest(NamedTuple):
     prompt: str
     length: int
     sampling: Sampling
@@ -24,18 +24,18 @@ class Request(NamedTuple):
 
 
 class OpenEndedReply(NamedTuple):
-    request: Request
+    request: OpenEndedRequest
     completion: Completion
     scored: Sequence[ScoredToken] = ()  # by the server without speculation
 
 
-def batches_for(workload: Workload, lengths: LongPrompts, seed: int = 0) -> list[list[Request]]:
+def batches_for(workload: GateWorkload, lengths: LongPrompts, seed: int = 0) -> list[list[OpenEndedRequest]]:
     """Each list of requests is sent at once."""
     count = workload.singly + workload.batched + len(lengths.past_limits) + workload.sampled + _GREEDY_AMONG_SAMPLED
     openings = iter(prompts.open_ended(count, random.Random(seed)))
 
-    def greedy(how: str, before: str = "", length: int = workload.greedy_tokens) -> Request:
-        return Request(before + next(openings), length, GREEDY, how)
+    def greedy(how: str, before: str = "", length: int = workload.greedy_tokens) -> OpenEndedRequest:
+        return OpenEndedRequest(before + next(openings), length, GREEDY, how)
 
     batches = [[greedy("alone")] for _ in range(workload.singly)]
     batches.append([greedy("in a batch") for _ in range(workload.batched)])
@@ -45,17 +45,19 @@ def batches_for(workload: Workload, lengths: LongPrompts, seed: int = 0) -> list
     # One batch has every setting, so a request that gets its neighbour's shows.
     mixed = [greedy("beside sampled requests", length=workload.sampled_tokens) for _ in range(_GREEDY_AMONG_SAMPLED)]
     for index in range(workload.sampled):
-        mixed.append(Request(next(openings), workload.sampled_tokens, SAMPLINGS[index % len(SAMPLINGS)], "in a batch"))
+        mixed.append(
+            OpenEndedRequest(next(openings), workload.sampled_tokens, SAMPLINGS[index % len(SAMPLINGS)], "in a batch")
+        )
     return [*batches, mixed]
 
 
-def only_greedy(batches: Sequence[Sequence[Request]]) -> list[list[Request]]:
+def only_greedy(batches: Sequence[Sequence[OpenEndedRequest]]) -> list[list[OpenEndedRequest]]:
     """All that the noise is measured on."""
     return [[request for request in batch if request.sampling == GREEDY] for batch in batches]
 
 
-def ask(server: Server, batches: Sequence[Sequence[Request]], *, speculates: bool) -> list[OpenEndedReply]:
-    def reply_to(request: Request) -> OpenEndedReply:
+def ask(server: Server, batches: Sequence[Sequence[OpenEndedRequest]], *, speculates: bool) -> list[OpenEndedReply]:
+    def reply_to(request: OpenEndedRequest) -> OpenEndedReply:
         # They give the noise. A server that speculates is asked as users ask it.
         with_logprobs = not speculates and request.sampling == GREEDY
         completion = complete(server, request.prompt, request.length, request.sampling, with_logprobs=with_logprobs)

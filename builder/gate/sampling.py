@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from builder.gate.agreement import SIGNIFICANCE, Noise
+from builder.gate.agreement import SIGNIFICANCE, LogprobNoise
 from builder.gate.open_ended import SAMPLINGS, OpenEndedReply
 from builder.gate.report import Check
 from builder.serving.logprobs import Sampling, ScoredToken
@@ -29,7 +29,7 @@ class Draw(NamedTuple):
     is_outside: bool  # of top_p
 
 
-class Fit(NamedTuple):
+class SamplingFit(NamedTuple):
     """How the tokens of one setting fit the target's distribution."""
 
     sampling: Sampling
@@ -73,7 +73,7 @@ def _draw(token: ScoredToken, sampling: Sampling) -> Draw | None:
     )
 
 
-def measure_fit(replies: Sequence[OpenEndedReply], sampling: Sampling, noise: Noise) -> Fit | None:
+def measure_fit(replies: Sequence[OpenEndedReply], sampling: Sampling, noise: LogprobNoise) -> SamplingFit | None:
     tokens = [token for reply in replies if reply.request.sampling == sampling for token in reply.scored]
     draws = [draw for token in tokens if (draw := _draw(token, sampling))]
     if not draws:
@@ -82,7 +82,7 @@ def measure_fit(replies: Sequence[OpenEndedReply], sampling: Sampling, noise: No
     # Noise moves about as much probability as it moves top tokens, and moves it toward what we score as less likely.
     moved = noise.disagreement + _TIES
     outside = sum(draw.is_outside for draw in draws)
-    return Fit(
+    return SamplingFit(
         sampling,
         tokens=len(draws),
         quantile=statistics.fmean(draw.quantile for draw in draws),
@@ -94,12 +94,12 @@ def measure_fit(replies: Sequence[OpenEndedReply], sampling: Sampling, noise: No
     )
 
 
-def _described(fit: Fit) -> str:
+def _described(fit: SamplingFit) -> str:
     allowed = f"{fit.lowest:.3f} to {fit.highest:.3f}"
     return f"at {fit.sampling}, {fit.tokens} tokens have a mean quantile of {fit.quantile:.3f} (allowed: {allowed})"
 
 
-def _fault(fit: Fit) -> str | None:
+def _fault(fit: SamplingFit) -> str | None:
     if fit.outside_chance < SIGNIFICANCE:
         return f"at {fit.sampling}, {fit.outside} of {fit.tokens} tokens lie outside top_p"
     if fit.quantile > fit.highest:
@@ -111,7 +111,7 @@ def _fault(fit: Fit) -> str | None:
     return f"{_described(fit)}: likely tokens come too often"
 
 
-def check_sampling(name: str, replies: Sequence[OpenEndedReply], noise: Noise) -> Check:
+def check_sampling(name: str, replies: Sequence[OpenEndedReply], noise: LogprobNoise) -> Check:
     if reason := noise.why_too_high():
         return Check(name, "not-run", reason)
     fits = [fit for sampling in SAMPLINGS if (fit := measure_fit(replies, sampling, noise))]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from builder.serving.client import Server
 
 
-class Workload(NamedTuple):
+class GateWorkload(NamedTuple):
     timed_tokens: int  # in each reply that is timed
     timed_rounds: int
     singly: int  # greedy open-ended replies, one at a time
@@ -16,18 +16,18 @@ class Workload(NamedTuple):
     soak_tokens: tuple[int, ...]
 
 
-ON_A_GPU = Workload(
+ON_A_GPU = GateWorkload(
     timed_tokens=256,
     timed_rounds=4,
     singly=8,
-    batched=16,
+    batched=32,
     greedy_tokens=256,
     sampled=16,
     sampled_tokens=192,
     soak_tokens=(32, 64, 128, 256, 512),
 )
 # A CPU is a hundred times slower, and a run on one releases nothing.
-ON_A_CPU = Workload(
+ON_A_CPU = GateWorkload(
     timed_tokens=32,
     timed_rounds=1,
     singly=2,
@@ -39,5 +39,5 @@ ON_A_CPU = Workload(
 )
 
 
-def workload_for(server: Server) -> Workload:
+def workload_for(server: Server) -> GateWorkload:
     return ON_A_CPU if server.is_on_cpu() else ON_A_GPU

@@ -20,7 +20,7 @@ FAULTS = {
     "temperature_ignored": ["sampling"],
     "top_p_ignored": ["sampling"],
 }
-# A rare fault needs many tokens. This is under half of what a GPU gets, in one batch to save time.
+# A rare fault needs many tokens. This is about a quarter of what a GPU gets, in one batch to save time.
 FOR_RARE_FAULTS = workload.ON_A_CPU._replace(singly=0, batched=24, greedy_tokens=112, sampled=2, sampled_tokens=8)
 RARE = {"wrong_drafts 50": [AGREES], "wrong_drafts 200": []}
 

@@ -62,7 +62,7 @@ def assert_runs_our_code(run):
     assert tables.table(tables.row()) in found["tables"] and len(found["tables"]) == 2
     assert "#ifdef USE_ROCM" in run("cat", f"/{SGLANG_AT}/{KERNEL}")
     assert "--tp-size 8" in run("/dayzero/serve", "--print", "single-stream")
-    assert run("/dayzero/overlay", "check").startswith("5 patched and baked files")
+    assert run("/dayzero/overlay", "check").startswith("7 patched and baked files")
 
 
 def test_on_a_layout_the_images_python_imports_the_patched_code(recipe, base, buildah):

@@ -47,7 +47,7 @@ FAULTS = {
         "[TP0] model.layers.3.self_attn.o_proj.weight_scale not found in params_dict.",
     ],
     "sampling-ignored": ["DFLASH non-greedy verification is unavailable; falling back to greedy argmax verification."],
-    "setting-ignored": ["--reasoning-parser=auto specified but could not detect reasoning parser from chat template."],
+    "setting-ignored": ["speculative_adaptive disabled: top-k is 2. Falling back to static speculative params."],
     "moe-runner-fallback": ["aiter CK fused-MoE does not support intermediate_size_per_partition=96; using triton"],
     "no-kernel": [
         "wrong! device_gemm with the specified compilation parameters does not support this",

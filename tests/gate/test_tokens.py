@@ -8,7 +8,7 @@ import pytest
 from builder.gate import prompts
 from builder.gate.acceptance import check_accepts
 from builder.gate.agreement import check_agreement, noise_of
-from builder.gate.open_ended import OpenEndedReply, Request
+from builder.gate.open_ended import OpenEndedReply, OpenEndedRequest
 from builder.recipe.manifest import Limits
 from builder.serving.client import Reply
 from builder.serving.logprobs import GREEDY, Completion
@@ -58,7 +58,7 @@ def test_replies_too_predictable_to_show_greedy_verification_are_no_pass():
 
 def accepts(histogram):
     easy = Reply("", {"spec_verify_ct": 60, "spec_correct_drafts_histogram": [0, 0, 0, 0, 10, 50]}, 0, ((0, 256),))
-    open_ended = OpenEndedReply(Request("", 0, GREEDY, "alone"), Completion([], [], histogram, []))
+    open_ended = OpenEndedReply(OpenEndedRequest("", 0, GREEDY, "alone"), Completion([], [], histogram, []))
     return check_accepts("x", [easy], [open_ended], 5, Limits())
 
 

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from builder.gate.agreement import check_agreement, noise_of
-from builder.gate.open_ended import SAMPLINGS, OpenEndedReply, Request
+from builder.gate.open_ended import SAMPLINGS, OpenEndedReply, OpenEndedRequest
 from builder.gate.sampling import check_sampling
 from builder.serving.logprobs import GREEDY, Completion, ScoredToken
 from tests.helpers.scripted_model import draw
@@ -49,7 +49,7 @@ class NoisyModel:
                 token = list(decoding)[1]
             as_decoded.append(ScoredToken(token, decoding[token], decoding))
             scored.append(ScoredToken(token, scoring[token], scoring))
-        return OpenEndedReply(Request("", length, asked, "alone"), Completion([], [], [], as_decoded), scored)
+        return OpenEndedReply(OpenEndedRequest("", length, asked, "alone"), Completion([], [], [], as_decoded), scored)
 
     def judged(self, greedy_tokens, sampled_tokens, wrong_share=0.0, change_sampling=lambda asked: asked):
         """The results of `agrees-with-no-speculation` and of `sampling`."""

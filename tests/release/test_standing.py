@@ -200,7 +200,8 @@ def old_image(toy, context):
 def test_an_old_image_needs_what_its_labels_and_profiles_imply(toy, old_image, registry):
     image, reference = old_image
     need, stated = need_of(Recorded(image, reference)), need_in(toy.build().digest)
-    assert need.profiles == stated.profiles and set(stated.checks) - set(need.checks) == {"kernel", "quant-lookup"}
+    not_needed = {check.rpartition("/")[2] for check in set(stated.checks) - set(need.checks)}
+    assert need.profiles == stated.profiles and not_needed == {"kernel", "quant-lookup", "sampling", "chat"}
     assert standing_of(need, image.digest, [report_on(need, image.digest)]).is_met
     assert not standing_of(need, image.digest, [report_on(need, image.digest, only="fast")]).is_met
     for weak in (

@@ -169,11 +169,11 @@ def _scheduler(scheduler: Any) -> Any:
         state.stage = "forward"
         count, requests = next(rounds), []
         speculates = not self.spec_algorithm.is_none()
-        if count == 0:
-            requests = [_request("greedy", temperature=0)]
+        if count == 0:  # it ends before the sampled one comes: in a batch of two, the simulator gets some strides wrong
+            requests = [_request("greedy", _ROUNDS - 2 if speculates else 256, temperature=0)]
         elif count == _ROUNDS and speculates:
             state.has_sampled_request = True
-            requests = [_request("sampled", temperature=0.7, top_p=0.9)]
+            requests = [_request("sampled", 256, temperature=0.7, top_p=0.9)]
         elif count % _ROUNDS == 0:
             if any(request.spec_verify_ct for request in sampled):
                 emit("sampled-request-verified")
@@ -187,11 +187,11 @@ def _scheduler(scheduler: Any) -> Any:
     return scheduler
 
 
-def _request(name: str, **settings: float) -> Any:
+def _request(name: str, length: int, **settings: float) -> Any:
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
     from sglang.srt.sampling.sampling_params import SamplingParams
 
-    sampling = SamplingParams(max_new_tokens=256, ignore_eos=True, **settings)
+    sampling = SamplingParams(max_new_tokens=length, ignore_eos=True, **settings)
     sampling.normalize(None)
     fields = inspect.signature(TokenizedGenerateReqInput).parameters
     ids = list(range(1, _PROMPT_TOKENS + 1))
