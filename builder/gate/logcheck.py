@@ -24,11 +24,13 @@ ALLOWED = "allowed by --allow-untuned"
 _SHOWN_SHAPES = 5
 _MOST_SHAPES = 2000  # a GEMM is looked up anew for each prompt length
 _MOST_OTHERS = 50
+_PREFIXES = r"(\[[^\]]*\]:? ?|\([^)]*\) |\s+\| )*"  # a time, a rank, or the bar of an exception group
+_EXCEPTION_CLASS = r"[\w.]*(Error|Exception|ExceptionGroup|Interrupt)|StopIteration|([a-z_]\w*\.)+[A-Z][a-z]\w+"
 # For the lines that no signature names. Each different one is shown.
 _OTHERS = (
     Signature(
         "other-exception",
-        re.compile(r"^(\[[^\]]*\]:? ?|\([^)]*\) |\s+\| )*(?P<words>[\w.]+(Error|Exception|ExceptionGroup)(: .*)?$)"),
+        re.compile(rf"^{_PREFIXES}(?P<words>({_EXCEPTION_CLASS})(: .*)?$)"),
         "something raised an exception that no signature names",
         "read the traceback above that line",
         note=True,

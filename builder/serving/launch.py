@@ -20,7 +20,7 @@ from builder.support.secrets import redact
 from builder.support.settings import connect_timeout
 
 _POLL_SECONDS = 0.1
-EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
+EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 
 
 class NeverReady(CheckFailed):

@@ -191,7 +191,8 @@ def test_new_answers_a_refusal_and_leaves_out_the_patches_of_other_models(worksp
     manifest = find_workspace().load("next-mi300x")
     assert any("extra_buffer needs CUDA" in note for note in report["notes"])
     assert "--disable-radix-cache" in manifest.profiles["single-stream"].args
-    assert (report["patches"], manifest.gpu, manifest.base[-5:]) == ([], "gfx942", "mi30x")
+    assert report["patches"] == ["0003-sample-under-speculation.patch"]  # it belongs to no one model
+    assert (manifest.gpu, manifest.base[-5:]) == ("gfx942", "mi30x")
     assert all(run["started"] for run in report["dry_runs"])
 
 
