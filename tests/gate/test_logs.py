@@ -162,7 +162,9 @@ def test_an_exception_that_no_signature_names_is_shown_once_and_fails_nothing(ex
     ]
 
 
-@pytest.mark.parametrize("line", ["Exception: no", "_queue.Empty", "starlette.requests.ClientDisconnect", "StopIteration"])
+@pytest.mark.parametrize(
+    "line", ["Exception: no", "_queue.Empty", "starlette.requests.ClientDisconnect", "StopIteration"]
+)
 def test_an_exception_is_shown_whatever_its_class_is_called(examine, line):
     assert [each.text for each in examine(f"sglang.launch_server\n{line}\n")[1]] == [line]
 
