@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 from builder.support.files import sha256_file, write_atomic
 from tests.helpers.tools import TOOLS, lacking
@@ -10,16 +11,20 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT = "dayzero-tests/SmolLM2-135M-4-bit"  # made here; no hub has it
 MODEL_CACHE = TOOLS / "huggingface"
 _WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
+_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"),
+)
 _GROUP = 32  # weights that share a scale
 
 
 def small_model():
     """The model's snapshot folder in MODEL_CACHE, whose files are links to ../../blobs."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    wanted = ["*.json", "merges.txt", "model.safetensors"]
     try:
-        folder = MODEL_CACHE / snapshot_download(MODEL, cache_dir=MODEL_CACHE / "hub", allow_patterns=wanted)
+        for name in _FILES:  # one by one, since a mirror of the hub may not list a repository's tree
+            folder = Path(hf_hub_download(MODEL, name, cache_dir=MODEL_CACHE / "hub")).parent
     except OSError as error:
         lacking(f"{MODEL} cannot be downloaded: {error}")
     assert sha256_file(folder / "model.safetensors") == _WEIGHTS_SHA256

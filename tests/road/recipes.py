@@ -22,6 +22,7 @@ _SPECULATING = [
     *("--context-length", "640", "--chunked-prefill-size", "256"),  # so that the gate's long prompts take seconds
     *("--chat-template", "/templates/examples.jinja"),
     *("--tool-call-parser", "qwen", "--reasoning-parser", "deepseek-r1"),
+    *("--grammar-backend", "none"),  # in 0.5.14 it wants `</think>` to be one token, which here it is not
 ]
 # For each release: an attention backend that can speculate here, and what it needs.
 _BACKENDS = {
@@ -52,7 +53,7 @@ def recipe_files(name, release):
         "files": [{"from": "examples.jinja", "to": "/templates/"}],
         "env": _ENV,
         "profiles": {
-            "cpu": {"args": [*_ON_THE_CPU, "--tool-call-parser", "qwen25"]},
+            "cpu": {"args": [*_ON_THE_CPU, "--attention-backend", "torch_native", "--tool-call-parser", "qwen25"]},
             "cpu-speculation": speculating,
             "cpu-no-speculation": {**speculating, "speculation": {"steps": 0}},
         },

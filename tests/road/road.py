@@ -33,7 +33,12 @@ packages = ["transformers==5.12.1", "apache-tvm-ffi==0.1.11", "zstandard"]
 patches = {{ transformers = "patches/for-transformers" }}
 
 [profiles.cpu]
-args = ["--device", "cpu", "--max-total-tokens", "8192", "--chat-template", "/templates/plain.jinja"]
+args = [
+    "--device", "cpu",
+    "--attention-backend", "torch_native",
+    "--max-total-tokens", "8192",
+    "--chat-template", "/templates/plain.jinja",
+]
 """
 TRANSFORMERS_PATCH = """diff --git a/src/transformers/day0.py b/src/transformers/day0.py
 new file mode 100644
