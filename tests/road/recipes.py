@@ -21,9 +21,10 @@ _SPECULATING = [
     *("--speculative-draft-model-path", DRAFT, "--disable-cuda-graph", "--disable-overlap-schedule"),
     *("--context-length", "640", "--chunked-prefill-size", "256"),  # so that the gate's long prompts take seconds
     *("--chat-template", "/templates/examples.jinja"),
-    *("--tool-call-parser", "qwen", "--reasoning-parser", "deepseek-r1"),
-    *("--grammar-backend", "none"),  # in 0.5.14 it wants `</think>` to be one token, which here it is not
+    *("--tool-call-parser", "qwen"),
 ]
+# In a stream, the parser of 0.5.14 finds `</think>` only if that is one token, which for this model it is not.
+_REASONING = {"0.5.14": [], "0.5.23": ["--reasoning-parser", "deepseek-r1"]}
 # For each release: an attention backend that can speculate here, and what it needs.
 _BACKENDS = {
     "0.5.14": ("triton", {"TRITON_INTERPRET": "1"}),  # the kernels that `site/` leaves are interpreted
@@ -43,7 +44,7 @@ def recipe_files(name, release):
     backend, env = _BACKENDS[release]
     speculating = {
         "speculation": {"algorithm": "STANDALONE", "steps": 5, "topk": 1, "draft_tokens": 6},
-        "args": [*_ON_THE_CPU, *_SPECULATING, "--attention-backend", backend],
+        "args": [*_ON_THE_CPU, *_SPECULATING, *_REASONING[release], "--attention-backend", backend],
         "env": env,
     }
     recipe = {
