@@ -21,6 +21,12 @@ class CheckFailed(DayzeroError):
     exit_code = 1
 
 
+class FailureNotAttached(CheckFailed):
+    """A published image has failed, and its registry does not know: another machine could still release it."""
+
+    exit_code = 4
+
+
 class BadInput(DayzeroError):
     """A file or argument cannot be used as it is."""
 

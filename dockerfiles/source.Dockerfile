@@ -10,25 +10,26 @@ USER root
 WORKDIR /sgl-workspace
 
 # The recipe's constraints pin every package that is not named with a version below.
+# `pip-install` is pip's install, which fails the build if a download lacks the hash that they give it.
 ARG PIP_CONSTRAINT=/sgl-workspace/constraints.txt
 COPY constraints.txt constraints.txt
-COPY steps.py /opt/dayzero/steps.py
+COPY steps.py hashes.json /opt/dayzero/
 # pip 23 takes `srt_hip` for an unknown extra and goes on without it. setuptools 80 deprecates `setup.py install`.
 RUN python3 /opt/dayzero/steps.py hold-base >> constraints.txt \
- && python3 -m pip install pip==26.1.2 \
- && python3 -m pip install setuptools==79.0.1 setuptools-scm==10.2.0 setuptools-rust==1.13.0 wheel==0.47.0 \
+ && python3 /opt/dayzero/steps.py pip-install pip==26.1.2 \
+ && python3 /opt/dayzero/steps.py pip-install setuptools==79.0.1 setuptools-scm==10.2.0 setuptools-rust==1.13.0 wheel==0.47.0 \
  && python3 -m pip uninstall -y sglang sgl-kernel sglang-kernel aiter amd-aiter sccache
 
 # sglang reads the GPUs' links through amdsmi, which ROCm 7.2 ships but does not install.
-RUN python3 -m pip show -q amdsmi || python3 -m pip install --no-build-isolation /opt/rocm/share/amd_smi
+RUN python3 -m pip show -q amdsmi || python3 /opt/dayzero/steps.py pip-install --no-build-isolation /opt/rocm/share/amd_smi
 
 ARG AITER_VERSION
 COPY aiter aiter
 RUN cd aiter \
  && export GPU_ARCHS="$GPU_ARCH" AITER_USE_SYSTEM_TRITON=1 SETUPTOOLS_SCM_PRETEND_VERSION="$AITER_VERSION" \
- && python3 -m pip install -r requirements.txt \
+ && python3 /opt/dayzero/steps.py pip-install -r requirements.txt \
  && PREBUILD_KERNELS=1 python3 setup.py build_ext --inplace \
- && python3 -m pip install --no-build-isolation --config-settings editable_mode=compat -e .
+ && python3 /opt/dayzero/steps.py pip-install --no-build-isolation --config-settings editable_mode=compat -e .
 
 # Later releases keep the ahead-of-time kernels inside the package, and have extensions in Rust.
 ARG SGLANG_VERSION
@@ -47,18 +48,18 @@ RUN kernels=sglang/sgl-kernel \
 RUN cd sglang/python \
  && cp pyproject_other.toml pyproject.toml \
  && SETUPTOOLS_SCM_PRETEND_VERSION="$SGLANG_VERSION" \
-    python3 -m pip install --no-build-isolation --config-settings editable_mode=compat -e ".[srt_hip]"
+    python3 /opt/dayzero/steps.py pip-install --no-build-isolation --config-settings editable_mode=compat -e ".[srt_hip]"
 
 # The recipe's extra packages compile against the base's torch, so their build tools are installed beside it.
 # The next z3-solver has no wheel, and the base's compiler cannot build it. Unless it is told to build,
 # fast_hadamard_transform looks for a wheel by torch's CUDA version, which ROCm's torch lacks.
 COPY packages.txt packages.txt
 RUN if [ -s packages.txt ]; then \
-      python3 -m pip install cmake==4.3.4 cython==3.2.6 ninja==1.13.0 patchelf==0.17.2.4 \
+      python3 /opt/dayzero/steps.py pip-install cmake==4.3.4 cython==3.2.6 ninja==1.13.0 patchelf==0.17.2.4 \
         scikit-build-core==0.12.2 z3-solver==4.15.4.0 \
       && CMAKE_ARGS="-DUSE_CUDA=OFF -DUSE_ROCM=ON -DROCM_PATH=/opt/rocm -DSKBUILD_SABI_VERSION=" \
          PYTORCH_ROCM_ARCH="$GPU_ARCH" FAST_HADAMARD_TRANSFORM_FORCE_BUILD=TRUE \
-         python3 -m pip install --no-build-isolation -r packages.txt; \
+         python3 /opt/dayzero/steps.py pip-install --no-build-isolation -r packages.txt; \
     fi
 
 # [python] packages, [[files]], and patches to other packages.
@@ -72,7 +73,7 @@ COPY dayzero /dayzero
 RUN python3 /opt/dayzero/steps.py check-imports "$GPU_ARCH" \
  && python3 /dayzero/overlay check \
  && python3 -m pip freeze --all > /dayzero/installed-packages.txt \
- && python3 -m pip list --format=freeze >> /dayzero/constraints.txt
+ && python3 /opt/dayzero/steps.py list-packages >> /dayzero/constraints.txt
 
 # The run-time settings of upstream's ROCm image. Without SGLANG_USE_AITER no tuned table is read.
 ENV HIP_FORCE_DEV_KERNARG=1 \

@@ -5,16 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from builder.bench import chat_tasks
 from builder.bench.lm_harness import evaluate, find_harness
 from builder.bench.measured_server import Measurement, new_report, ready_server, save_report
 from builder.errors import BadInput
 from builder.gate.accuracy import accuracy_standing, floors_of
+from builder.gate.failures import attach_failures
+from builder.oci.model import Image
+from builder.proofs.model import Verdict
 from builder.recipe.evaluation import CHAT_TASKS, LOCAL, TAU2_TASKS, Evaluation
 from builder.recipe.manifest import Manifest, Profile, default_profile, profiles_named
+from builder.records.attached import FailureDelivery
 from builder.records.reports import report_folder
-from builder.runners.workers import HERE, Where
+from builder.runners.site import Target
+from builder.runners.workers import HERE, Where, Worker
 from builder.serving.choice import ServerChoice
+from builder.serving.weights import Weights, identify_weights
 from builder.sources.opened_recipe import Recipe
 from builder.sources.questions import questions_for
 from builder.support.context import Context
@@ -80,7 +88,19 @@ def measure_accuracy(
     questions = prepare_evaluation(asked, None if url else served, context)
     folder, report = report_folder(Path(out) if out else None, "eval"), new_report("eval", recipe)
     report |= {"settings": {"limit": asked.limit, "shots": asked.shots}, "results": []}
-    with ready_server(recipe, choice, served, folder, report) as server, context.cache.scratch() as scratch:
+    images: list[Image] = []
+
+    def before_start(worker: Worker, target: Target) -> None:
+        images.extend(filter(None, [target.image]))
+        weights = Weights(None, why_not="its recipe asked for no accuracy, so the weights were not checked")
+        if floors or not model_path:
+            weights = identify_weights(model_path, manifest, [worker], lambda _: target.runner, context)
+        if floors and weights.why_not:
+            context.progress.say(f"warning: this run will not count for a release: {weights.why_not}")
+        report["weights"] = msgspec.to_builtins(weights)
+
+    starting = ready_server(recipe, choice, served, folder, report, before_start)
+    with starting as server, context.cache.scratch() as scratch:
         report["model"] = server.info().get("model_path") if url else model_path or manifest.model
         if plain := [task for task in asked.runs if task not in CHAT_TASKS]:
             report["results"] += evaluate(server, plain, questions, asked.limit, asked.shots, scratch, context.progress)
@@ -95,4 +115,7 @@ def measure_accuracy(
         for r in report["results"]
         if r.get("cut_short")
     ]
-    return Measurement(report, save_report(report, folder, recipe), "fail" if standing.failures else "pass", problems)
+    path = save_report(report, folder, recipe)
+    delivery = attach_failures(images[0], context) if images else FailureDelivery()
+    verdict: Verdict = "fail" if standing.failures else "pass"
+    return Measurement(report, path, verdict, [*problems, *delivery.lines()], not_attached=delivery.not_attached)

@@ -37,15 +37,16 @@ def _python(context: Context) -> Path:
     return context.cache.folder(_KIND, key, fill) / "bin" / "python"
 
 
-def _drive(asked: Evaluation, questions: bytes | None, context: Context, **job: Any) -> dict[str, Any]:
+def _drive(
+    asked: Evaluation, questions: bytes | None, context: Context, key: str | None = None, **job: Any
+) -> dict[str, Any]:
     job["methods"] = {task: asked.method_of(task) for task in asked.runs if task in CHAT_TASKS}
     job |= {"questions": questions and questions.decode(), "answer": "answer.json", "max_tokens": asked.max_tokens}
     job["user"] = asked.user_url and {
         "url": f"{asked.user_url.rstrip('/').removesuffix('/v1')}/v1",
         "model": asked.user_model,
     }
-    keys = {"SERVED_API_KEY": "DAYZERO_API_KEY", "USER_API_KEY": "DAYZERO_USER_API_KEY"}
-    env = {theirs: os.environ.get(ours) or "none" for theirs, ours in keys.items()}
+    env = {"SERVED_API_KEY": key or "none", "USER_API_KEY": os.environ.get("DAYZERO_USER_API_KEY") or "none"}
     env["INSPECT_EVALS_CACHE_DIR"] = str(context.cache.root / "eval-data")
     command: process.Command = [_python(context), "-I", Path(__file__).with_name("inspect_driver.py"), "job.json"]
     with context.cache.scratch() as folder:
@@ -100,7 +101,9 @@ def evaluate_chat(
     # sglang serves its model under any name, and reads one with a colon as naming an adapter.
     served = {"url": f"{server.url}/v1", "model": "default"}
     results = []
-    for task, found in _drive(asked, questions, context, served=served, patience=patience, logs=str(logs)).items():
+    for task, found in _drive(
+        asked, questions, context, key=server.key, served=served, patience=patience, logs=str(logs)
+    ).items():
         answers = {question: statistics.fmean(scores) for question, scores in found["answers"].items()}
         results.append(_result(reported_name(task, questions), asked.method_of(task), answers, found["cut"]))
     domains = [result for result in results if result["task"] in TAU2_TASKS]

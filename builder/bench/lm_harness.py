@@ -94,7 +94,7 @@ def evaluate(
         str(folder / "out"),
     ]
     command += ["--log_samples", "--num_fewshot", str(shots), *(["--limit", str(limit)] if limit else [])]
-    env = {"OPENAI_API_KEY": os.environ.get("DAYZERO_API_KEY", "")}  # never the user's key for another service
+    env = {"OPENAI_API_KEY": server.key or ""}  # never the user's key for another service
     if questions:
         _write_local_task(folder, questions)
         command += ["--include_path", str(folder)]

@@ -1,6 +1,6 @@
 """The server that `bench` and `eval` measure, and the report that names it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,18 @@ from builder.errors import BadInput
 from builder.proofs.model import Verdict
 from builder.recipe.benchmark_switches import faking_variables, refuse_switches
 from builder.recipe.manifest import Profile
+from builder.records.latest_build import require_current_build
 from builder.records.reports import keep_report
+from builder.runners.site import Target
 from builder.runners.targets import open_target, workers_for
+from builder.runners.workers import Worker
 from builder.serving.choice import ServerChoice
 from builder.serving.client import Server
 from builder.serving.launch import launched, wait_until_ready
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import readable_json, write_atomic
 from builder.support.progress import Progress
+from builder.support.secrets import redact_document
 
 
 def new_report(kind: str, recipe: Recipe) -> dict[str, Any]:
@@ -42,7 +46,12 @@ def _describe(server: Server, name: str, report: dict[str, Any], progress: Progr
 
 @contextmanager
 def ready_server(
-    recipe: Recipe, choice: ServerChoice, profile: Profile, folder: Path, report: dict[str, Any]
+    recipe: Recipe,
+    choice: ServerChoice,
+    profile: Profile,
+    folder: Path,
+    report: dict[str, Any],
+    before_start: Callable[[Worker, Target], object] = lambda worker, target: None,
 ) -> Iterator[Server]:
     """It is described in the report."""
     progress = recipe.context.progress
@@ -54,9 +63,12 @@ def ready_server(
     worker, *others = workers_for(choice.where)
     if others:
         raise BadInput("a measurement runs on one node", hint="name one --runner, and leave out --workers")
+    if not choice.image and worker.uses_image:
+        require_current_build(recipe, to_publish=False)
     target = open_target(recipe.manifest, choice.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
     refuse_switches(faking_variables(target.image.environment if target.image else {}), "the image", "build it again")
     report["image_digest"], report["hardware"]["gpus"] = target.digest, target.gpus
+    before_start(worker, target)
     model, log = choice.model_path or recipe.manifest.model, folder / f"{profile.name}.log"
     with launched(target.runner, profile, model, log, choice.timeout, choice.request_timeout, progress) as server:
         _describe(server, profile.name, report, progress)
@@ -65,6 +77,7 @@ def ready_server(
 
 def save_report(report: dict[str, Any], folder: Path, recipe: Recipe) -> Path:
     path = folder / f"{report['kind']}.json"
+    report.update(redact_document(report))
     write_atomic(path, readable_json(report))
     keep_report(report, report["kind"], recipe.context.cache)
     return path
@@ -77,6 +90,7 @@ class Measurement:
     verdict: Verdict = "pass"
     problems: Sequence[str] = ()
     references: Sequence[str] = ()  # published figures for this model and workload
+    not_attached: Sequence[str] = ()  # a line for each registry that a failure did not reach
 
     def to_json(self) -> dict[str, Any]:
         return {**self.report, "report": str(self.path)}

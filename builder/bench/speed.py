@@ -24,6 +24,7 @@ from builder.serving.client import Server
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import readable_json, sha256, write_atomic
 from builder.support.http import host_of, is_loopback
+from builder.support.secrets import redact_document
 
 _MAX_REQUESTS_A_RATE = 20_000
 
@@ -52,7 +53,7 @@ def check_workload(
     cache_hit_rate: float = SWEEP.cache_hit_rate,
     input_tokens: int | None = None,
     workload: str = "all",
-    prompts: str = "random",
+    prompts: str = "text",
     data: str | Path | None = None,
     **others: object,
 ) -> str | None:
@@ -77,7 +78,7 @@ def bench(
     output_tokens: int | None = None,
     cache_hit_rate: float = SWEEP.cache_hit_rate,
     price: float | None = None,
-    prompts: Literal["random", "text"] = "random",
+    prompts: Literal["random", "text"] = "text",
     data: str | Path | None = None,
     profile: str | None = None,
     image: str | None = None,
@@ -119,7 +120,7 @@ def bench(
         report["settings"]["text"] = sha256(text.encode())[:16]
 
     def save_so_far() -> None:
-        write_atomic(folder / "bench.json", readable_json(report | {"stopped": "it has not ended"}))
+        write_atomic(folder / "bench.json", readable_json(redact_document(report | {"stopped": "it has not ended"})))
 
     def measure_single(server: Server, made: Prompts) -> None:
         with progress.task("single stream"):
@@ -149,9 +150,7 @@ def bench(
                 recipe, choice, latency if name == latency.name else throughput, folder, report
             ) as server:
                 if not text and server.info().get("speculative_algorithm"):
-                    progress.say(
-                        "warning: drafts of random ids are accepted at a rate no user sees; try --prompts text"
-                    )
+                    progress.say("warning: drafts of random ids are accepted at a rate no user sees")
                 made = TextPrompts(text, server) if text else load.RANDOM
                 for measure in measures:
                     measure(server, made)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from builder.bisect.blame import Blamer
@@ -16,6 +17,7 @@ from builder.bisect.line_search import Narrower
 from builder.bisect.report import Bisection
 from builder.bisect.search.rounds import EndSkipped, compare_ends
 from builder.bisect.trials.choice import Test
+from builder.bisect.trials.gpu_judges import BenchJudge
 from builder.bisect.trials.scheduler import OutOfTrials, Trials
 from builder.bisect.trials.state import State, read_state
 from builder.errors import BadInput, CheckFailed
@@ -83,8 +85,11 @@ def run_bisect(request: Request, recipe: Callable[[], Inputs], workspace: Worksp
         first, second = (end.swapped(method) for end in ends)
         preparer = _preparer(request, test, (good, bad), (first, second), holdings, workspace, work)
         preparer.notes += ["our patches are left out, since they would hide the change"] * (stock and not request.stock)
+        judge = test.judge
+        if isinstance(judge, BenchJudge):
+            judge = replace(judge, random_prompts=state.random_prompts)
         trials = Trials(
-            state, preparer, test.judge, Pool(request.workers, context.progress), request.most_trials, context.progress
+            state, preparer, judge, Pool(request.workers, context.progress), request.most_trials, context.progress
         )
         folder = report_folder(request.out or state.report_folder, "bisect")
         finding = Bisection(
@@ -171,6 +176,8 @@ def _keep_recipes(finding: Bisection, preparer: Preparer) -> None:
         return
     for side, candidate in (("good", culprit.good), ("bad", culprit.bad)):
         root = finding.folder / f"nearest-{side}"
+        if root.exists():  # from an earlier run into the same folder, and perhaps edited since
+            root.rename(next(name for n in count(1) if not (name := root.with_name(f"{root.name}.{n}")).exists()))
         inputs = preparer.lay_out(candidate, root).inputs
         write_atomic(inputs.manifest.path, manifest_text(inputs.manifest, root))
         write_atomic(lock_path(inputs.manifest.path), inputs.lock.to_bytes())

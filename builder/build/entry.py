@@ -5,11 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from builder.build.image import build_image
 from builder.build.results import Build, BuildOptions
 from builder.errors import CheckFailed
 from builder.oci.reference import LocalReference, parse_reference, parse_registry_reference
 from builder.recipe.lock import Lock
+from builder.records.builds import keep_as_latest
+from builder.records.latest_build import BuiltFrom, locked_values, workspace_parts
 from builder.sources.inputs import Inputs
 from builder.sources.opened_recipe import Recipe
 
@@ -42,12 +46,17 @@ def build(
     options = BuildOptions(method, layer_only, partial, layout, target, load, proofs, engine, dry_run)
     if locked:
         _require_locked(inputs.lock, recipe.lock_file.stored(), options)
+    parts = workspace_parts(recipe, method)  # first, so that an edit during the build does not count as built
     result = build_image(inputs, recipe.workspace, options)
     # A build with another base or source teaches the lock nothing about the manifest's own.
     if inputs.manifest == recipe.manifest and not locked and inputs.lock != recipe.inputs.lock:
         recipe.inputs.lock = inputs.lock
         if recipe.lock_file.save(inputs.lock):
             result.add("lock", "ok", f"updated {recipe.lock_file.path}")
+    overrides = {"--base": base, "--sglang": sglang, "--aiter": aiter, "--overlay": overlay}
+    used = [option for option, value in overrides.items() if value and inputs.manifest != recipe.manifest]
+    built_from = msgspec.to_builtins(BuiltFrom(parts, locked_values(recipe.inputs.lock), used))
+    keep_as_latest({**result.to_json(), "built_from": built_from}, recipe.manifest, recipe.context.cache)
     if smoke:
         _smoke(result, inputs)
     return result
@@ -72,6 +81,8 @@ def _smoke(build: Build, inputs: Inputs) -> None:
     report = run_smoke(inputs, SmokeOptions(quick=True))
     build.facts["smoke"] = report.to_json()
     details = [f"{check.name}: {check.detail}" for check in report.checks if check.result != "pass"]
+    details += report.delivery.lines()
+    build.not_attached = report.delivery.not_attached
     build.add("smoke", "ok" if report.verdict == "pass" else report.verdict, "the quick GPU gate", *details)
 
 

@@ -10,6 +10,7 @@ from builder.build.stages import run_proofs
 from builder.errors import BadInput, Unavailable
 from builder.gate.need import check_accepted_kinds
 from builder.image.labels import tag_for
+from builder.image.secret_check import refuse_secrets
 from builder.oci.layout import check_output_folder, write_layout
 from builder.oci.model import Image, hex_of
 from builder.oci.reference import RegistryReference
@@ -18,7 +19,7 @@ from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.benchmark_switches import refuse_in_recipe
 from builder.recipe.workspace import Workspace
 from builder.sources.inputs import Inputs
-from builder.sources.plain_files import files_of
+from builder.sources.plain_files import files_of, sources_of
 from builder.support.context import Context
 from builder.support.files import human_size
 
@@ -29,7 +30,8 @@ def build_image(inputs: Inputs, workspace: Workspace, options: BuildOptions) -> 
     check_accepted_kinds(inputs.manifest)
     refuse_in_recipe(inputs.manifest)
     own_checks_of(inputs.manifest)  # a broken one is told before anything is fetched
-    files_of(inputs.manifest)
+    files, sources = files_of(inputs.manifest), sources_of(inputs.manifest)
+    refuse_secrets(((str(sources[place]), state.data) for place, state in files.items()), inputs)
     build = Build(inputs.manifest, options.method)
     if options.method == "source":
         from builder.build import source_method
@@ -83,7 +85,7 @@ def _deliver(image: Image, inputs: Inputs, options: BuildOptions, build: Build) 
     build.image, build.digest = image, image.digest
     has_base = build.kind != "layer-only"
     base_at = str(inputs.reference()) if has_base and not options.out else None
-    layout: Path = options.out or context.cache.root / "images" / hex_of(image.digest)
+    layout: Path = options.out or context.cache.new_entry("images", hex_of(image.digest))
     # A finished build takes the place of the partial one that it completes, and the other way round.
     stem = build.tag.removesuffix(f"-{build.kind}")
     siblings = tuple(tag_for(stem, kind) for kind in ("complete", "partial", "layer-only"))

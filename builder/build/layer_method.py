@@ -13,12 +13,14 @@ from builder.image.assembly import assemble
 from builder.image.layer_files import Item, question_for, swaps_in
 from builder.image.lower_layers import label_of_records
 from builder.image.safety import check_base, refuse_compiled_changes, refuse_own_image_as_base
+from builder.image.secret_check import files_in_items, refuse_secrets
 from builder.image.survey import Question, Survey, assumed_survey, survey_base
-from builder.oci.model import Image, hex_of
+from builder.oci.model import Image
 from builder.patching.patched_tree import PatchedTree
 from builder.recipe.benchmark_switches import faking_variables, refuse_switches
 from builder.recipe.manifest import Manifest
 from builder.sources.inputs import Inputs
+from builder.support.files import sha256
 from builder.tables.bake_others import asked_of, paths_for
 from builder.tables.facts import flydsl_names
 
@@ -107,8 +109,8 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
     if foundation:
         with stages.optional(build, "the base image", options.partial):
             survey, base = survey_of(inputs, question, foundation.image), inputs.image()
-            # For the provenance.
-            inputs.context.cache.add_blob(hex_of(base.digest), [base.manifest_bytes], manifest.base)
+            for document in (base.manifest_bytes, base.config_bytes):  # for the provenance
+                inputs.context.cache.add_blob(sha256(document), [document], manifest.base)
     if base is None:
         build.missing += [Missing(f"the layer of {kind.name}", "it needs the base") for kind in wanted_layers(manifest)]
     if survey:
@@ -119,6 +121,7 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
     baked = stages.table_stage(inputs, build, tables, patched.get("aiter"), survey, has_every_input)
     made_of = made_of._replace(baked=baked, other_tables=other_tables_stage(made_of, build, survey))
     contents += items_of(made_of, after_the_survey=True)
+    refuse_secrets(files_in_items(contents), inputs)
 
     if base and survey:
         check_pins(survey, contents, inputs)  # now with the table's place too

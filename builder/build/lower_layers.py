@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from builder.build.results import Build
 from builder.contents.layer_kind import LayerKind, layer_kinds
 from builder.image.lower_layers import Laid, Packed, pack, with_lower_layer
+from builder.image.secret_check import refuse_secrets
 from builder.oci.model import Image
 from builder.recipe.manifest import Manifest
 from builder.sources.inputs import Inputs
@@ -22,7 +23,9 @@ def wanted_layers(manifest: Manifest) -> list[LayerKind]:
 
 def _laid(kind: LayerKind, below: Image, inputs: Inputs) -> tuple[Laid, Packed | None]:
     cache, made_of = inputs.context.cache, kind.made_of(inputs)
-    key = made_of and content_key(kind.name, below.digest, made_of, code_hash("image", "sources", "contents", "oci"))
+    key = made_of and content_key(
+        kind.name, below.digest, made_of, code_hash("image", "sources", "contents", "oci", "support")
+    )
     if key and (known := cache.recall("lower-layer", str(key))):
         blob, diff_id, *rest = known
         if not blob:
@@ -31,6 +34,7 @@ def _laid(kind: LayerKind, below: Image, inputs: Inputs) -> tuple[Laid, Packed |
             return Laid((), *rest), Packed(file.read_bytes(), diff_id)
     with inputs.context.progress.task(f"making the layer of {kind.name}"):
         laid = kind.lay(below, inputs)
+        refuse_secrets(kind.unpublished_files(laid, inputs), inputs)
         layer = pack(laid.entries, cache) if laid.entries else None
     if key:
         blob = layer and cache.add_blob(sha256(layer.blob), [layer.blob], kind.name).name

@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from builder.image.labels import Kind, tag_for
 from builder.oci.model import Image
-from builder.oci.reference import RegistryReference
+from builder.oci.reference import RegistryReference, parse_registry_reference
 from builder.recipe.manifest import Manifest
 from builder.records.builds import BUILD_RECORD_FORMAT, keep_record
+from builder.records.repositories import record_push
 from builder.support.cache import Cache
 
 Status = Literal["ok", "warning", "not-run", "missing", "fail"]
@@ -54,6 +55,7 @@ class Build:
     layout: Path | None = None
     pushed: str | None = None
     loaded: str | None = None
+    not_attached: tuple[str, ...] = ()  # a line for each registry that a failure of the quick gate did not reach
 
     def add(self, name: str, status: Status, summary: str, *details: str) -> None:
         self.stages.append(Stage(name, status, summary, details))
@@ -94,4 +96,6 @@ class Build:
 
 
 def save_record(build: Build, cache: Cache) -> None:
-    keep_record(build.to_json(), build.manifest, cache)
+    keep_record(build.to_json(), cache)
+    if build.pushed and build.digest:
+        record_push(build.digest, parse_registry_reference(build.pushed), cache)

@@ -1,5 +1,6 @@
 """The source method: the patched upstreams compiled on a ROCm base, by an engine or by buildah."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from builder.build import stages
@@ -9,8 +10,9 @@ from builder.contents.kind import Ingredients, items_of
 from builder.engine.buildah import Buildah
 from builder.engine.client import Engine
 from builder.errors import BadInput, Unavailable
-from builder.image.layer_files import question_for
+from builder.image.layer_files import Item, question_for
 from builder.image.lower_layers import hashes_for_a_label, label_of_records
+from builder.image.secret_check import NamedFile, files_in_items, refuse_secrets
 from builder.image.source_context import Extras, write_context
 from builder.image.survey import assumed_survey
 from builder.oci.layout import write_layout
@@ -90,6 +92,7 @@ def build_from_source(
     missing = [entry.what for entry in build.missing]
     labels = stages.labels_of(build, made_of, contents, stages.pinned_commits(inputs), missing)
     extras = _extras(inputs, patched, dockerfile, build)
+    refuse_secrets(_unpublished_files(contents, patched, dockerfile, inputs), inputs)
     labels |= label_of_records(build.facts.get("contents", {}))
     # The trees carry no git history for setuptools_scm to read a version from.
     arguments = {"GPU_ARCH": manifest.gpu} | {
@@ -117,6 +120,20 @@ def build_from_source(
             _with_engine(builder, inputs, options, build, scratch, arguments)
 
 
+def _unpublished_files(
+    contents: list[Item], patched: dict[str, PatchedTree], dockerfile: Path, inputs: Inputs
+) -> Iterator[NamedFile]:
+    """A source build copies whole repositories."""
+    yield from files_in_items(contents)
+    yield str(dockerfile), read_limited(dockerfile, MB)
+    for name, pin in inputs.manifest.pins.items():
+        if not pin.is_upstreams_own:
+            tree = patched[name].tree
+            for path in tree.paths(package_only=False):
+                if state := tree.read(path):
+                    yield f"{name}/{path}", state.data
+
+
 def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, build: Build) -> Extras:
     """The lock's packages are resolved for the layer's base, so here pip takes their versions and resolves the rest."""
     locked, files, records = inputs.lock.python, files_of(inputs.manifest), dict[str, object]()
@@ -126,7 +143,10 @@ def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, b
         lines = list(dict.fromkeys([*(wheel.line for wheel in locked.wheels), *by_version]))
     if lines:
         records["python"] = {"asked": lines}
-        build.add("packages", "warning", f"pip installs {', '.join(lines)}, with no check of their hashes")
+        if locked and locked.base:
+            build.add("packages", "ok", f"pip installs {', '.join(lines)}, checked against the lock")
+        else:
+            build.add("packages", "warning", f"not pinned: {', '.join(lines)}", "to pin them, run: dayzero lock")
     if files:
         records["files"] = {"files": hashes_for_a_label(files)}
     if (records or patched.keys() - inputs.manifest.pins.keys()) and b"COPY extras" not in read_limited(dockerfile, MB):
@@ -135,7 +155,8 @@ def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, b
             hint="delete it, so that dayzero's own is used, or merge that one into it",
         )
     build.facts |= {"contents": records} if records else {}
-    return Extras(lines, files)
+    from_an_index = [wheel for wheel in locked.wheels if not wheel.commit] if locked else []
+    return Extras(lines, files, {f"{wheel.name}=={wheel.version}": wheel.sha256 for wheel in from_an_index})
 
 
 def _constraints(inputs: Inputs, dockerfile: Path, build: Build) -> Constraints:
@@ -143,10 +164,20 @@ def _constraints(inputs: Inputs, dockerfile: Path, build: Build) -> Constraints:
     if b"COPY constraints.txt" not in read_limited(dockerfile, MB):
         advice = "delete it, so that dayzero's own is used, or merge that one into it"
         build.add("packages", "warning", f"not pinned: {dockerfile} does not read the constraints", advice)
+    elif constraints.hashes and b"steps.py pip-install" not in read_limited(dockerfile, MB):
+        raise BadInput(
+            f"{dockerfile} does not check the hashes in {constraints.path}",
+            hint="delete it, so that dayzero's own is used, or merge that one into it",
+        )
     elif constraints.why_none:
         advice = f"to pin them, save the image's /dayzero/constraints.txt as {constraints_path(inputs.manifest.path)}"
         inputs.context.progress.say(f"warning: {constraints.why_none}, so pip takes today's packages")
         build.add("packages", "warning", f"not pinned: {constraints.why_none}", advice)
+    elif not constraints.hashes:
+        advice = f"to add them, save the image's /dayzero/constraints.txt as {constraints.path}"
+        build.add(
+            "packages", "warning", f"{len(constraints.pins)} pinned by {constraints.path}, with no hashes", advice
+        )
     else:
         build.add("packages", "ok", f"{len(constraints.pins)} pinned by {constraints.path}")
     return constraints

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TextIO
 
-from builder.errors import CheckFailed, Unavailable
+from builder.errors import CheckFailed, FailureNotAttached, Unavailable
 from builder.support.files import human_size
 from builder.support.progress import Progress
-from builder.support.secrets import redact_userinfo
+from builder.support.secrets import redact_tokens
 
 EXIT_CODES = {"pass": 0, "fail": CheckFailed.exit_code, "not-run": Unavailable.exit_code}
 
@@ -24,10 +24,15 @@ class Outcome(NamedTuple):
     exit_code: int = 0
 
 
+def exit_code_of(verdict: str, not_attached: Sequence[str]) -> int:
+    """`not_attached` has a line for each registry that a failure of the image did not reach."""
+    return FailureNotAttached.exit_code if not_attached else EXIT_CODES[verdict]
+
+
 def printable(text: str) -> str:
     """Without credentials, terminal control codes, or characters that the terminal cannot take."""
     encoding = (sys.stdout and sys.stdout.encoding) or "utf-8"
-    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", redact_userinfo(text))
+    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", redact_tokens(text))
     return plain.encode(encoding, errors="backslashreplace").decode(encoding)
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from builder.cli.options import context_of, given
+from builder.cli.options import context_of, given, manifest_of
 from builder.cli.output import Outcome
 from builder.gate.standing import Standing
 from builder.release.publish import DEFAULT_TEMPLATE, Published
@@ -22,7 +22,11 @@ def add_tag_options(parser: argparse.ArgumentParser) -> None:
     add("--force", action="store_true", help="move a release tag that names another image")
     add("--sign", action="store_true", help="sign the image and its evidence with cosign, keyless")
     add("--key", help="sign with this cosign key instead")
-    add("--no-transparency-log", action="store_true", help="with --key: keep the signature out of the public log")
+    add(
+        "--transparency-log",
+        action=argparse.BooleanOptionalAction,
+        help="name the image in sigstore's public log (default: only for a keyless signature, which needs it)",
+    )
 
 
 def add_release_options(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +52,20 @@ def _standing_lines(standing: Standing | None) -> list[str]:
 
 
 def release_of(args: argparse.Namespace) -> dict[str, Any]:
-    own = {"reports": args.report, "transparency_log": not args.no_transparency_log, "context": context_of(args)}
-    return given(args, "tag_template", "force", "dry_run", "sign", "key") | own
+    own = {"reports": args.report, "manifest": manifest_of(args), "context": context_of(args)}
+    return given(args, "tag_template", "force", "dry_run", "sign", "key", "transparency_log", "workspace") | own
 
 
 def published_outcome(done: Published) -> Outcome:
     verb = "would tag" if done.dry_run else "already tagged" if done.previous == done.digest else "tagged"
     lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in done.sizes.items()]
+    if done.why_no_provenance:
+        lines.append(
+            f"no provenance or SBOM: it was not built here, and cannot be made again: {done.why_no_provenance}"
+        )
+        lines.append("  try: publish it from the machine that built it, or build it here first")
     lines += [
-        f"evidence {', '.join(done.attached)} ({human_size(done.attached_bytes)}); {'signed' if done.is_signed else 'not signed'}",
+        f"evidence {', '.join(done.attached) or 'none'} ({human_size(done.attached_bytes)}); {'signed' if done.is_signed else 'not signed'}",
         *done.accept.lines(),
         *_standing_lines(done.standing),
         f"{verb} {done.target}",

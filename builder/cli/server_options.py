@@ -33,7 +33,7 @@ def add_server_options(parser: argparse.ArgumentParser, *, several_profiles: boo
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model-path", help="serve this folder or id instead of the manifest's model")
+    parser.add_argument("--model-path", help="serve this folder or id; for a release it must hold the recipe's model")
     parser.add_argument(
         "--timeout", type=positive, default=3600, metavar="S", help="for a server to become ready (default: 3600)"
     )

@@ -9,7 +9,7 @@ from builder.cli.options import given
 from builder.cli.server_options import count, positive
 
 
-def add_workload_options(parser: argparse.ArgumentParser, prompts: str = "random") -> None:
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workload").add_argument
     add("--workload", choices=["all", "single-stream", "sweep"], default="all")
     add(
@@ -28,7 +28,7 @@ def add_workload_options(parser: argparse.ArgumentParser, prompts: str = "random
     add("--input-tokens", type=count, help="default: 10,000 for the single stream, 20,000 for the sweep")
     add("--output-tokens", type=count, help="default: 1,500 and 1,000")
     add("--cache-hit-rate", type=float, default=SWEEP.cache_hit_rate, help="of the sweep's prompts (default: 0.6)")
-    add("--prompts", choices=["random", "text"], default=prompts, help=f"token ids, or real text (default: {prompts})")
+    add("--prompts", choices=["random", "text"], default="text", help="real text (default), or random token ids")
     add("--data", metavar="FILE", help="take the text from this file: plain, .json or .jsonl")
     add("--price", type=positive, metavar="DOLLARS", help="of the node for an hour")
 

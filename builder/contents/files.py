@@ -1,6 +1,6 @@
 """[[files]]: files of the workspace, anywhere in the image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from builder.errors import BadInput
 from builder.image.changes import bytecode_folders, entries_for, real_path
 from builder.image.lower_layers import Laid, hashes_for_a_label, some_of
 from builder.image.recorded import Recorded
+from builder.image.secret_check import NamedFile
 from builder.oci.layer import WHITEOUT, LayerEntry
 from builder.oci.model import Image
 from builder.recipe.manifest import Manifest
@@ -53,6 +54,9 @@ class PlainFiles(LayerKind):
 
     def lay(self, below: Image, inputs: Inputs) -> Laid:
         return _placed(files_of(inputs.manifest), below, inputs)
+
+    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+        return ()  # a build checks them at its start, under their names in the workspace
 
     def read(self, recorded: Recorded) -> LayerRecord | None:
         record = super().read(recorded)

@@ -1,13 +1,14 @@
 """A kind of content that has a layer of its own, under the patches. Its record is in a label."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from builder.contents.kind import ContentKind, Ingredients, content_kinds
 from builder.image.layer_files import Item
 from builder.image.lower_layers import Laid
 from builder.image.recorded import Recorded
+from builder.image.secret_check import NamedFile, files_among
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
 from builder.recipe.manifest import Manifest
@@ -24,6 +25,10 @@ class LayerKind(ContentKind[LayerRecord]):
 
     @abstractmethod
     def lay(self, below: Image, inputs: Inputs) -> Laid: ...
+
+    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+        """Those to be checked for secrets. What upstream itself has published holds none of the user's."""
+        return files_among(laid.entries)
 
     def made_of(self, inputs: Inputs) -> object:
         """All that `lay` depends on but the image below, so that its result can be kept. None if that is not known."""

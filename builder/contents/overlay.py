@@ -1,6 +1,6 @@
 """An upstream's source, laid over the base's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from builder.contents.kind import Identity
 from builder.contents.layer_kind import LayerKind, LayerRecord
 from builder.image.lower_layers import Laid
 from builder.image.recorded import Recorded
+from builder.image.secret_check import NamedFile, files_among
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
 from builder.recipe.accept import Accept, AcceptedFinding
@@ -37,9 +38,15 @@ class Overlay(LayerKind):
 
         return overlay(self.upstream, below, inputs)
 
+    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+        is_public = inputs.tree(self.upstream).kind == "wheel" or inputs.manifest.pins[self.upstream].is_upstreams_own
+        return () if is_public else files_among(laid.entries)
+
     def lay_again(
         self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
     ) -> Sequence[LayerEntry]:
+        from builder.image.overlaying import overlay
+
         name, own = self.upstream, inputs.manifest.pins[self.upstream]
         if record["from"] in ("wheel", "git") or (own.path and own.path.is_dir()):
             pin = own if record["from"] == "folder" else replace(recorded.pin(own), version=record["version"])
@@ -49,7 +56,7 @@ class Overlay(LayerKind):
             again = inputs.varied(pin).manifest
             again_inputs = inputs.with_manifest(replace(again, package_paths=paths, accept=lenient))
             again_inputs.way = record["from"] if pin.is_remote else "auto"
-            laid = self.lay(below, again_inputs)
+            laid = overlay(name, below, again_inputs, removes_binaries="stale_binaries" in record)
             if pin.is_remote or laid.record == record:
                 return laid.entries
         notes.append(f"its {name} is taken as the image holds it: it came from a {record['from']} that is not here")

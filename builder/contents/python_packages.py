@@ -1,6 +1,7 @@
 """[python] packages: wheels, installed into the base's Python."""
 
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from builder.contents.kind import Identity
 from builder.contents.layer_kind import LayerKind, LayerRecord
 from builder.image.lower_layers import Laid
 from builder.image.recorded import Recorded
+from builder.image.secret_check import NamedFile
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
 from builder.recipe.lock import LockedWheel
@@ -50,10 +52,24 @@ class PythonPackages(LayerKind):
         return bool(python_section(manifest.sections).packages)
 
     def made_of(self, inputs: Inputs) -> object:
-        return [list(map(asdict, inputs.wheels())), list(map(inputs.manifest.is_overlaid, inputs.manifest.pins))]
+        allowed = inputs.manifest.accept.to_json()
+        return [
+            list(map(asdict, inputs.wheels())),
+            list(map(inputs.manifest.is_overlaid, inputs.manifest.pins)),
+            allowed,
+        ]
 
     def lay(self, below: Image, inputs: Inputs) -> Laid:
         return _installed(inputs.wheels(), below, inputs)
+
+    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterator[NamedFile]:
+        """Of the wheels that no package index serves."""
+        from builder.sources.package_wheels import wheel_file
+
+        for wheel in inputs.wheels():
+            if wheel.url:
+                with zipfile.ZipFile(wheel_file(wheel, inputs.context)) as archive:
+                    yield from ((f"{wheel.filename}/{name}", archive.read(name)) for name in archive.namelist())
 
     def lay_again(
         self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]

@@ -73,10 +73,17 @@ def floors_of(manifest: Manifest) -> tuple[AccuracyFloor, ...]:
     return tuple(floors)
 
 
-def is_the_model(served: object, model: str) -> bool:
-    """The same image also serves the checkpoint that ours is compared with, and only its name tells them apart."""
-    name, words = model.rstrip("/").rpartition("/")[2].lower(), str(served).rstrip("/").lower()
-    return bool(re.search(rf"(^|/){re.escape(name)}$|--{re.escape(name)}/snapshots/\w+$", words))
+def _why_another_model(report: Report, model: str) -> str | None:
+    """The same image also serves the checkpoint that ours is compared with."""
+    served = report.get("model")
+    if isinstance(weights := report.get("weights"), dict):
+        is_the_model = weights.get("model") == model
+        if not is_the_model and weights.get("why_not"):
+            return str(weights["why_not"])
+    else:  # an earlier dayzero, or a run with --url, recorded only the name
+        name = re.escape(model.rstrip("/").rpartition("/")[2].lower())
+        is_the_model = bool(re.search(rf"(^|/){name}$|--{name}/snapshots/\w+$", str(served).rstrip("/").lower()))
+    return None if is_the_model else f"it served {served}, not {model}"
 
 
 def _scores(
@@ -87,8 +94,8 @@ def _scores(
         for result in (each for each in _results(report) if each.get("task") == floor.task):
             if isinstance(hardware := report.get("hardware"), dict) and hardware.get("on_cpu"):
                 passed_over.append("it ran on the CPU")
-            elif not is_the_model(report.get("model"), model):
-                passed_over.append(f"it served {report.get('model')}, not {model}")
+            elif why := _why_another_model(report, model):
+                passed_over.append(why)
             elif result["method"] != floor.method:
                 passed_over.append(f"it used {result['method']}, not {floor.method}")
             elif floor.metric not in (None, result["metric"]):

@@ -13,6 +13,7 @@ from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
 from builder.recipe.manifest_reader import LIMIT_KEYS, with_limits
+from builder.records.latest_build import require_current_build
 from builder.runners.targets import workers_for
 from builder.runners.workers import HERE, Where
 from builder.serving.choice import ServerChoice
@@ -82,6 +83,8 @@ def smoke(
             return smoke_image(need, options_for(need), context)
         context.progress.say(f"{image} records no recipe, so the workspace's is used")
     recipe = recipe or open_recipe(workspace=workspace, context=context)
+    if not (image or url) and workers[0].uses_image:
+        require_current_build(recipe, to_publish=False)
     return run_smoke(recipe.inputs, options_for(recipe.manifest))
 
 

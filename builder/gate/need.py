@@ -14,7 +14,7 @@ from builder.gate.servings import server_id, servings_of
 from builder.gate.signatures import Signature, SignatureEntry, load_signatures, read_signatures, signature_from
 from builder.gate.strength import Strength
 from builder.proofs.gpu_checks import own_checks_of
-from builder.recipe.accept import Accept, accept_from, shape_text
+from builder.recipe.accept import SECRET, Accept, accept_from, shape_text
 from builder.recipe.manifest import CHAT_CHECK, Limits, Manifest, Profile
 from builder.recipe.shipped import check_files
 from builder.support.files import canonical_json, content_key
@@ -28,9 +28,9 @@ GATE_EDITION = 3
 AUDIT_KINDS = (
     *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
-    *("compiled-code", "replaces-rocm"),  # these two are the build's
+    *("compiled-code", "replaces-rocm", SECRET),  # these are the build's
 )
-_IF_ANY = ("own_checks", "accuracy")
+_IF_ANY = ("own_checks", "accuracy", "weights_sha256")
 
 
 class OwnCheck(Struct, frozen=True):
@@ -83,6 +83,7 @@ class _Label(Struct):
     edition: int
     own_checks: dict[str, OwnCheck] = msgspec.field(default_factory=dict)
     accuracy: tuple[AccuracyFloor, ...] = ()
+    weights_sha256: str | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Need:
     is_derived: bool = False  # the image is too old to state it
     own_checks: Mapping[str, OwnCheck] = field(default_factory=dict)
     accuracy: tuple[AccuracyFloor, ...] = ()
+    weights_sha256: str | None = None  # of the model's files, where the recipe pins them
 
     @property
     def gated_profiles(self) -> list[Profile]:
@@ -173,6 +175,7 @@ def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_r
         manifest.accept,
         own_checks=own,
         accuracy=floors_of(manifest),
+        weights_sha256=manifest.weights_sha256,
     )
 
 
@@ -182,6 +185,11 @@ def check_accepted_kinds(manifest: Manifest) -> None:
         raise BadInput(
             f"{manifest.path}: accept.findings has the kind 'sampling-ignored', which the gate fails all the same",
             hint="remove the entry, and mend the profile as `dayzero audit` says",
+        )
+    if any(entry.kind == SECRET and not entry.match for entry in manifest.accept.findings):
+        raise BadInput(
+            f"{manifest.path}: accept.findings has the kind {SECRET!r} with no file",
+            hint="name one file in each entry, with `match`",
         )
     if manifest.accept.findings:
         known = [*AUDIT_KINDS, *(signature.name for signature in load_signatures(manifest.log_signatures))]

@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import msgspec
+
 from builder.errors import Unavailable
 from builder.gate.strength import Strength
 from builder.proofs.model import Verdict, overall
 from builder.recipe.accept import Accept
+from builder.records.attached import FailureDelivery
+from builder.serving.weights import Weights
 from builder.support.files import readable_json, write_atomic
+from builder.support.secrets import redact, redact_document
 
 SMOKE_FORMAT = 1
 
@@ -49,6 +54,8 @@ class Report:
     finished: str | None = None
     after: list[str] = field(default_factory=list)  # the reports on this image that were known when it began
     release: dict[str, Any] = field(default_factory=dict)  # what it does toward a release
+    weights: Weights | None = None
+    delivery: FailureDelivery = field(default_factory=FailureDelivery)
 
     @property
     def verdict(self) -> Verdict:
@@ -60,7 +67,7 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         plain = ("level", "manifest", "image_digest", "hardware", "settings", "verdict", "started", "finished", "after")
-        return {
+        document = {
             "format": SMOKE_FORMAT,
             "kind": "smoke",
             **{name: getattr(self, name) for name in plain},
@@ -68,8 +75,10 @@ class Report:
             "strength": self.strength and self.strength.to_json(),
             "accepted": self.accept.to_json(),
             "log_findings": self.log_findings,
-            "release": self.release,
+            "weights": msgspec.to_builtins(self.weights),
+            "release": {**self.release, **self.delivery.to_json()},
         }
+        return dict(redact_document(document))
 
     def to_junit(self) -> bytes:
         results = [check.result for check in self.checks]
@@ -84,7 +93,7 @@ class Report:
         for check in self.checks:
             case = ElementTree.SubElement(suite, "testcase", classname=self.manifest, name=check.name)
             if check.result != "pass":
-                message = re.sub(r"[\x00-\x1f]", " ", check.detail)
+                message = re.sub(r"[\x00-\x1f]", " ", redact(check.detail))
                 ElementTree.SubElement(case, "failure" if check.result == "fail" else "skipped", message=message)
         return bytes(ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from builder.errors import BadInput, Unavailable
 from builder.gate import full
 from builder.gate.examiner import Examiner, with_full_log
+from builder.gate.failures import attach_failures
 from builder.gate.full import Observed, comparisons
 from builder.gate.logcheck import Excuses
 from builder.gate.need import GATE_EDITION, Need, need_of_recipe
@@ -18,15 +19,19 @@ from builder.gate.servings import SHALLOW, Serving, at_depth, depth_name, server
 from builder.gate.signatures import load_signatures, read_signatures
 from builder.gate.strength import ALLOW_UNTUNED, Strength
 from builder.gate.toward_release import Aim, aim_at, toward_release
+from builder.oci.model import Image
 from builder.recipe.manifest import Limits, Manifest, Profile, default_profile
 from builder.records.reports import keep_report, report_folder
+from builder.runners.interface import Runner
 from builder.runners.targets import is_loaded_here, open_target
 from builder.runners.workers import Pool, Worker
 from builder.serving.client import RequestFailed, Server
 from builder.serving.launch import NeverReady, launched, wait_until_ready
+from builder.serving.weights import identify_weights
 from builder.sources.inputs import Inputs
 from builder.support.context import Context
-from builder.support.files import file_chunks, write_atomic
+from builder.support.files import text_lines, write_atomic
+from builder.support.secrets import redact
 from builder.tables.lookup import required_keys
 from builder.tables.plan import lookup_rules_of
 from builder.tables.rules import JUNE_2026_RULES
@@ -101,8 +106,10 @@ def _plan(need: Need, recipe: Manifest | Need, options: SmokeOptions) -> Need:
 class _Smoke:
     def __init__(self, recipe: Manifest | Need, need: Need, options: SmokeOptions, context: Context) -> None:
         self._recipe, self._options, self._context = recipe, options, context
+        self._need = need
         self._plan = plan = _plan(need, recipe, options)
         self._aim: Aim | None = None
+        self._image: Image | None = None
         if options.depths and not (options.url or options.quick):
             self._require_speculation()
         self._strength = self._strength_of_the_run()
@@ -146,21 +153,46 @@ class _Smoke:
             # A failure that was seen stands, however the run ends.
             if report.verdict == "fail":
                 report.checks.append(Check("run", "not-run", "it was cut short"))
-                self._keep()
+                self._keep_unfinished(report)
             raise
-        self._keep()
+        self._keep(report)
         return report
 
-    def _keep(self) -> None:
-        report = self._report
+    def _keep(self, report: Report) -> None:
         report.finished = now()
         report.release = toward_release(report, self._aim)
         keep_report(report.to_json(), f"smoke-{report.level}", self._context.cache)
         report.save()
+        if self._image:
+            report.delivery = attach_failures(self._image, self._context)
+            report.save()
+
+    def _keep_unfinished(self, report: Report) -> None:
+        self._keep(report)
+        for line in report.delivery.lines():
+            self._context.progress.say(line)
+
+    def _identify_weights(self) -> None:
+        """A folder that holds the recipe's model counts as that model."""
+        options, context = self._options, self._context
+        needs_gpu = not all(profile.on_cpu for profile in self._plan.profiles.values())
+
+        def runner_on(worker: Worker) -> Runner:
+            return open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu).runner
+
+        weights = self._report.weights = identify_weights(
+            options.model, self._need, options.workers, runner_on, context
+        )
+        if weights.why_not:
+            context.progress.say(f"warning: {weights.why_not}")
+        model = weights.model or f"an unknown one in {weights.folder}"
+        self._strength = self._report.strength = replace(self._strength, setup={**self._strength.setup, "model": model})
 
     def _in_the_image(self) -> None:
         report, pool = self._report, Pool(self._options.workers, self._context.progress)
         report.hardware = {"gpus": []}
+        if not self._options.quick:
+            self._identify_weights()
         report.checks += pool.run([self._quick])[0]
         first = report.checks[0]
         report.hardware["device"] = first.detail if first.name == "gpu" and first.result != "not-run" else None
@@ -179,6 +211,7 @@ class _Smoke:
         target = open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu)
         report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
         report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
+        self._image = target.image
         self._aim = aim_at(target.image, self._strength, context) if target.image else None
         report.after = self._aim.earlier_ids if self._aim else []
         with context.cache.scratch() as folder:
@@ -218,6 +251,10 @@ class _Smoke:
             observed = self._serve(profile, serving, worker, to_score)
             results[place], runs[profile.name][serving.depth] = observed.checks, observed
             broken.update([] if observed.decoded else [profile.name])
+            # The other servers may take hours, in which this process can be killed, or the image be promoted.
+            if len(results) < len(servings) and any(check.result == "fail" for check in observed.checks):
+                so_far = [*report.checks, *observed.checks, Check("run", "not-run", "it had not ended")]
+                self._keep_unfinished(replace(report, checks=so_far))
 
         last = [place for place, (_, serving) in enumerate(servings) if serving.scores_others]
         first = [place for place in range(len(servings)) if place not in last]
@@ -293,4 +330,4 @@ class _Smoke:
             report.checks += comparisons(observed, serving, baselines)
         report.checks.append(examiner.check_log("server", options.log))
         if options.log:
-            write_atomic(report.folder / "server.log", file_chunks(options.log))
+            write_atomic(report.folder / "server.log", (redact(line).encode() for line in text_lines(options.log)))

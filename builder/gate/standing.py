@@ -45,9 +45,17 @@ def _among(reports: Iterable[Mapping[str, Any]], kind: str, digest: str) -> list
 
 
 def standing_of(
-    need: Need, digest: str, reports: Iterable[Mapping[str, Any]], untrusted: Iterable[Mapping[str, Any]] = ()
+    need: Need,
+    digest: str,
+    reports: Iterable[Mapping[str, Any]],
+    untrusted: Iterable[Mapping[str, Any]] = (),
+    *,
+    is_released: bool = False,
 ) -> Standing:
-    """The order of the reports changes nothing. Of the `untrusted` ones, only the failures count."""
+    """The order of the reports changes nothing. Of the `untrusted` ones, only the failures count.
+
+    The first dayzero released an image on any full pass, so such a release stays good; a new one takes the defaults.
+    """
     reports, untrusted = list(reports), list(untrusted)
     smoke = _among(reports, "smoke", digest)
     runs = [run_of(report, need) for report in smoke]
@@ -67,6 +75,9 @@ def standing_of(
         missing["a server"] = "the image has no profile for a GPU; add one to its recipe"
     elif missing and need.is_derived and any(_met_the_first_edition(report, need, digest) for report in smoke):
         note = "it was built and gated by an earlier dayzero, which served one profile and ran no soak"
+        return Standing({}, failures, note)
+    elif missing and need.is_derived and is_released and any(_is_first_edition_pass(each, digest) for each in smoke):
+        note = "it was built and released by an earlier dayzero, on one full pass with other than the default settings"
         return Standing({}, failures, note)
     return Standing(missing, failures)
 
@@ -125,18 +136,25 @@ def _what_ends(check: str, failed: Run, need: Need) -> str:
     return "it stands until this check passes in a later run"
 
 
+def _is_first_edition_pass(report: Mapping[str, Any], digest: str) -> bool:
+    return "strength" not in report and passes_the_gate(dict(report), digest)
+
+
 def _met_the_first_edition(report: Mapping[str, Any], need: Need, digest: str) -> bool:
-    """Whether it is a pass of the run that `smoke` made with no flags, in the dayzero that built such images."""
+    """Whether it is a pass of the run that `smoke` made by default, in the dayzero that built such images.
+
+    Of local weights that one recorded only the path, which is taken for the model.
+    """
     run, profile = run_of(report, need), need.gated_profiles[0]
+    served = run.strength.setup.get("model", "") if run.strength else ""
     wanted = Strength(
-        {"gpu": need.gpu, "manifest": need.name, "model": need.model},
+        {"gpu": need.gpu, "manifest": need.name, "model": served if served.startswith(("/", ".", "~")) else need.model},
         _FIRST_LIMITS,
         excuses=frozenset([ALLOW_UNTUNED]),
     )
     depths = {GATED_DEPTH, max(own_depth(profile), GATED_DEPTH)} if own_depth(profile) else {0}
     return (
-        "strength" not in report
-        and passes_the_gate(dict(report), digest)
+        _is_first_edition_pass(report, digest)
         and run.strength is not None
         and not run.strength.shortfalls(wanted)
         and all(f"{server_id(profile.name, depth)}/responds" in run.passed for depth in depths)

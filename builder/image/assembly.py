@@ -1,7 +1,9 @@
 """Putting the layer on a base, or on nothing."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
+from builder.image.config_label import config_label
 from builder.image.layer_files import Item, layer_entries
 from builder.image.survey import Survey
 from builder.oci.layer import packed, write_tar
@@ -16,4 +18,5 @@ def assemble(
         env = {**env, **item.environment(base.environment, survey)}
     tar = write_tar(layer_entries(contents, survey))
     comment = "dayzero build: patches, tuned MoE tables and serve profiles"
-    return append_layer(base, packed(tar), digest_of(tar), labels=labels, env=env, comment=comment)
+    with_layer = partial(append_layer, base, packed(tar), digest_of(tar), env=env, comment=comment)
+    return with_layer(labels={**labels, **config_label(with_layer(labels=labels))})

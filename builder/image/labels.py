@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from builder.image.scripts import SCRIPTS_LABEL, current_version
+from builder.oci.model import Image
 from builder.recipe.manifest import Manifest
 from builder.records.builds import KIND_LABEL
 from builder.sources.remotes import local_folder
@@ -12,10 +13,17 @@ from builder.support.files import canonical_json
 Kind = Literal["complete", "partial", "layer-only"]
 LABELS_FORMAT = "1"
 BASE_DIGEST_LABEL = "org.opencontainers.image.base.digest"
+_DESCRIPTION_LABEL = "org.opencontainers.image.description"
 _WARNINGS = {
     "partial": "INCOMPLETE: parts of the recipe are missing; see the label dayzero.missing",
     "layer-only": "NOT RUNNABLE: dayzero's files alone, without the base image",
 }
+
+
+def foreign_labels(image: Image) -> dict[str, str]:
+    """Those that no build writes."""
+    ours = ("dayzero.", BASE_DIGEST_LABEL, _DESCRIPTION_LABEL)
+    return {name: value for name, value in image.labels.items() if not name.startswith(ours)}
 
 
 def tag_for(tag: str, kind: str) -> str:
@@ -47,7 +55,7 @@ def labels_for(
         "dayzero.profiles": ",".join(manifest.profiles),
         SCRIPTS_LABEL: current_version(),
         "dayzero.missing": ", ".join(missing),
-        "org.opencontainers.image.description": _WARNINGS.get(kind),
+        _DESCRIPTION_LABEL: _WARNINGS.get(kind),
         BASE_DIGEST_LABEL: base_digest,
     }
     for name, pin in manifest.pins.items():

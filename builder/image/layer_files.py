@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from builder.errors import BadInput
 from builder.image.aiter_modules import stale_by_patches
+from builder.image.stale_binaries import whiteouts_in
 from builder.image.survey import NEW_FOLDER_MODE, Question, Survey
 from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
 from builder.patching.patched_tree import PatchedTree
@@ -131,6 +132,7 @@ def layer_entries(contents: Iterable[Item], survey: Survey, *, empties_caches: b
     entries += map(whiteout, survey.stale_modules)
     for folder in (*stale, *survey.stale_builds):
         entries += _emptied(folder, survey) if empties_caches else [whiteout(folder)]
+    entries += whiteouts_in([*stale, *survey.stale_builds], survey.binaries or ())
     # An engine gives a folder that the top layer leaves implicit default permissions, so the base's are repeated.
     known = _folders_above(entries).intersection(survey.folders)
     entries += [LayerEntry(folder, "folder", b"", *survey.folders[folder]) for folder in known]

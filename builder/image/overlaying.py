@@ -13,6 +13,7 @@ from builder.image.layer_files import JIT_SUFFIXES
 from builder.image.lower_layers import Laid, hashes_for_a_label, some_of
 from builder.image.source_difference import SourceDifference
 from builder.image.source_metadata import gaps, metadata_changes, other_kernels
+from builder.image.stale_binaries import binaries_in, whiteouts_in
 from builder.image.survey import jit_builds_in
 from builder.oci.model import Image
 from builder.patching.patched_tree import PatchedTree
@@ -27,7 +28,6 @@ from builder.sources.source_requirements import requirements_of
 from builder.sources.tree import SYMLINK, FileState, SourceTree
 from builder.sources.wheels import fetch_wheel
 from builder.support.files import stays_inside
-from builder.support.secrets import LOGIN_FILES
 
 
 def _needs(tree: SourceTree, inputs: Inputs) -> list[Requirement] | None:
@@ -79,11 +79,9 @@ def _require_accepted(compiled: Sequence[str], tree: SourceTree, inputs: Inputs,
         notes.append(f"the base's builds stay for {some_of([p for p in reasons if reasons[p] == reason])}: {reason}")
 
 
-def _refuse_what_is_this_machines(difference: SourceDifference) -> None:
+def _refuse_dangling_links(difference: SourceDifference) -> None:
     for path, state in difference.changes.items():
         file = difference.tree.locate(path)
-        if state and file.name in LOGIN_FILES and difference.tree.kind == "folder":
-            raise BadInput(f"{file} may hold a secret, and would be written into the image", hint="move it away")
         if state and state.mode == SYMLINK:
             target = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(state.data)))
             if not stays_inside(target):
@@ -92,18 +90,28 @@ def _refuse_what_is_this_machines(difference: SourceDifference) -> None:
                 )
 
 
+def _ignored_sources(difference: SourceDifference) -> list[str]:
+    tree, names = difference.tree, []
+    for top in difference.folders:
+        folder = tree.locate(f"{top}/")
+        inside = (path for path in tree.ignored if path.is_relative_to(folder) and "__pycache__" not in path.parts)
+        names += [f"{top}/{path.relative_to(folder)}" for path in inside]
+    return sorted(names)
+
+
 def _version_file(version: str) -> FileState:
     numbers = tuple(int(part) if part.isdigit() else part for part in version.split("."))
     lines = (f"__version__ = version = {version!r}", f"__version_tuple__ = version_tuple = {numbers!r}")
     return FileState("\n".join([*lines, "__commit_id__ = commit_id = None", ""]).encode())
 
 
-def overlay(name: str, below: Image, inputs: Inputs) -> Laid:
+def overlay(name: str, below: Image, inputs: Inputs, *, removes_binaries: bool = True) -> Laid:
+    """Earlier layers only emptied the folders of stale builds, and `verify` must make those again."""
     manifest, tree, notes = inputs.manifest, inputs.tree(name), list[str]()
     filesystem = ImageFilesystem(below, inputs.context, whole=True)
     held = locate_packages(filesystem, [tree.upstream], manifest.package_paths, manifest.base)[name]
     difference = SourceDifference(tree, filesystem, held.path)
-    _refuse_what_is_this_machines(difference)
+    _refuse_dangling_links(difference)
     stale, python, needs = _stale(difference), python_of(filesystem), _needs(tree, inputs)
     compiled = _compiled_differences(difference, needs or (), python, inputs, notes)
     if stale is None:
@@ -131,15 +139,20 @@ def overlay(name: str, below: Image, inputs: Inputs) -> Laid:
     stale = stale or StaleBuilds([], [])
     changes |= dict.fromkeys(stale.modules)
     filesystem.take_in(posixpath.dirname(folder) for folder in stale.folders if not folder.startswith(held.path))
+    binaries = binaries_in(stale.folders, filesystem) if removes_binaries else []
 
     removed = sum(state is None for state in difference.changes.values())
     over = held.version or (held.commit or "")[:12] or "the base's"
     record: dict[str, object] = {"from": tree.kind, "version": tree.version, "over": over}
     record |= {"files": hashes_for_a_label(difference.changes)} if tree.kind in ("folder", "image") else {}
+    record |= {"stale_binaries": len(binaries)} if binaries else {}
     facts = [f"left out, as built for another machine: {some_of(difference.left_out)}"] if difference.left_out else []
+    if ignored := _ignored_sources(difference):
+        facts.append(f"left out, as git ignores them: {some_of(ignored)}")
     kept = [path for path in difference.kept if "/jit/build/" not in path and difference.place_of(path) not in changes]
     facts += [f"the base's built files stay: {some_of(kept)}"] if kept else []
     facts += [first_start_line(stale.names)] if stale.modules else []
     summary = f"{name} over {over}: {len(difference.changes) - removed} files written, {removed} removed"
     entries = entries_for(changes, filesystem, within=within, emptied=stale.folders)
+    entries += whiteouts_in(stale.folders, binaries)
     return Laid(entries, record, summary, facts, notes)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from builder.errors import BadInput, CheckFailed
+from builder.image.config_label import CONFIG_LABEL
 from builder.image.labels import LABELS_FORMAT
 from builder.image.layer_files import BAKED_FILE, HOME
 from builder.image.lower_layers import RECORDS_LABEL
@@ -124,6 +125,14 @@ class Recorded:
             return all(isinstance(record, dict) for record in records.values())
 
         return dict(self._json(self.image.labels.get(RECORDS_LABEL, "{}"), f"the label {RECORDS_LABEL}", is_sound))
+
+    @property
+    def config_hashes(self) -> dict[str, str] | None:
+        """As the build recorded them. None for a source build, and for an image of an earlier dayzero."""
+        label = self.image.labels.get(CONFIG_LABEL)
+        if label is None:
+            return None
+        return dict(self._json(label, f"the label {CONFIG_LABEL}", lambda hashes: isinstance(hashes, dict)))
 
     @property
     def base_layer_count(self) -> int:

@@ -21,6 +21,7 @@ class Extras(NamedTuple):
 
     packages: Sequence[str] = ()
     files: Mapping[str, FileState] = MappingProxyType({})
+    hashes: Mapping[str, str] = MappingProxyType({})  # of the locked wheels, by NAME==VERSION
 
 
 def _write_extras(folder: Path, extras: Extras, swaps: Iterable[FileSwap]) -> None:
@@ -32,7 +33,8 @@ def _write_extras(folder: Path, extras: Extras, swaps: Iterable[FileSwap]) -> No
         states.append(swap.after)
     for number, state in enumerate(states):
         write_state(folder / str(number), state)
-    write_state(folder / "extras.json", FileState(readable_json({"packages": extras.packages, "files": steps})))
+    listing = {"packages": extras.packages, "hashes": dict(extras.hashes), "files": steps}
+    write_state(folder / "extras.json", FileState(readable_json(listing)))
 
 
 def _quoted(text: str) -> str:
@@ -65,6 +67,7 @@ def write_context(
     # Apart from the pins, so that a change of sglang's commit alone does not compile aiter again.
     write_state(folder / HOME.lstrip("/") / "constraints.txt", FileState(constraints.heading.encode()))
     write_state(folder / "constraints.txt", FileState("".join(f"{pin}\n" for pin in constraints.pins).encode()))
+    write_state(folder / "hashes.json", FileState(readable_json(dict(constraints.hashes))))
     write_state(folder / "steps.py", FileState(Path(__file__).with_name("source_steps.py").read_bytes()))
     for path in folder.rglob("*"):  # whatever the builder's umask, any user of the image can read it
         if not path.is_symlink():

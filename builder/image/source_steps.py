@@ -10,9 +10,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+_PINNED_HASHES = Path(__file__).with_name("hashes.json")
+_SEEN_HASHES = Path(__file__).with_name("seen-hashes.json")
 _TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "amd-triton")
 _OLDEST_TRITON = (3, 6)  # aiter raises on import below this
 _WANTS_A_GPU = re.compile(r"No HIP GPUs|no ROCm-capable device|rocminfo|active drivers")
@@ -30,6 +33,52 @@ def _held() -> str:
 
 def hold_base() -> None:
     sys.stdout.write(_held())
+
+
+def _pin_of(name: str, version: str) -> str:
+    return f"{re.sub(r'[-_.]+', '-', name).lower()}=={version}"
+
+
+def _read_hashes(path: Path) -> dict[str, list[str]]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _install(arguments: list[str], env: dict[str, str] | None = None, locked: dict[str, str] | None = None) -> None:
+    """pip's own checking refuses a folder or a git URL, so its report of what it downloaded is checked instead."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        command = [sys.executable, "-m", "pip", "install", "--report", str(report), *arguments]
+        if status := subprocess.call(command, env={**os.environ, **(env or {})}):
+            sys.exit(status)
+        installed = json.loads(report.read_bytes())["install"]
+    pinned, seen = _read_hashes(_PINNED_HASHES), _read_hashes(_SEEN_HASHES)
+    for each in installed:
+        pin, download = _pin_of(each["metadata"]["name"], each["metadata"]["version"]), each["download_info"]
+        archive = download.get("archive_info")
+        if archive is None:  # a folder, or a git URL
+            continue
+        found = archive.get("hashes", {}).get("sha256") or archive.get("hash", "").removeprefix("sha256=")
+        allowed = [*pinned.get(pin, ()), *([locked[pin]] if locked and pin in locked else [])]
+        if allowed and found not in allowed:
+            sys.exit(
+                f"error: the file that pip got for {pin} has the SHA-256 {found}, which is not the pinned one; "
+                "if you trust it, add that hash to the recipe's constraints"
+            )
+        if not allowed:
+            sys.stdout.write(f"warning: no hash is pinned for {pin}; /dayzero/constraints.txt will list it\n")
+        seen[pin] = [found] if found else []
+    _SEEN_HASHES.write_text(json.dumps(seen))
+
+
+def pip_install(*arguments: str) -> None:
+    _install(list(arguments))
+
+
+def list_packages() -> None:
+    """As lines of a constraints file, with the hash of each that the build downloaded."""
+    seen = _read_hashes(_SEEN_HASHES)
+    for pin in sorted({_pin_of(each.name, each.version) for each in importlib.metadata.distributions()}):
+        sys.stdout.write(" ".join([pin, *(f"--hash=sha256:{value}" for value in seen.get(pin, ()))]) + "\n")
 
 
 def _patched_place(name: str, before: str) -> Path:
@@ -52,8 +101,7 @@ def install_extras(folder: str) -> None:
     extras = json.loads(Path(folder, "extras.json").read_bytes())
     if extras["packages"]:
         (held := Path(folder, "held.txt")).write_text(_held())
-        command = [sys.executable, "-m", "pip", "install", *extras["packages"]]
-        subprocess.run(command, check=True, env={**os.environ, "PIP_CONSTRAINT": str(held)})
+        _install(extras["packages"], {"PIP_CONSTRAINT": str(held)}, extras["hashes"])
         importlib.invalidate_caches()
     for number, file in enumerate(extras["files"]):
         place = Path(file["path"]) if "path" in file else _patched_place(file["name"], file["before"])
@@ -70,10 +118,9 @@ def upgrade_triton(requirement: str) -> None:
     present = {name: version for name, version in _installed().items() if name in _TRITONS}
     if any(tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST_TRITON for version in present.values()):
         return
-    pip, unconstrained = [sys.executable, "-m", "pip"], {**os.environ, "PIP_CONSTRAINT": os.devnull}
     if present:
-        subprocess.run([*pip, "uninstall", "-y", *present], check=True)
-    subprocess.run([*pip, "install", "--no-deps", requirement], check=True, env=unconstrained)
+        subprocess.run([sys.executable, "-m", "pip", "uninstall", "-y", *present], check=True)
+    _install(["--no-deps", requirement], {"PIP_CONSTRAINT": os.devnull})
     # Or a user's next `pip install` would settle the conflict by fetching a CUDA torch.
     for file in importlib.metadata.files("torch") or ():
         if file.match("*.dist-info/METADATA"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from builder.errors import CheckFailed
 from builder.image.aiter_modules import stale_builds, with_modules
+from builder.image.stale_binaries import binaries_in
 from builder.oci.filesystem import LayerStack
 from builder.oci.model import Image
 from builder.recipe.upstreams import UPSTREAMS
@@ -72,12 +73,24 @@ class Survey:
     stale_modules: Sequence[str] = ()  # aiter's prebuilt modules that the patches outdate
     stale_builds: Sequence[str] = ()  # and the folders that they were built in
     tables: SetFacts | None = None
+    binaries: Sequence[str] | None = None  # in `jit_builds` and `stale_builds`; an earlier release did not list them
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or not key.startswith(("stale_", "tables"))}
+        stored = {
+            key: value for key, value in asdict(self).items() if value or not key.startswith(("stale_", "tables"))
+        }
+        if self.binaries is None:
+            del stored["binaries"]
+        return stored
+
+    @property
+    def lists_its_binaries(self) -> bool:
+        return self.binaries is not None or not (self.jit_builds or self.stale_builds)
 
     def answers(self, question: Question) -> bool:
         """An earlier release looked only at the MoE tables, which does for a recipe that adds to no other."""
+        if not self.lists_its_binaries:
+            return False
         if self.question != question.key or question.tables is None:
             return self.question == question.key
         if self.tables:
@@ -114,8 +127,8 @@ def jit_builds_in(filesystem: LayerStack) -> list[str]:
 
 def survey_base(base: Image, name: str, question: Question, context: Context) -> Survey:
     key = content_key(base.digest, question.key, question.tables and question.tables.key)
-    if known := context.cache.recall("survey", key):
-        return Survey.from_json(known)
+    if (known := context.cache.recall("survey", key)) and (survey := Survey.from_json(known)).lists_its_binaries:
+        return survey
     needed = {"sglang", *(file.partition("/")[0] for file in question.files)}
     others = sorted(needed - UPSTREAMS.keys())
     is_whole = bool(others or question.stale_modules)
@@ -141,7 +154,9 @@ def survey_base(base: Image, name: str, question: Question, context: Context) ->
     files = {file: _survey_file(filesystem, _place(file, packages), folders) for file in question.files}
     for build in (*jit_builds, *stale.modules, *stale.folders):
         _survey_folders(filesystem, posixpath.dirname(build), folders)
-    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale, tables)
+    builds = [*jit_builds, *stale.folders]
+    binaries = binaries_in(builds, filesystem) if builds else None
+    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale, tables, binaries)
     untold = [UPSTREAMS[package] for package in packages if package in UPSTREAMS and package not in question.told_paths]
     if unread := refuse_older_copies(filesystem, untold, name):
         context.progress.say(

@@ -7,13 +7,12 @@ has to go somewhere else.
 
 import json
 import posixpath
+import shutil
 import tarfile
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import IO, cast
 
 from builder.engine.connection import Connection
@@ -87,11 +86,9 @@ class DaemonStore:
     def _exported(self) -> Image:
         with self._exporting:
             if self._on_disk is None:
-                scratch = self._context.cache.root / "scratch"
-                scratch.mkdir(parents=True, exist_ok=True)
-                folder = tempfile.TemporaryDirectory(dir=scratch)
-                weakref.finalize(self, folder.cleanup)
-                archive = Path(folder.name, "image.tar")
+                folder = self._context.cache.new_scratch()
+                weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+                archive = folder / "image.tar"
                 with self._context.progress.task(f"exporting {self._reference}", self._size) as advance:
                     write_atomic(archive, counted(self._engine.export(self._id), advance))
                 self._on_disk = read_saved(ArchiveStore(archive), None, str(self._reference))

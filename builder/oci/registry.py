@@ -8,13 +8,12 @@ from builder.errors import Unavailable
 from builder.oci.model import MANIFEST_TYPES, MAX_DOCUMENT_SIZE, Descriptor, Image, hex_of, load_image
 from builder.oci.reference import RegistryReference
 from builder.support.context import Context
-from builder.support.files import file_chunks, parse_json_object, read_limited, sha256
+from builder.support.files import file_chunks, read_limited, sha256
 from builder.support.streams import verified
 
 if TYPE_CHECKING:
     from builder.oci.transport import Transport
 
-_MOST_TAG_PAGES = 1000
 ACCEPT_MANIFESTS = {"Accept": ", ".join(MANIFEST_TYPES)}
 
 
@@ -46,11 +45,7 @@ class RegistryStore:
         return data
 
     def list_tags(self) -> list[str]:
-        first = self.transport.request("GET", self.transport.url("tags/list"), stream=True)
-        name, tags = f"the tags of {self.reference.name}", list[str]()
-        for page in self.transport.pages(first, "its tags", _MOST_TAG_PAGES, stream=True):
-            tags += map(str, parse_json_object(page, name, "run the command again").get("tags") or ())
-        return tags
+        return self.transport.list_tags()
 
     def read_document(self, descriptor: Descriptor) -> bytes:
         if found := self._context.find_pinned(hex_of(descriptor.digest)):

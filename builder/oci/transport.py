@@ -17,9 +17,11 @@ from builder.oci.reference import DOCKER_HUB
 from builder.support import http
 from builder.support.authorities import bundle_for
 from builder.support.cache import Cache
+from builder.support.files import parse_json_object
 from builder.support.secrets import redact
 
 _CHALLENGE_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
+_MOST_TAG_PAGES = 1000
 _RENEWALS = 4
 
 
@@ -127,6 +129,14 @@ class Transport:
                 return
             response = self.request("GET", urljoin(response.url, response.links["next"]["url"]), **options)
         raise Unavailable(f"{self.registry}/{self.repository} lists {what} on over {most} pages")
+
+    def list_tags(self) -> list[str]:
+        first = self.request("GET", self.url("tags/list"), stream=True)
+        name = f"the tags of {self.registry}/{self.repository}"
+        tags: list[str] = []
+        for page in self.pages(first, "its tags", _MOST_TAG_PAGES, stream=True):
+            tags += map(str, parse_json_object(page, name, "run the command again").get("tags") or ())
+        return tags
 
     def expect(self, response: requests.Response, doing: str, *statuses: int) -> requests.Response:
         status = response.status_code

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,6 +21,7 @@ from builder.rebase.series_merge import Carried, CarryJob, carry
 from builder.rebase.seriesfiles import FileChanges, after_rebase
 from builder.rebase.state import Destination, Pending, RebaseRequest
 from builder.rebase.status import job_for, status_of
+from builder.rebase.work_tree import remove_work_tree
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.manifest_reader import PIN_KEYS
@@ -226,7 +226,7 @@ def run_rebase(
             continue
         job = replace(job, resolutions=pending.resolutions)
         work_tree = pending.folder / name
-        shutil.rmtree(work_tree, ignore_errors=True)
+        remove_work_tree(work_tree, context, is_resolved=not pending.has_skipped)
         outcome = carry(job, context, work_tree)
         if outcome.is_clean and name == "sglang" and refusals and (refused := refusals(outcome)):
             outcome = carry(job := replace(job, refused=refused), context, work_tree)

@@ -1,6 +1,6 @@
 """Resolutions made by hand. One is found again by its clashing lines, wherever they stand in whichever file."""
 
-import shutil
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,9 +59,10 @@ class Remembered:
         write_atomic(self._file(key), readable_json(msgspec.to_builtins(_Stored(RESOLUTION_FORMAT, resolution))))
 
     def forget(self) -> int:
-        count = len(list(self._folder.glob("*.json")))
-        shutil.rmtree(self._folder, ignore_errors=True)
-        return count
+        files = [file for file in self._folder.glob("*.json") if re.fullmatch(r"[0-9a-f]{64}", file.stem)]
+        for file in files:
+            file.unlink()
+        return len(files)
 
     def replay(
         self, key: str, path: str, conflicted: bytes, patch: str, tree: PatchedTree

@@ -13,8 +13,9 @@ from builder.patching.patched_tree import AppliedCommit, PatchedTree, apply_seri
 from builder.patching.series import QUILT_FILE, Series, load_series, number_of
 from builder.rebase.refresh import file_bytes, gives, refreshed
 from builder.rebase.seriesfiles import FileChanges, quilt_in_order, retire
-from builder.rebase.workrepo import WorkRepo
+from builder.rebase.workrepo import BRANCH, WorkRepo
 from builder.recipe.manifest import SeriesChoice
+from builder.sources.repos import git_failure
 from builder.sources.tree import FileState, SourceTree, write_state
 from builder.support.context import Context
 from builder.support.files import atomic_folder, content_key, readable_json, sha256, write_atomic
@@ -77,36 +78,65 @@ def with_state(
     return {**files, path: state}
 
 
+def _add_series(repo: WorkRepo, patched: PatchedTree, context: Context) -> tuple[str, str]:
+    """The commits of upstream and of the last patch. The same series gives the same commits."""
+    base = repo.add_tree(patched.tree, patched.tree.package_only, context)
+    commits = [
+        (
+            part.changes,
+            f"{part.commit.message}\n\nDayzero-Patch: {applied.patch.name}",
+            part.commit.author,
+            part.commit.date,
+        )
+        for applied in patched.applied
+        for part in applied.commits
+    ]
+    return base, [base, *repo.add_commits(base, commits)][-1]
+
+
+def _start_at(repo: WorkRepo, base: str, head: str, series: Series, tree: SourceTree) -> None:
+    repo.git.checkout("--quiet", "--force", "-B", BRANCH, head)
+    repo.git.update_ref("refs/tags/upstream", base)
+    note_saved(repo, base, series, tree)
+
+
+def _reopen(repo: WorkRepo, series: Series, patched: PatchedTree, context: Context, force: bool) -> None:
+    """Only our own branch moves, so the user's stashes, branches, tags and ignored files stay."""
+    state = None if force else read_state(repo.path)
+    if state and state["series"] == fingerprint(series, patched.tree):
+        return
+    base, head = _add_series(repo, patched, context)
+    is_dirty = bool(repo.git.status("--porcelain"))
+    if state and (is_dirty or repo.git.rev_parse("HEAD") not in (state["head"], head)):
+        raise BadInput(
+            f"{repo.path} holds unsaved work on an older series",
+            hint="pass --force, which keeps that work in a stash and on a branch",
+        )
+    for operation in ("rebase", "cherry-pick", "merge", "am"):
+        repo.git.execute(["git", operation, "--quit"], with_exceptions=False)
+    if is_dirty:
+        repo.git.add("--all")  # git cannot stash a file that is in conflict
+        repo.git.stash("push", "--message", "before dayzero patch edit --force")
+        context.progress.say("the changes that were not committed are in `git stash`")
+    saved = [head, state["head"]] if state else [head]
+    for tip in dict.fromkeys(repo.git.rev_list("--no-walk", "--ignore-missing", "HEAD", BRANCH).split()):
+        if repo.git.rev_list("-1", tip, "--not", *saved):
+            repo.git.update_ref(f"refs/heads/earlier-{tip[:12]}", tip)
+            context.progress.say(f"the earlier commits are on the branch earlier-{tip[:12]}")
+    _start_at(repo, base, head, series, patched.tree)
+
+
 def open_for_editing(series: Series, gpu: str, tree: SourceTree, folder: Path, context: Context, force: bool) -> None:
     patched = apply_series(tree, series.chosen(gpu, tree.version))
-    if state := read_state(folder):
-        repo = WorkRepo(folder)
-        has_work = repo.git.status("--porcelain") or repo.git.rev_parse("HEAD") != state["head"]
-        if not force and state["series"] == fingerprint(series, tree):
-            return
-        if has_work and not force:
-            raise BadInput(
-                f"{folder} holds unsaved work on an older series", hint="copy what you need from it, then pass --force"
-            )
-        shutil.rmtree(folder)
-    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if (folder / _STATE).is_file():
+        with git_failure(BadInput, f"git cannot bring {folder} up to date", "mend that, or name a new folder"):
+            _reopen(WorkRepo(folder), series, patched, context, force)
+        return
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} is not empty", hint="name a new folder")
     with atomic_folder(folder) as temporary:
         repo = WorkRepo.create(temporary)
-        base = repo.add_tree(tree, tree.package_only, context)
-        commits = [
-            (
-                part.changes,
-                f"{part.commit.message}\n\nDayzero-Patch: {applied.patch.name}",
-                part.commit.author,
-                part.commit.date,
-            )
-            for applied in patched.applied
-            for part in applied.commits
-        ]
-        repo.check_out([base, *repo.add_commits(base, commits)][-1])
-        repo.git.update_ref("refs/tags/upstream", base)
-        note_saved(repo, base, series, tree)
+        _start_at(repo, *_add_series(repo, patched, context), series, tree)
 
 
 def _words(text: str) -> list[str]:

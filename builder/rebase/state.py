@@ -4,7 +4,7 @@ Only the target and each resolution are stored. `--continue` carries the series 
 them, so a run that was killed at any point can simply be repeated.
 """
 
-import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -15,10 +15,11 @@ from msgspec import Struct
 from builder.errors import BadInput, CheckFailed
 from builder.patching.patched_tree import Changes
 from builder.rebase.series_merge import Stop
-from builder.rebase.work_tree import MARKER
+from builder.rebase.work_tree import MARKER, remove_work_tree
 from builder.rebase.workrepo import WorkRepo
 from builder.sources.fetch import Way
 from builder.sources.tree import FileState
+from builder.support.context import Context
 from builder.support.files import readable_json, write_atomic
 from builder.support.formats import read_stored
 
@@ -73,6 +74,7 @@ class Pending:
     resolutions: dict[str, Changes] = field(default_factory=dict)
     stop: Stop | None = None
     work_tree: Path | None = None
+    has_skipped: bool = False  # in this run, so what the work tree holds has not been taken in
 
     @property
     def state_file(self) -> Path:
@@ -128,8 +130,11 @@ class Pending:
                 details=open_files,
                 hint="`git add` or `git rm` each, then continue",
             )
-        repo.git.add("--all")
-        changes = {} if skip else repo.changes_between(self.stop.parent, repo.git.write_tree())
+        changes: Changes = {}
+        if not skip:
+            repo.git.add("--all")
+            changes = repo.changes_between(self.stop.parent, repo.git.write_tree())
+        self.has_skipped = skip
         repo.close()
         if not changes and not skip:
             raise CheckFailed(
@@ -144,8 +149,11 @@ def _has_no_markers(versions: dict[int, bytes]) -> bool:
     return not (2 in versions and 3 in versions) or any(b"\0" in data for data in versions.values())
 
 
-def discard(folder: Path) -> bool:
+def discard(folder: Path, context: Context, *, is_resolved: bool) -> bool:
     existed = (folder / "state.json").exists()
     (folder / "state.json").unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    for repository in list(folder.glob("*/.git")):
+        remove_work_tree(repository.parent, context, is_resolved=is_resolved)
+    with suppress(OSError):  # it is gone, or holds files of somebody else's
+        folder.rmdir()
     return existed

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from builder.patching.patched_tree import PatchedTree
-from builder.rebase.workrepo import WorkRepo, paths_of
+from builder.rebase.workrepo import WorkRepo
 from builder.sources.tree import FileState, SourceTree
 from builder.support.context import Context
 from builder.support.files import content_key
@@ -50,7 +50,7 @@ class UpstreamChanges:
         )
 
     def _files(self, tree: SourceTree) -> list[str]:
-        return sorted(paths_of(tree, self.old.package_only))
+        return sorted(tree.paths(self.old.package_only))
 
     @cached_property
     def changed(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Where a conflict waits for a person: an ordinary git work tree, as `git cherry-pick` would leave it."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ from msgspec import Struct
 from builder.patching.patched_tree import AppliedCommit, Changes, PatchedTree
 from builder.rebase.commit_merge import MergedCommit, identity_of
 from builder.rebase.remembered import Remembered, Resolution
-from builder.rebase.workrepo import WorkRepo
+from builder.rebase.workrepo import BRANCH, WorkRepo
 from builder.sources.tree import REGULAR, FileState, write_state
 from builder.support.context import Context
 from builder.support.files import readable_json, write_atomic
@@ -80,6 +82,32 @@ def make_work_tree(
     )
     repo.close()
     return parent
+
+
+def _holds_own_work(folder: Path, is_resolved: bool) -> bool:
+    """Whether a person has put more into it than the resolution: a stash, a branch, a tag, a commit or a new file."""
+    from git import GitCommandError
+
+    git = WorkRepo(folder).git
+    try:
+        refs = git.for_each_ref("--format=%(refname)").split()
+        untracked = git.ls_files("--others", "--exclude=__pycache__/").splitlines()
+        has_commits = not is_resolved and "commit" in git.reflog("--format=%gs")
+    except GitCommandError:
+        return True
+    has_refs = any(ref != f"refs/heads/{BRANCH}" and not ref.startswith("refs/dayzero/") for ref in refs)
+    return has_refs or has_commits or bool(untracked) or (folder / ".git" / "worktrees").exists()
+
+
+def remove_work_tree(folder: Path, context: Context, *, is_resolved: bool) -> None:
+    """One that holds somebody's own work is moved aside instead."""
+    if (folder / _RECORD).is_file() and _holds_own_work(folder, is_resolved):
+        kept = context.cache.root / "work" / "kept" / f"{folder.name}-{os.urandom(4).hex()}"
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(kept)
+        context.progress.say(f"the work tree holds stashes, branches, commits or files of yours; it is kept as {kept}")
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def learn(folder: Path, remembered: Remembered, *, is_finished: bool) -> None:

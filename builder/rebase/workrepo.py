@@ -17,6 +17,7 @@ from builder.sources.tree import FileState, SourceTree
 from builder.support.context import Context
 from builder.support.files import content_key
 
+BRANCH = "patches"
 _US = "dayzero <dayzero@localhost>"
 _NO_DATE = "946684800 +0000"
 # Upstream's .gitattributes must not convert, filter or specially merge what we compare byte for byte.
@@ -63,20 +64,6 @@ def _commit_stream(
             yield b"M %o inline %s\ndata %d\n%s\n" % (state.mode, _quoted(path), len(state.data), state.data)
 
 
-def paths_of(tree: SourceTree, package_only: bool) -> list[str]:
-    top, prefix = (tree.package_folder, f"{tree.upstream.package}/") if package_only else (tree.root, "")
-    if tree.kind == "folder" and not tree.package_only and (tree.root / ".git").exists():
-        listing = git_in(top).ls_files("-z", "--cached", "--others", "--exclude-standard", stdout_as_string=False)
-        return [prefix + os.fsdecode(name) for name in listing.split(b"\0") if name]
-    paths = []
-    for folder, folders, files in os.walk(top):
-        folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
-        start = prefix + f"{os.path.relpath(folder, top)}/".removeprefix("./")
-        links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
-        paths += [start + name for name in [*files, *links] if name != ".git"]
-    return paths
-
-
 class WorkRepo:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -87,7 +74,7 @@ class WorkRepo:
         path.mkdir(parents=True, exist_ok=True)
         repo = cls(path)
         with git_failure(Unavailable, f"cannot make a git repository in {path}"):
-            repo.git.init("--quiet", "--template=", "--initial-branch=patches", "--object-format=sha1")
+            repo.git.init("--quiet", "--template=", f"--initial-branch={BRANCH}", "--object-format=sha1")
         (path / ".git" / "info").mkdir(exist_ok=True)
         (path / ".git" / "info" / "attributes").write_text(_ATTRIBUTES)
         (path / ".git" / "info" / "exclude").write_text("__pycache__/\n*.orig\n*.swp\n*~\n")
@@ -108,7 +95,7 @@ class WorkRepo:
         """A root commit that holds the tree. Its objects are packed once and linked from the cache."""
 
         def write(repo: "WorkRepo") -> str:
-            files = ((path, state) for path in paths_of(tree, package_only) if (state := tree.read(path)))
+            files = ((path, state) for path in tree.paths(package_only) if (state := tree.read(path)))
             repo._import(
                 _commit_stream(
                     "refs/dayzero/tree", None, f"Upstream {tree.upstream.name}", _signature(None, None), files

@@ -60,6 +60,9 @@ class _Depth(_Entry):
     reason: _Reason
 
 
+SECRET = "secret"  # the kind of finding that lets a file into an image though it seems to hold one
+
+
 class AcceptSection(Section):
     untuned: tuple[_Untuned, ...] = ()
     findings: tuple[_Finding, ...] = ()

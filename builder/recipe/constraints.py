@@ -1,4 +1,4 @@
-"""NAME.constraints.txt, beside a manifest: the versions of the Python packages in a source build.
+"""NAME.constraints.txt, beside a manifest: the versions and hashes of the Python packages in a source build.
 
 They are right only for the sources and the base that they were resolved for, which the file's heading names.
 """
@@ -6,6 +6,7 @@ They are right only for the sources and the base that they were resolved for, wh
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -17,6 +18,7 @@ from builder.support.files import MB, decode_text, read_limited
 
 CONSTRAINTS_FORMAT = 1
 _NOTE = re.compile(r"#\s*(format|sglang|aiter|base)\s*:\s*(\S+)", re.IGNORECASE)
+_HASH = re.compile(r"--hash[= ]sha256:([0-9a-f]{64})\b", re.IGNORECASE)
 # The build compiles these, or takes them from the base, so a list copied from an image must not pin them.
 _NOT_FROM_THE_INDEX = re.compile(r"sglang|sgl(ang)?-kernel|(amd-)?aiter|amdsmi|torch(vision|audio)?|.*triton.*")
 
@@ -26,31 +28,40 @@ class Constraints(NamedTuple):
     pins: tuple[str, ...] = ()
     path: Path | None = None
     why_none: str | None = None
+    hashes: Mapping[str, list[str]] = MappingProxyType({})  # by NAME==VERSION, the SHA-256 of each file that will do
 
 
 def constraints_path(manifest_path: Path) -> Path:
     return manifest_path.with_suffix(".constraints.txt")
 
 
-def _read(path: Path) -> tuple[dict[str, str], list[Requirement]]:
-    notes, requirements = {}, []
+def _read(path: Path) -> tuple[dict[str, str], list[Requirement], dict[str, list[str]]]:
+    """The heading, the packages, and the hashes of each NAME==VERSION. As for pip, those may go on in further lines."""
+    notes, requirements, hashes = {}, list[Requirement](), dict[str, list[str]]()
     for number, line in enumerate(decode_text(read_limited(path, MB)).splitlines(), 1):
-        text = line.partition("#")[0].strip()
+        text = line.partition("#")[0].strip().removesuffix("\\")
+        listed = [value.lower() for value in _HASH.findall(text)]
         if note := _NOTE.match(line.strip()):
             notes[note[1].lower()] = note[2]
-        elif text:
+        elif text := _HASH.sub("", text).strip():
             try:
                 requirement = Requirement(text)
             except InvalidRequirement:
                 requirement = None
             if requirement is None or requirement.url or requirement.extras or not requirement.specifier:
-                raise BadInput(f"{path}:{number}: not a package with a version", hint="write NAME==VERSION")
+                hint = "write NAME==VERSION, and each hash after it as --hash=sha256:HEX"
+                raise BadInput(f"{path}:{number}: not a package with a version", hint=hint)
             requirements.append(requirement)
+        if listed:
+            if not requirements or not re.fullmatch(r"==[^,*]+", str(requirements[-1].specifier)):
+                raise BadInput(f"{path}:{number}: a hash of no single version", hint="write NAME==VERSION before it")
+            last = requirements[-1]
+            hashes.setdefault(f"{canonicalize_name(last.name)}{last.specifier}", []).extend(listed)
     if notes.get("format", "1") != str(CONSTRAINTS_FORMAT):
         raise BadInput(
             f"{path} has format {notes['format']}; this dayzero reads {CONSTRAINTS_FORMAT}", hint="upgrade dayzero"
         )
-    return notes, requirements
+    return notes, requirements, hashes
 
 
 def constraints_for(manifest: Manifest, commits: Mapping[str, str | None]) -> Constraints:
@@ -61,7 +72,7 @@ def constraints_for(manifest: Manifest, commits: Mapping[str, str | None]) -> Co
     path = next((path for path in map(constraints_path, (manifest.path, *manifest.parents)) if path.exists()), None)
     if path is None:
         return Constraints(heading, why_none=f"there is no {constraints_path(manifest.path).name}")
-    notes, requirements = _read(path)
+    notes, requirements, hashes = _read(path)
     if not requirements:
         return Constraints(heading, why_none=f"{path.name} names no package")
     if moved := [name for name, value in built_from.items() if notes.get(name, value) != value]:
@@ -72,4 +83,4 @@ def constraints_for(manifest: Manifest, commits: Mapping[str, str | None]) -> Co
         for requirement in requirements
         if (name := canonicalize_name(requirement.name)) not in recipes_own and not _NOT_FROM_THE_INDEX.fullmatch(name)
     ]
-    return Constraints(heading, tuple(pins), path)
+    return Constraints(heading, tuple(pins), path, hashes=hashes)

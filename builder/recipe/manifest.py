@@ -44,6 +44,11 @@ class Pin:
         return not (self.path or self.image or self.from_base)
 
     @property
+    def is_upstreams_own(self) -> bool:
+        """Whether it comes from upstream's public repository, and not from a fork, a folder or an image."""
+        return self.is_remote and self.git.removesuffix(".git") == self.upstream.git.removesuffix(".git")
+
+    @property
     def label(self) -> str:
         if self.from_base:
             return "from the base image"
@@ -202,6 +207,11 @@ class Manifest:
     overlays: frozenset[str] = frozenset()  # the upstreams with `overlay = true`
     evaluation: Evaluation | None = None
     quantize: QuantizeSettings | None = None
+    weights: Mapping[str, str] = field(default_factory=dict)  # by a model's name, the hash of its files
+
+    @property
+    def weights_sha256(self) -> str | None:
+        return self.weights.get(self.model)
 
     def is_overlaid(self, upstream: str) -> bool:
         pin = self.pins[upstream]

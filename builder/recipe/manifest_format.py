@@ -19,6 +19,7 @@ _AnyDroppable = Literal[_Droppable, "not-built", "unconfirmed", "duplicate", "un
 DROPPABLE_OF_ANY_KIND = get_args(_AnyDroppable)
 
 _Commit = Annotated[str, text("a full 40-digit commit", r"[0-9a-fA-F]{40}")]
+_Sha256 = Annotated[str, text("a 64-digit SHA-256", r"[0-9a-fA-F]{64}")]
 _Git = Annotated[str, text("a git URL or folder", r"[^-\x00-\x1f][^\x00-\x1f]*")]
 _Version = Annotated[str, text("a version such as 0.5.14", r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?")]
 _Absolute = Annotated[str, text("an absolute path in the image", r"(/[^/\x00-\x1f]+)+/?")]
@@ -40,7 +41,7 @@ class _Upstream(Section):
     overlay: bool | None = None
     version: _Version | None = None
     patches: Line | None = None
-    skip_patches: list[Line] | None = None
+    skip_patches: list[Line | CountOrZero] | None = None
 
 
 class _Base(Section):
@@ -75,7 +76,7 @@ class _TableSource(Section):
     git: _Git | None = None
     commit: _Commit | None = None
     path: Line | None = None
-    sha256: Annotated[str, text("a 64-digit SHA-256", r"[0-9a-fA-F]{64}")] | None = None
+    sha256: _Sha256 | None = None
     drop_tags: list[Line] | None = None
 
 
@@ -153,6 +154,7 @@ class ManifestFile(Section):
     format: Count | None = None
     extends: Line | None = None
     model: Line | None = None
+    weights: dict[Line, _Sha256] | None = None
     gpu: Gpu | None = None
     compute_units: Count | None = None
     sglang: _Upstream | None = None

@@ -68,6 +68,7 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         path=path,
         parents=tuple(parent for parent, _ in chain[1:]),
         model=data["model"],
+        weights={model: value.lower() for model, value in data.get("weights", {}).items()},
         gpu=data["gpu"],
         compute_units=data.get("compute_units", COMPUTE_UNITS[data["gpu"]]),
         pins={name: _pin(upstream, data[name], path) for name, upstream in UPSTREAMS.items()},
@@ -292,7 +293,7 @@ def _series(name: str, entry: dict[str, Any], path: Path, workspace_root: Path) 
             f"{path}: {name}.patches names {folder}, which is not a folder",
             hint="give it from the workspace's root",
         )
-    return SeriesChoice(folder, tuple(entry.get("skip_patches", ())))
+    return SeriesChoice(folder, tuple(map(str, entry.get("skip_patches", ()))))
 
 
 def _profile(name: str, entry: dict[str, Any], path: Path) -> Profile:

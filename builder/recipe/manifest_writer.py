@@ -128,6 +128,7 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         **upstreams,
         "base": {"image": manifest.base, **{f"{name}_path": path for name, path in manifest.package_paths.items()}},
         "source_build": {"base": manifest.source_base, "packages": manifest.source_packages},
+        "weights": {manifest.model: manifest.weights_sha256},
         "env": manifest.env,
         "smoke": {"skip": manifest.smoke_skip, "signatures": signatures, **limits},
         "accept": manifest.accept.to_json(),

@@ -24,9 +24,13 @@ def _latest_name(manifest: Manifest) -> str:
     return f"latest-{content_key(str(manifest.path))}"
 
 
-def keep_record(record: Mapping[str, Any], manifest: Manifest, cache: Cache) -> None:
-    for name in filter(None, (record["digest"] and hex_of(record["digest"]), _latest_name(manifest))):
-        write_atomic(cache.root / "builds" / f"{name}.json", readable_json(record))
+def keep_record(record: Mapping[str, Any], cache: Cache) -> None:
+    if record["digest"]:
+        write_atomic(cache.root / "builds" / f"{hex_of(record['digest'])}.json", readable_json(record))
+
+
+def keep_as_latest(record: Mapping[str, Any], manifest: Manifest, cache: Cache) -> None:
+    write_atomic(cache.root / "builds" / f"{_latest_name(manifest)}.json", readable_json(record))
 
 
 class _Whereabouts(Struct):
@@ -52,8 +56,12 @@ def record_of(digest: str, cache: Cache) -> dict[str, Any] | None:
     return _read(hex_of(digest), cache)
 
 
+def find_latest_record(manifest: Manifest, cache: Cache) -> dict[str, Any] | None:
+    return _read(_latest_name(manifest), cache)
+
+
 def latest_record(manifest: Manifest, cache: Cache) -> dict[str, Any]:
-    record = _read(_latest_name(manifest), cache)
+    record = find_latest_record(manifest, cache)
     if record is None:
         raise BadInput(
             f"{manifest.name} has not been built on this machine",
@@ -62,24 +70,33 @@ def latest_record(manifest: Manifest, cache: Cache) -> dict[str, Any]:
     return record
 
 
+def reference_in(record: Mapping[str, Any], *, prefer_pushed: bool = False) -> str | None:
+    layout = f"oci:{record['layout']}:{record['tag']}" if record["layout"] else None
+    pushed = f"{record['pushed']}@{record['digest']}" if record["pushed"] else None
+    return (pushed or layout) if prefer_pushed else (layout or pushed)
+
+
 def image_to_use(
     manifest: Served, ref: str | None, context: Context, *, prefer_pushed: bool = False
 ) -> tuple[Image, str]:
     """The image and its reference."""
+    if ref is not None:
+        return open_image(parse_reference(ref), context), ref
+    if not isinstance(manifest, Manifest):
+        raise BadInput("no image is named", hint="name one with --image")
+    record = latest_record(manifest, context.cache)
+    ref = reference_in(record, prefer_pushed=prefer_pushed)
     if ref is None:
-        if not isinstance(manifest, Manifest):
-            raise BadInput("no image is named", hint="name one with --image")
-        record = latest_record(manifest, context.cache)
-        layout = record["layout"] and f"oci:{record['layout']}:{record['tag']}"
-        pushed = record["pushed"] and f"{record['pushed']}@{record['digest']}"
-        ref = (pushed or layout) if prefer_pushed else (layout or pushed)
-        if ref is None:
-            loaded = f", or pass --image docker-daemon:{record['loaded']}" if record["loaded"] else ""
-            raise BadInput(
-                "the latest build is only in an engine, where it has no digest",
-                hint=f"build it with --out or --push{loaded}",
-            )
-    return open_image(parse_reference(ref), context), ref
+        loaded = f", or pass --image docker-daemon:{record['loaded']}" if record["loaded"] else ""
+        raise BadInput(
+            "the latest build is only in an engine, where it has no digest",
+            hint=f"build it with --out or --push{loaded}",
+        )
+    image = open_image(parse_reference(ref), context)
+    # With both --out and --push, a source build's digest is the registry's.
+    if image.digest != record["digest"] and not (record.get("method") == "source" and record["pushed"]):
+        raise BadInput(f"{ref} no longer holds the latest build of {manifest.name}", hint=_REBUILD)
+    return image, ref
 
 
 def runnable_image(

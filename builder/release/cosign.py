@@ -3,20 +3,39 @@
 import os
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
-from builder.errors import Unavailable
+from builder.errors import NotFound, Unavailable
 from builder.oci.credentials import IDENTITY_TOKEN_USER, find_credentials
+from builder.oci.model import Descriptor
 from builder.oci.reference import RegistryReference
+from builder.oci.referrers import EVIDENCE_ANNOTATION, fallback_tag, list_referrers
+from builder.oci.registry import RegistryStore
 from builder.support import process
 from builder.support.authorities import bundle_for
 from builder.support.context import Context
 
 _SECONDS = 600
+_SIGNATURE_TYPES = (b"vnd.dev.sigstore.bundle", b"vnd.dev.cosign.artifact.sig")
 
 
 @cache
 def _has_signing_config() -> bool:
     return "--use-signing-config" in process.run(["cosign", "sign", "--help"]).stdout
+
+
+def has_signature(store: RegistryStore, digest: str) -> bool:
+    """By anyone. cosign 3 attaches it as a referrer, and cosign 2 under a tag."""
+    for entry in list_referrers(store.transport, digest)[0]:
+        if EVIDENCE_ANNOTATION not in (entry.get("annotations") or {}):
+            manifest = store.read_document(Descriptor.from_json(entry))
+            if any(media_type in manifest for media_type in _SIGNATURE_TYPES):
+                return True
+    try:
+        store.fetch_manifest(f"{fallback_tag(digest)}.sig")
+    except NotFound:
+        return False
+    return True
 
 
 def access_to(reference: RegistryReference, context: Context) -> dict[str, str]:
@@ -37,7 +56,11 @@ class Cosign:
     key: str | None = None  # None for keyless
     identity: str | None = None
     issuer: str | None = None
-    transparency_log: bool = True
+    transparency_log: bool | None = None  # by default only for a keyless signature, which cannot do without
+
+    @property
+    def uses_log(self) -> bool:
+        return self.key is None if self.transparency_log is None else self.transparency_log
 
     def __post_init__(self) -> None:
         if not process.is_installed("cosign"):
@@ -50,25 +73,25 @@ class Cosign:
             if self.key
             else [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         )
-        private = [] if self.transparency_log else ["--insecure-ignore-tlog=true"]
+        private = [] if self.uses_log else ["--insecure-ignore-tlog=true"]
         command = ["cosign", "verify", *signer, *private, str(reference)]
         finished = process.run(command, env=access, timeout=_SECONDS)
         return None if finished.returncode == 0 else " ".join(finished.last_lines(1)) or "cosign failed"
 
+    def write_public_key(self, path: Path) -> None:
+        """It raises for a private key that cannot be used."""
+        if self.key:
+            hint = "check the key; an encrypted one needs COSIGN_PASSWORD"
+            self._run("public-key", f"--key={self.key}", f"--outfile={path}", hint=hint)
+
     def sign(self, repository: RegistryReference, digests: list[str], context: Context) -> None:
         """What this key has signed already is left alone."""
         options = ["--yes", *([f"--key={self.key}"] if self.key else [])]
-        if not self.transparency_log:
+        if not self.uses_log:
             options += ["--tlog-upload=false", *(["--use-signing-config=false"] if _has_signing_config() else [])]
         with context.cache.scratch() as folder, context.progress.task("signing"):
-            if self.key:
-                self._run(
-                    "public-key",
-                    f"--key={self.key}",
-                    f"--outfile={folder / 'key.pub'}",
-                    hint="check the key; an encrypted one needs COSIGN_PASSWORD",
-                )
-            checker = Cosign(str(folder / "key.pub"), transparency_log=self.transparency_log)
+            self.write_public_key(folder / "key.pub")
+            checker = Cosign(str(folder / "key.pub"), transparency_log=self.uses_log)
             access = access_to(repository, context)
             for reference in map(repository.pinned, digests):
                 if not self.key or checker.complaint(reference, access):

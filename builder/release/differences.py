@@ -7,15 +7,17 @@ from typing import Any
 from builder.contents.image_recipe import recipe_in, sound_record
 from builder.gate.image_need import need_of
 from builder.gate.need import NEED_LABEL
-from builder.image.labels import BASE_DIGEST_LABEL
+from builder.image.config_label import settings_of
+from builder.image.labels import BASE_DIGEST_LABEL, foreign_labels
 from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.accept import shape_text
 from builder.recipe.upstreams import UPSTREAMS
 from builder.support.context import Context
-from builder.support.secrets import is_secret, secret_flag_in
+from builder.support.secrets import holds_a_secret, is_secret, secret_flag_in
 
+_MAY_HOLD_SECRETS = ("environment", "profiles", "config", "labels")
 _FIRST_SECTIONS = ("base", "recipe", "pins", "patches", "tables", "rows", "environment")
 
 
@@ -32,7 +34,13 @@ def _sections(recorded: Recorded, with_layer: bool) -> dict[str, Mapping[str, An
             sections |= {
                 name: own for name, own in kind.identity(record).items() if with_layer or name in kind.in_labels
             }
-    return sections | {"environment": image.environment, "gate": _gate(recorded)}
+    config = {name: value for name, value in settings_of(image).items() if name not in ("Env", "Labels")}
+    return sections | {
+        "environment": image.environment,
+        "config": config,
+        "labels": foreign_labels(image),
+        "gate": _gate(recorded),
+    }
 
 
 def _gate(recorded: Recorded) -> dict[str, Any]:
@@ -41,7 +49,8 @@ def _gate(recorded: Recorded) -> dict[str, Any]:
     need = need_of(recorded)
     accepted = {f"accept {shape_text(entry.what)}": entry.reason for entry in need.accept.entries}
     signatures = {f"signature {each.name}": each.pattern.pattern for each in need.signatures}
-    return {**vars(need.limits), "skip": list(need.smoke_skip), **signatures, **accepted}
+    floors = {f"floor {floor.task} {floor.metric or ''}".strip(): floor.least for floor in need.accuracy}
+    return {**vars(need.limits), **floors, "skip": list(need.smoke_skip), **signatures, **accepted}
 
 
 def _hidden(name: str, value: Any) -> Any:
@@ -49,7 +58,7 @@ def _hidden(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {inner: _hidden(inner, item) for inner, item in value.items()}
     if isinstance(value, list):
-        return "(hidden)" if secret_flag_in(list(map(str, value))) else value
+        return "(hidden)" if secret_flag_in(list(map(str, value))) or holds_a_secret(str(value)) else value
     return "(hidden)" if isinstance(value, str) and is_secret(name, value) else value
 
 
@@ -62,7 +71,7 @@ def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]
         for name in dict.fromkeys([*in_a, *in_b]):
             a, b = in_a.get(name), in_b.get(name)
             if a != b:
-                shown = (_hidden(name, value) if section in ("environment", "profiles") else value for value in (a, b))
+                shown = (_hidden(name, value) if section in _MAY_HOLD_SECRETS else value for value in (a, b))
                 found.setdefault(section, []).append({"name": name, "a": next(shown), "b": next(shown)})
     return found
 

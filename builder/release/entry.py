@@ -2,32 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from builder.errors import BadInput, CheckFailed
 from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference, parse_registry_reference
 from builder.oci.stores import open_image
 from builder.records.builds import image_to_use
+from builder.records.latest_build import require_current_build
 from builder.release.cosign import Cosign
 from builder.release.protection import CANDIDATE
 from builder.release.publish import DEFAULT_TEMPLATE, Published, PublishOptions, publish, require_room
+from builder.sources.opened_recipe import Recipe, open_recipe
 from builder.support.context import Context
 
-if TYPE_CHECKING:
-    from builder.sources.opened_recipe import Recipe
 
-
-def signer_for(sign: bool, key: str | None, transparency_log: bool) -> Cosign | None:
-    if not (transparency_log or key):
+def signer_for(sign: bool, key: str | None, transparency_log: bool | None) -> Cosign | None:
+    if transparency_log is False and not key:
         raise BadInput("--no-transparency-log goes with --key", hint="a keyless signature needs the log")
     return Cosign(key, transparency_log=transparency_log) if sign or key else None
 
 
 def publish_image(
     target: str,
-    image: "Recipe | str",
+    image: Recipe | str,
     *,
     candidate: bool = False,
     tag_template: str = DEFAULT_TEMPLATE,
@@ -36,10 +35,15 @@ def publish_image(
     reports: Sequence[str | Path] = (),
     sign: bool = False,
     key: str | None = None,
-    transparency_log: bool = True,
+    transparency_log: bool | None = None,
+    manifest: str | Path | None = None,
+    workspace: str | Path | None = None,
     context: Context | None = None,
 ) -> Published:
-    """Push a recipe's latest build, or the image with this reference. Unless it is a candidate, it must have passed."""
+    """Push a recipe's latest build, or the image with this reference. Unless it is a candidate, it must have passed.
+
+    `manifest` and `workspace` name the recipe with which an image that was built elsewhere is made again.
+    """
     destination = parse_registry_reference(target)
     if destination.digest:
         raise BadInput(f"{destination} names a digest", hint="name a repository, with or without a tag")
@@ -47,9 +51,11 @@ def publish_image(
         context = context or Context.from_environment()
         recorded = Recorded(open_image(parse_reference(image), context), image)
     else:
+        require_current_build(image, to_publish=True)
         context, recorded = image.context, Recorded(*image_to_use(image.manifest, None, image.context))
     signer = signer_for(sign, key, transparency_log)
-    options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer)
+    opener = partial(open_recipe, manifest, workspace=workspace, context=context)
+    options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer, opener)
     return publish(recorded, destination, options, context)
 
 
@@ -59,12 +65,14 @@ def publish_check(
     *,
     tag_template: str = DEFAULT_TEMPLATE,
     force: bool = False,
+    key: str | None = None,
     context: Context | None = None,
 ) -> None:
-    """Raises unless the registry lets us write, and the release's tag is free. It stores nothing."""
+    """Raises for what would stop a release even after a pass, such as the login or the tag. It stores nothing."""
     context = context or Context.from_environment()
     recorded = Recorded(open_image(parse_reference(image), context), image)
-    require_room(recorded, parse_registry_reference(target), PublishOptions(tag_template, force=force), context)
+    options = PublishOptions(tag_template, force=force, signer=signer_for(False, key, None))
+    require_room(recorded, parse_registry_reference(target), options, context)
 
 
 def promote(
@@ -77,7 +85,9 @@ def promote(
     reports: Sequence[str | Path] = (),
     sign: bool = False,
     key: str | None = None,
-    transparency_log: bool = True,
+    transparency_log: bool | None = None,
+    manifest: str | Path | None = None,
+    workspace: str | Path | None = None,
     context: Context | None = None,
 ) -> Published:
     """Give a published candidate its release tag, if its reports show all that it needs."""
@@ -89,5 +99,6 @@ def promote(
         )
     tag = tag or (source.tag and source.tag.removesuffix(f"-{CANDIDATE}"))
     signer = signer_for(sign, key, transparency_log)
-    options = PublishOptions(tag_template, False, force, dry_run, list(map(Path, reports)), signer)
+    opener = partial(open_recipe, manifest, workspace=workspace, context=context)
+    options = PublishOptions(tag_template, False, force, dry_run, list(map(Path, reports)), signer, opener)
     return publish(recorded, replace(source, tag=tag, digest=None), options, context)

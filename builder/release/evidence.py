@@ -12,7 +12,8 @@ from builder.oci.model import hex_of
 from builder.oci.referrers import Attachment
 from builder.recipe.upstreams import UPSTREAMS
 from builder.records.attached import PROVENANCE_TYPE, SBOM_TYPE
-from builder.support.files import readable_json
+from builder.release.base_checks import BaseDocuments
+from builder.support.files import readable_json, sha256
 
 _LICENCES = {"sglang": "Apache-2.0", "aiter": "MIT"}
 
@@ -21,12 +22,15 @@ def _components(recorded: Recorded) -> list[dict[str, Any]]:
     return [each for kind, record in recipe_in(recorded) for each in kind.components(record)]
 
 
-def provenance(recorded: Recorded, repository: str, base_manifest: bytes | None) -> Attachment:
+def provenance(recorded: Recorded, repository: str, base: BaseDocuments) -> Attachment:
     image, inputs = recorded.image, list[dict[str, Any]]()
-    if base := image.labels.get(BASE_DIGEST_LABEL):
-        # With the base's manifest here, a verifier can check the lower layers without reaching the base's registry.
-        content = {"content": base64.b64encode(base_manifest).decode()} if base_manifest else {}
-        inputs.append({"name": "base", "digest": {"sha256": hex_of(base)}, **content})
+    # With the base's manifest and config here, a verifier need not reach the base's registry.
+    if base_digest := image.labels.get(BASE_DIGEST_LABEL):
+        content = {"content": base64.b64encode(base.manifest).decode()} if base.manifest else {}
+        inputs.append({"name": "base", "digest": {"sha256": hex_of(base_digest)}, **content})
+    if base.config:
+        content = {"content": base64.b64encode(base.config).decode()}
+        inputs.append({"name": "base config", "digest": {"sha256": sha256(base.config)}, **content})
     for name, upstream in UPSTREAMS.items():
         commit, release, git = (recorded.label(f"{name}.{part}") for part in ("commit", "release", "git"))
         inputs += (
@@ -60,8 +64,8 @@ def provenance(recorded: Recorded, repository: str, base_manifest: bytes | None)
 
 
 def sbom(recorded: Recorded, repository: str) -> Attachment:
-    def hashes(sha256: str) -> list[dict[str, str]]:
-        return [{"alg": "SHA-256", "content": sha256}]
+    def hashes(content: str) -> list[dict[str, str]]:
+        return [{"alg": "SHA-256", "content": content}]
 
     def described(patch: dict[str, Any]) -> dict[str, Any]:
         text = recorded.patch_text(patch)

@@ -1,30 +1,34 @@
 """Publishing: the gate, then blobs, manifest, evidence and signatures, and the tag last."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, CheckFailed
+from builder.errors import BadInput, CheckFailed, Unavailable
+from builder.gate.failures import attach_failures
 from builder.gate.image_need import need_of
 from builder.gate.standing import Standing, standing_of
-from builder.image.labels import BASE_DIGEST_LABEL, tag_for
+from builder.gate.toward_release import failures_after_a_pass
+from builder.image.labels import tag_for
 from builder.image.recorded import Recorded
-from builder.oci.model import hex_of
+from builder.oci.model import Image, hex_of
 from builder.oci.push import Pusher, Transfer, mount_source
 from builder.oci.reference import RegistryReference
-from builder.oci.referrers import Attachment, attach
+from builder.oci.referrers import attach
 from builder.oci.registry import RegistryStore
 from builder.recipe.accept import Accept
-from builder.records.attached import REPORT_TYPE, attached_evidence, reports_among
+from builder.records.attached import Evidence, attached_evidence, report_attachment, reports_among
 from builder.records.builds import record_of
 from builder.records.reports import keep_report, local_reports, read_report, report_id
+from builder.records.repositories import push_record_path, record_push, repositories_of
 from builder.release.cosign import Cosign
 from builder.release.evidence import provenance, sbom
+from builder.release.origin import origin_of
 from builder.release.protection import CANDIDATE, is_candidate
+from builder.sources.opened_recipe import Recipe, open_recipe
 from builder.support.context import Context
-from builder.support.files import readable_json
 from builder.support.suggest import did_you_mean
 
 DEFAULT_TEMPLATE = "{model}-sglang{sglang}-{gpu}-{hash}"
@@ -38,6 +42,7 @@ class PublishOptions:
     dry_run: bool = False
     reports: Sequence[Path] = ()
     signer: Cosign | None = None
+    open_recipe: Callable[[], Recipe] = open_recipe  # for making an image again that was built elsewhere
 
 
 @dataclass
@@ -52,6 +57,7 @@ class Published:
     accept: Accept = field(default_factory=Accept)
     dry_run: bool = False
     is_signed: bool = False
+    why_no_provenance: str | None = None
 
     @property
     def sizes(self) -> dict[str, list[int]]:
@@ -67,6 +73,7 @@ class Published:
             "dry_run": self.dry_run,
             "attached": self.attached,
             "attached_bytes": self.attached_bytes,
+            "why_no_provenance": self.why_no_provenance,
             "accepted": self.accept.to_json(),
             "release": self.standing and self.standing.to_json(),
             "bytes": {action: sum(sizes) for action, sizes in self.sizes.items()},
@@ -92,28 +99,47 @@ def tag_from(template: str, recorded: Recorded) -> str:
 
 def _own_reports(digest: str, options: PublishOptions, context: Context) -> list[dict[str, Any]]:
     """This machine's, and the named ones. Those are kept too, so that a failure is not forgotten with its flag."""
-    named = [read_report(path, digest) for path in options.reports]
-    for report in [] if options.dry_run else named:
-        keep_report(report, report["kind"], context.cache)
+    named = []
+    for path in options.reports:
+        named.append(report := read_report(path, digest))
+        if not options.dry_run:
+            keep_report(report, report["kind"], context.cache)
     reports = [*local_reports(digest, context.cache), *named]
     if proofs := (record_of(digest, context.cache) or {}).get("proofs"):
         reports.append({"format": 1, "kind": "proofs", "image_digest": digest, "proofs": proofs})
     return reports
 
 
-def _deciding_reports_at(repository: RegistryReference, digest: str, context: Context) -> list[dict[str, Any]]:
-    reports = reports_among(attached_evidence(RegistryStore(repository, context), digest))
-    return [
-        report for report in reports if report.get("kind") in ("smoke", "eval") and report.get("image_digest") == digest
-    ]
+def _deciding_reports(evidence: Iterable[Evidence], digest: str) -> list[dict[str, Any]]:
+    reports = reports_among(evidence)
+    return [each for each in reports if each.get("kind") in ("smoke", "eval") and each.get("image_digest") == digest]
 
 
-def _brought_along(recorded: Recorded, target: RegistryReference, context: Context) -> list[dict[str, Any]]:
-    """An image that is copied from another repository takes its reports with it, failures included."""
-    store = recorded.image.store
-    if isinstance(store, RegistryStore) and store.reference.name != target.name:
-        return _deciding_reports_at(store.reference, recorded.image.digest, context)
-    return []
+def _evidence_at(repositories: Iterable[RegistryReference], digest: str, context: Context) -> list[Evidence]:
+    evidence = []
+    for repository in repositories:
+        try:
+            evidence += attached_evidence(RegistryStore(repository, context), digest)
+        except Unavailable as error:
+            record = push_record_path(digest, repository, context.cache)
+            if not record.exists():
+                raise
+            raise Unavailable(
+                f"the reports on this image in {repository.name} cannot be read: {error.message}",
+                details=error.details,
+                hint=f"run it again; if that repository is gone, delete {record}",
+            ) from error
+    return evidence
+
+
+def _repositories_to_read(
+    image: Image, target: RegistryReference, is_release: bool, context: Context
+) -> list[RegistryReference]:
+    """A copy takes the reports of its source along. A release heeds those wherever the image is known to be."""
+    known = repositories_of(image, context.cache)
+    if not is_release:
+        known = known[:1] if isinstance(image.store, RegistryStore) else []
+    return list(dict.fromkeys([target.pinned(image.digest), *known]))
 
 
 def _distinct(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -151,11 +177,20 @@ def _holder_of(target: RegistryReference, pusher: Pusher, digest: str, *, may_mo
 
 
 def require_room(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> None:
-    """Raises for what would stop a release of this image after its gate: the login, or a tag that is taken."""
+    """Raises for what would stop a release of this image after its gate: the login, the key, a tag that is taken, or
+    a failure that no run with the image's own settings resolves."""
+    if options.signer:
+        with context.cache.scratch() as folder:
+            options.signer.write_public_key(folder / "key.pub")
     target = asked.tagged(asked.tag or tag_from(options.template, recorded))
     pusher = Pusher(target, context)
     pusher.require_write_access()
-    _holder_of(target, pusher, recorded.image.digest, may_move=options.force)
+    digest = recorded.image.digest
+    _holder_of(target, pusher, digest, may_move=options.force)
+    evidence = _evidence_at(_repositories_to_read(recorded.image, target, True, context), digest, context)
+    need, reports = need_of(recorded), [*reports_among(evidence), *local_reports(digest, context.cache)]
+    if lasting := failures_after_a_pass(need, need.strength, digest, reports):
+        raise CheckFailed(f"{digest} could not be released even if it passed the gate now", details=lasting)
 
 
 def publish(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
@@ -163,21 +198,24 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
     target = asked.tagged(tag_for(tag, CANDIDATE) if options.candidate else tag)
     is_release = kind == "complete" and not is_candidate(target)
-    reports = [*_own_reports(image.digest, options, context), *_brought_along(recorded, target, context)]
+    reports = _own_reports(image.digest, options, context)
+    if not options.dry_run:  # first, since whatever follows may be refused
+        attach_failures(image, context, also=[target]).require_whole()
     pusher = Pusher(target, context, mount_source(image, target))
+    repositories = _repositories_to_read(image, target, is_release, context)
 
-    def weigh() -> tuple[Standing, list[dict[str, Any]]]:
-        known = [
-            *_deciding_reports_at(target, image.digest, context),
-            *local_reports(image.digest, context.cache),
-            *reports,
-        ]
+    def weigh(evidence: list[Evidence]) -> tuple[Standing, list[dict[str, Any]]]:
+        known = [*_deciding_reports(evidence, image.digest), *local_reports(image.digest, context.cache), *reports]
         standing = standing_of(need, image.digest, known)
         if is_release:
             _require_met(standing, image.digest, known)
         return standing, known
 
-    standing, known = weigh()
+    at_target = _evidence_at(repositories[:1], image.digest, context)
+    elsewhere = _evidence_at(repositories[1:], image.digest, context)
+    origin = origin_of(recorded, [*at_target, *elsewhere], options.open_recipe, context)
+    reports += _deciding_reports(elsewhere, image.digest)
+    standing, known = weigh(at_target)
     # A release vouches for every report that it rests on, so a signer signs those that were attached before, too.
     reports = _distinct(known if is_release else reports)
 
@@ -186,13 +224,8 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
 
     previous = holder_of_the_tag()
 
-    base = image.labels.get(BASE_DIGEST_LABEL)
-    base_manifest = context.find_pinned(hex_of(base)) if base else None
-    attachments = [
-        provenance(recorded, target.name, base_manifest.read_bytes() if base_manifest else None),
-        sbom(recorded, target.name),
-    ]
-    attachments += [Attachment(REPORT_TYPE, f"{report.get('kind')}.json", readable_json(report)) for report in reports]
+    attachments = [] if origin.doubt else [provenance(recorded, target.name, origin.base), sbom(recorded, target.name)]
+    attachments += map(report_attachment, reports)
     result = Published(
         target,
         image.digest,
@@ -204,18 +237,21 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
         need.accept,
         options.dry_run,
         options.signer is not None,
+        origin.doubt,
     )
     if options.dry_run:
         return result
     result.transfers = pusher.send_blobs(image, result.transfers)
+    record_push(image.digest, target, context.cache)
     if pusher.manifest_digest(image.digest) is None:
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, image.digest)
     evidence = attach(pusher, image.descriptor, attachments)
     if options.signer:
         options.signer.sign(target, [image.digest, *evidence], context)
+        attach(pusher, image.descriptor, attachments)  # cosign writes the index of referrers too, and may undo others
     # While the base was uploaded, a gate may have failed, or another run may have taken the tag.
     if is_release:
-        weigh()
+        weigh(_evidence_at(repositories, image.digest, context))
     result.previous = holder_of_the_tag()
     if result.previous != image.digest:
         pusher.put_manifest(image.manifest_bytes, image.family.manifest, target.selector)

@@ -6,11 +6,17 @@ from collections.abc import Iterator
 
 from builder.contents.image_recipe import recipe_in, sound_record
 from builder.contents.layer_kind import layer_kinds
-from builder.errors import Unavailable
+from builder.errors import BadInput, CheckFailed, Unavailable
+from builder.gate.report import Check
 from builder.image.layer_files import layer_entries
 from builder.image.recorded import Recorded, files_in
-from builder.oci.layer import write_tar
+from builder.image.scripts import SCRIPT_PATHS, is_known
+from builder.oci.layer import gzip_stored, packed, write_tar
+from builder.oci.model import Image, digest_of
 from builder.sources.inputs import Inputs
+from builder.support.shorten import first_names
+
+_SHOWN_FILES = 5
 
 
 def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes:
@@ -38,3 +44,37 @@ def rebuild_lower_layers(recorded: Recorded, inputs: Inputs, notes: list[str]) -
                 kinds[name].read(recorded) or {}, recorded.up_to(place), recorded, inputs, notes
             )
         yield name, write_tar(entries)
+
+
+def _is_layer(image: Image, place: int, tar: bytes) -> bool:
+    """An engine gives layers back unpacked, and a large one of an earlier dayzero is not compressed."""
+    blobs = (digest_of(pack(tar)) for pack in (bytes, gzip_stored, packed))
+    return digest_of(tar) == image.diff_ids[place] and image.layers[place].digest in blobs
+
+
+def check_layer(recorded: Recorded, inputs: Inputs) -> Check:
+    if not recorded.has_layer:
+        return Check("layer", "not-run", "a source build is not reproducible")
+    notes: list[str] = []
+    try:
+        for place, (name, lower) in enumerate(rebuild_lower_layers(recorded, inputs, notes), recorded.base_layer_count):
+            if not _is_layer(recorded.image, place, lower):
+                return Check("layer", "fail", f"its layer of {name} is not what its record and sources make")
+            notes.append(f"its layer of {name} is the same")
+        tar = rebuild_layer(recorded, inputs, notes)
+    except Unavailable as error:
+        return Check("layer", "not-run", error.message)
+    except (CheckFailed, BadInput) as error:
+        return Check("layer", "fail", error.message)
+    image = recorded.image
+    if _is_layer(image, -1, tar):
+        return Check("layer", "pass", "; ".join([f"rebuilt as {image.layers[-1].digest}", *notes]))
+    rebuilt = digest_of(packed(tar))
+    paths = files_that_differ(recorded, tar)
+    if not is_known(version := recorded.scripts_version) and paths and set(paths) <= set(SCRIPT_PATHS):
+        return Check("layer", "not-run", f"its scripts are of version {version}, which this dayzero does not know")
+    shown = first_names(paths, _SHOWN_FILES)
+    notes.insert(0, f"it differs in {shown or 'owners, modes, links or packing'}")
+    return Check(
+        "layer", "fail", "; ".join([f"rebuilt as {rebuilt}, but the image has {image.layers[-1].digest}", *notes])
+    )

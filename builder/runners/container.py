@@ -19,8 +19,9 @@ from builder.engine.client import Engine
 from builder.engine.connection import SDK_ERRORS
 from builder.engine.nodes import Node, shell_of
 from builder.errors import BadInput, Unavailable
+from builder.runners.file_owners import node_time, return_to_owners
 from builder.runners.gpu_memory import VISIBLE_DEVICES
-from builder.runners.interface import Job, Running, filled, lost_if_unreachable
+from builder.runners.interface import OWN_WARNING, Job, Running, filled, lost_if_unreachable
 from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, with_kernels_in
 from builder.runners.kernel_volumes import kernel_volume
 from builder.runners.mounts import locate
@@ -52,11 +53,12 @@ def remove_container(engine: Engine, name: str) -> bool:
             time.sleep(0.1)
 
 
-def _remove_orphan(host: str, name: str) -> None:
+def _remove_orphan(host: str, name: str, image: str, since: str, *folders: str) -> None:
     """For the watcher. The engine goes on creating a container whose client has died, so it may be yet to appear."""
     engine, deadline = Engine(host), time.monotonic() + _CREATION_SECONDS
     while not remove_container(engine, name) and time.monotonic() < deadline:
         time.sleep(0.5)
+    return_to_owners(engine, image, folders, int(since))
 
 
 class ContainerRunner:
@@ -127,6 +129,11 @@ class ContainerRunner:
                 archive.add(job.folder, _WORK.lstrip("/"), recursive=not job.serves)
             api.put_archive(name, "/", packed.getvalue())
 
+    def _written_folders(self, job: Job) -> list[str]:
+        """The node's folders that the container may write to."""
+        own_folder = None if self._engine.link else str(job.folder)
+        return [folder for folder in (self._node.model_cache, self._node.hub_cache, own_folder) if folder]
+
     def _fetch_outputs(self, job: Job, name: str) -> None:
         for output in job.outputs if self._engine.link else ():
             with suppress(docker.errors.NotFound):
@@ -189,11 +196,23 @@ class ContainerRunner:
                 except Unavailable:  # it would keep the GPUs, so a broken connection is made anew
                     remove_container(Engine(engine.host), name)
 
+        def return_files() -> None:
+            try:
+                return_to_owners(engine, self._image, folders, since)
+            except Unavailable as error:  # the job's result still stands
+                with job.log.open("a") as log:
+                    log.write(f"\n{OWN_WARNING} {error.message}\n")
+
+        folders = self._written_folders(job)
+        with lost_if_unreachable():
+            since = node_time(engine)
         job.log.write_bytes(b"")
         copier = threading.Thread(target=copy_log, daemon=True)
         with ExitStack() as stack:
             volume = stack.enter_context(kernel_volume(engine, self._kernels)) if self._kernels and job.serves else None
-            stack.enter_context(tied(stop, [sys.executable, "-m", __name__, engine.host, name]))
+            stack.callback(return_files)
+            if_we_die = [sys.executable, "-m", __name__, engine.host, name, self._image, str(since), *folders]
+            stack.enter_context(tied(stop, if_we_die))
             advice = "check that /dev/kfd exists where the engine runs" if self._node.gpus else None
             with engine.failing_as(Unavailable, "start a container", advice):
                 with ThreadPoolExecutor(1) as apart:  # where Ctrl-C cannot cut the request short

@@ -14,7 +14,7 @@ def squashfs_of(image: RegistryReference, runner: Runner, context: Context) -> P
     """The cached squashfs file of an image that is named by digest. `runner` runs jobs outside any container."""
     assert image.digest
     cache = context.cache
-    path = cache.root / "images" / f"{hex_of(image.digest)}.sqsh"
+    path = cache.new_entry("images", f"{hex_of(image.digest)}.sqsh")
     with cache.lock(path.name):
         if not path.is_file():
             with cache.scratch() as folder:

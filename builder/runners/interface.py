@@ -1,6 +1,7 @@
 """The one interface behind which jobs run."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from builder.errors import Unavailable
 from builder.support.files import text_lines
+from builder.support.secrets import redact
 
 PORT = "{port}"  # in a command: the port that the job is to serve on
 HOST = "{host}"
@@ -38,6 +40,7 @@ class Job:
     reads: Sequence[Path] = ()  # other folders that it needs, at the same paths
     outputs: Sequence[str] = ()  # files of its folder that the caller reads afterwards
     gpus: int = 0
+    loopback_only: bool = False  # it serves with no key, so no other machine may reach it
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ class LogReader:
 
 def last_lines(log: Path, count: int) -> list[str]:
     """The last that the job itself wrote."""
-    return [line.strip()[:300] for line in text_lines(log) if line.strip() and OWN_LINE not in line][-count:]
+    own = (line for line in text_lines(log) if line.strip() and OWN_LINE not in line)
+    return [redact(line.strip())[:300] for line in deque(own, maxlen=count)]
 
 
 def own_lines(log: Path) -> list[str]:

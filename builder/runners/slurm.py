@@ -205,6 +205,11 @@ class SlurmRunner:
             if process.run(cancel, timeout=_COMMAND_SECONDS).returncode:
                 self._progress.say(f"warning: the job may still be queued; run: {shlex.join(cancel)}")
 
+        if job.loopback_only:
+            raise BadInput(
+                "with several tokenizer workers sglang takes no API key, so this server would be open to the cluster",
+                hint="leave --tokenizer-worker-num out of the profile, or use --runner ssh://NODE",
+            )
         if not process.is_installed("sbatch"):
             raise Unavailable("sbatch is not installed", hint="run dayzero on the cluster's login node")
         with self._container_for(job) as container, tied(stop, cancel):

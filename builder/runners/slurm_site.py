@@ -54,7 +54,7 @@ class SlurmSite(Site):
                 f"{kind} cannot read {ref}", hint="put the image into a registry that the nodes reach, with --push"
             )
         else:  # Apptainer cannot choose among a layout's images, so it gets one that links to this image alone
-            reference = LocalReference("oci", context.cache.root / "images" / f"alone-{hex_of(image.digest)}")
+            reference = LocalReference("oci", context.cache.new_entry("images", f"alone-{hex_of(image.digest)}"))
             write_layout(
                 image, reference.path, "image", progress, base_at=ref if isinstance(image.store, LayoutStore) else None
             )

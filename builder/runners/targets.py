@@ -1,8 +1,11 @@
 """From the names of runners to workers, and from a worker to a place where a job can start."""
 
+from dataclasses import replace
+
 from builder import registry
 from builder.errors import BadInput
 from builder.recipe.manifest import Served
+from builder.runners.redacted_log import WithRedactedLog
 from builder.runners.site import Site, Target
 from builder.runners.workers import MAX_WORKERS, Where, Worker
 from builder.support.context import Context
@@ -51,7 +54,8 @@ def open_target(
     site = site_of(worker)
     if ref and not site.uses_image:
         raise BadInput("this runner uses what the machine has installed, not an image", hint="leave out --image")
-    return site.open(manifest, ref, context, needs_gpu)
+    target = site.open(manifest, ref, context, needs_gpu)
+    return replace(target, runner=WithRedactedLog(target.runner, context.cache))
 
 
 def is_loaded_here(manifest: Served, ref: str | None, worker: Worker, context: Context) -> bool:

@@ -65,15 +65,16 @@ def request_body(prompt: str | list[int], max_tokens: int, *, to_the_end: bool =
 
 
 class Server:
-    def __init__(self, url: str, patience: float = 300) -> None:
+    def __init__(self, url: str, patience: float = 300, key: str | None = None) -> None:
         """`patience` is the longest that one request may take, in seconds."""
         self.host = http.host_of(url)
         self.url, self.patience = url.rstrip("/").removesuffix("/v1"), patience
+        self.key = key or os.environ.get("DAYZERO_API_KEY")
         self._info: dict[str, Any] | None = None
 
     def _send(self, method: str, path: str, seconds: float, **options: Any) -> requests.Response:
         headers = {"Content-Type": "application/json", "Connection": "close"}
-        headers |= {"Authorization": f"Bearer {key}"} if (key := os.environ.get("DAYZERO_API_KEY")) else {}
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         return http.send_once(
             http.new_session(),
             method,

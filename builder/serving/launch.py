@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -43,11 +44,21 @@ def wait_until_ready(server: Server, seconds: float, progress: Progress, running
             time.sleep(min(_POLL_SECONDS + waited / 20, 2))
 
 
+def is_folder_path(model: str) -> bool:
+    """Or else it is a hub id. The folder may be on another machine."""
+    return os.path.exists(model) or model.startswith(("/", ".", "~"))
+
+
+def _takes_a_key(profile: Profile) -> bool:
+    """sglang stops if it is given one with several tokenizer workers."""
+    return profile.value_of("--tokenizer-worker-num") in (None, "1")
+
+
 def _with_absolute_models(arguments: list[str]) -> tuple[list[str], list[Path]]:
     """The arguments, and the folders among their models. A job has another working folder than ours."""
     words, folders = list(arguments), []
     for place, (flag, model) in enumerate(pairwise(arguments), 1):
-        is_path = os.path.exists(model) or model.startswith(("/", ".", "~"))
+        is_path = is_folder_path(model)
         # A draft's path that is not here may be the image's own.
         if (flag == "--model-path" and is_path) or (flag == "--speculative-draft-model-path" and os.path.exists(model)):
             words[place] = os.path.abspath(os.path.expanduser(model))
@@ -78,14 +89,18 @@ def launched(
     refuse_switches(switches_in(profile), f"the profile {profile.name}")
     arguments, reads = _with_absolute_models(profile.server_args(model))
     command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
+    # A cluster's network, and the other containers of an engine, can reach the port.
+    key = f"sk-{secrets.token_hex(24)}" if _takes_a_key(profile) else None
+    command += ["--api-key", key] if key else []
     # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
     env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
-    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=0 if profile.on_cpu else profile.gpus)
+    gpus = 0 if profile.on_cpu else profile.gpus
+    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=gpus, loopback_only=key is None)
     with runner.start(job) as running:
         try:
             if running.url is None:
                 raise NeverReady(f"the server stopped with status {running.exit_code()} before it was ready")
-            server = Server(running.url, patience)
+            server = Server(running.url, patience, key)
             wait_until_ready(server, ready_seconds, progress, running)
         except NeverReady as error:
             running.settle()

@@ -13,7 +13,6 @@ from builder.bench.accuracy import prepare_evaluation, profile_for
 from builder.bench.compare import Comparison
 from builder.bench.speed import check_workload
 from builder.errors import BadInput, DayzeroError, Unavailable
-from builder.gate.accuracy import floors_of, is_the_model
 from builder.oci.reference import parse_registry_reference
 from builder.proofs.model import Verdict
 from builder.records.reports import report_folder
@@ -27,6 +26,7 @@ from builder.shipping.plan import SKIPPABLE, Orders, gpu_profiles, plan_of
 from builder.shipping.state import SHIP_FORMAT, Built, ShipState, ShipStep
 from builder.sources.opened_recipe import Recipe
 from builder.support.files import content_key, readable_json, sha256_file, write_atomic
+from builder.support.secrets import redact
 from builder.support.suggest import did_you_mean
 
 
@@ -74,6 +74,7 @@ class _Run:
             if isinstance(error, BadInput):
                 self.result.steps[place], self.result.verdict = step, "fail"
                 raise
+        step = replace(step, summary=redact(step.summary), details=list(map(redact, step.details)))
         self.result.steps[place] = step if step.resumed else replace(step, seconds=round(time.monotonic() - started, 1))
         if step.status == "fail" or (step.status == "not-run" and name != plan.DRY_RUN):
             self.result.verdict = "fail" if step.status == "fail" else "not-run"
@@ -210,12 +211,13 @@ def _check(recipe: Recipe, orders: Orders) -> None:
         recipe.workspace.require_writable()
     check_workload(**orders.bench)
     if asked := recipe.manifest.evaluation:
-        prepare_evaluation(asked, profile_for(asked, recipe.manifest), recipe.context)
-    if floors_of(recipe.manifest) and orders.model_path and not is_the_model(orders.model_path, recipe.manifest.model):
-        raise BadInput(
-            f"the accuracy of {orders.model_path} would not count for {recipe.manifest.model}",
-            hint="give the folder the model's name; a link will do",
-        )
+        profile = profile_for(asked, recipe.manifest)
+        prepare_evaluation(asked, profile, recipe.context)
+        if asked.require and profile.on_cpu:
+            raise BadInput(
+                f"[eval] uses the profile {profile.name}, and accuracy on the CPU counts for no release",
+                hint="name a profile for a GPU",
+            )
     signer_for(*(orders.release[name] for name in ("sign", "key", "transparency_log")))
 
 
@@ -237,7 +239,7 @@ def ship(
     force: bool = False,
     sign: bool = False,
     key: str | None = None,
-    transparency_log: bool = True,
+    transparency_log: bool | None = None,
     out: str | Path | None = None,
 ) -> Shipment:
     """From a recipe to a release. It goes on where an earlier call stopped, and `dry_run` only gives the plan.
@@ -251,7 +253,7 @@ def ship(
         "key": key,
         "transparency_log": transparency_log,
     }
-    workload = {"prompts": "text", **(bench or {})}
+    workload = {"prompts": "text", **(bench or {})}  # spelled out, since it is in the keys of saved steps
     orders = Orders(target, skip, budget, model_path, python, timeout, request_timeout, where, workload, release)
     _check(recipe, orders)
     manifest, state_file = recipe.manifest, recipe.work_folder / "ship.json"

@@ -23,6 +23,7 @@ class ShipStep:
     data: dict[str, Any] = field(default_factory=dict)  # what that file holds
     seconds: float = 0
     resumed: bool = False
+    not_attached: tuple[str, ...] = ()  # a line for each registry that this failure did not reach
 
     @property
     def title(self) -> str:

@@ -8,6 +8,10 @@ from typing import Any
 from builder import api
 from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.gate.need import NEED_LABEL
+from builder.runners.interface import Runner
+from builder.runners.targets import open_target, workers_for
+from builder.runners.workers import Worker
+from builder.serving.weights import identify_weights
 from builder.shipping import plan
 from builder.shipping.plan import Orders
 from builder.shipping.state import Built, ShipStep, Status
@@ -46,6 +50,22 @@ def dry_run(recipe: Recipe, orders: Orders) -> ShipStep:
     return ShipStep(plan.DRY_RUN, "warning" if audit.unchecked else "ok", f"no fault in {', '.join(names)}", details)
 
 
+def _require_the_model(recipe: Recipe, orders: Orders, image: str) -> list[str]:
+    """Raises for weights with which the gate would not count. Returns a line on those of a folder."""
+    manifest, context = recipe.manifest, recipe.context
+
+    def runner_on(worker: Worker) -> Runner:
+        return open_target(manifest, image, worker, context).runner
+
+    weights = identify_weights(orders.model_path, manifest, workers_for(orders.where), runner_on, context)
+    if weights.model != manifest.model:
+        raise CheckFailed(
+            f"a gate with {orders.model_path or manifest.model} would release nothing",
+            details=[weights.why_not or f"the recipe's model is {manifest.model}"],
+        )
+    return [f"{weights.folder} matches {weights.matches}"] if weights.folder else []
+
+
 def build(recipe: Recipe, orders: Orders, name: str, *, for_nodes: bool) -> tuple[ShipStep, Built]:
     """`for_nodes` publishes it as a candidate, since a cluster's nodes cannot read this machine's cache."""
     made, manifest = api.build(recipe, dry_run=False), recipe.manifest
@@ -54,14 +74,15 @@ def build(recipe: Recipe, orders: Orders, name: str, *, for_nodes: bool) -> tupl
     reference = f"oci:{made.layout}:{made.tag}"
     warned = [stage for stage in made.stages if stage.status == "warning"]
     details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
-    if name == plan.BUILD:  # before any GPU time is spent
-        tagging = {key: orders.release[key] for key in ("tag_template", "force")}
-        api.publish_check(orders.target, reference, context=recipe.context, **tagging)
+    tagging = {key: orders.release[key] for key in ("tag_template", "force", "key")}
+    api.publish_check(orders.target, reference, context=recipe.context, **tagging)  # before any GPU time is spent
     if for_nodes:
         options = {"tag_template": orders.release["tag_template"], "context": recipe.context}
         pushed = api.publish(orders.target, reference, candidate=True, **options).target
         reference = str(pushed.pinned(made.digest))
         details.append(f"published as {pushed}, for the nodes")
+    if name == plan.BUILD:
+        details += _require_the_model(recipe, orders, reference)
     step = ShipStep(name, "ok", made.digest, details, data={**made.to_json(), "labels": dict(made.image.labels)})
     return step, Built(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
 
@@ -77,7 +98,8 @@ def gate(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str 
         name, "ok", f"{len(report.checks)} checks pass", [], profile, str(folder / "smoke.json"), report.to_json()
     )
     if report.verdict == "fail":
-        return replace(step, status="fail", summary=f"{others[0].name} fails", details=details)
+        step = replace(step, details=[*details, *report.delivery.lines()], not_attached=report.delivery.not_attached)
+        return replace(step, status="fail", summary=f"{others[0].name} fails")
     if report.verdict == "not-run":
         cause = report.obstacle.message if report.obstacle else f"{others[0].name} could not run"
         return replace(step, status="not-run", summary=cause, details=details)
@@ -149,7 +171,8 @@ def evaluate(recipe: Recipe, orders: Orders, image: str, folder: Path) -> ShipSt
     result = api.evaluate(recipe, **_server(orders, image, folder))
     scores = "; ".join(f"{each['task']} {each['score']:.3f}" for each in result.report["results"])
     status: Status = "fail" if result.verdict == "fail" else "warning" if result.problems else "ok"
-    return ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
+    step = ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
+    return replace(step, not_attached=tuple(result.not_attached))
 
 
 def publish(recipe: Recipe, orders: Orders, image: str, reports: list[str]) -> ShipStep:

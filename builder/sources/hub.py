@@ -61,6 +61,37 @@ def download(model: str, filename: str, context: Context) -> None:
         hub.hf_hub_download(repository, filename, revision=revision, endpoint=_endpoint(), cache_dir=hub_cache())
 
 
+def _hash_in_the_cache(repository: str, revision: str, filename: str) -> str | None:
+    """A snapshot's file is a link to a blob that is named by the hub's hash."""
+    import huggingface_hub as hub
+
+    found = hub.try_to_load_from_cache(repository, filename, hub_cache(), revision or None)
+    return os.path.basename(os.readlink(found)) if isinstance(found, str) and os.path.islink(found) else None
+
+
+def file_hash(model: str, filename: str, context: Context) -> str | None:
+    """The SHA-256 of a large file and git's id of a small one; None if the model has no such file."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    repository, _, revision = model.partition("@")
+    try:
+        with _getting(f"{filename} of {model}", context):
+            url = hub.hf_hub_url(repository, filename, revision=revision or None, endpoint=_endpoint())
+            try:
+                return hub.get_hf_file_metadata(url, timeout=connect_timeout(), endpoint=_endpoint()).etag
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code != 404:
+                    raise
+                return None
+    except Unavailable:
+        if not is_hub_id(model) or _hash_in_the_cache(repository, revision, "config.json") is None:
+            raise
+    if filename == "config.json":
+        context.progress.say(f"the hub was not asked, or did not answer; taking the hashes of {model} from its cache")
+    return _hash_in_the_cache(repository, revision, filename)
+
+
 def read_headers(model: str, files: Sequence[str], context: Context) -> dict[str, tuple[str, list[int]]]:
     return {name: entry for own in headers_by_file(model, files, context).values() for name, entry in own.items()}
 

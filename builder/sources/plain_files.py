@@ -14,7 +14,6 @@ from builder.recipe.manifest import Manifest
 from builder.sources.tree import EXECUTABLE, REGULAR, FileState
 from builder.support.files import MB, read_limited
 from builder.support.formats import Section, text
-from builder.support.secrets import LOGIN_FILES, holds_an_issued_secret
 
 MAX_FILES, MAX_TOTAL_SIZE = 20_000, 512 * MB
 _LEFT_OUT = (".git", "__pycache__", ".DS_Store")
@@ -60,14 +59,14 @@ def _state_of(file: Path, place: str, manifest: Path) -> FileState:
             hint="make that change with a patch",
         )
     data = read_limited(file, MAX_TOTAL_SIZE)
-    if file.name in LOGIN_FILES or (len(data) < MB and holds_an_issued_secret(data.decode("latin-1"))):
-        raise BadInput(
-            f"{file} looks like it holds a secret, and would be written into the image",
-            hint="leave it out, and mount it when the container starts",
-        )
     if data.startswith((b"#!", b"\xef\xbb\xbf#!")) and re.match(rb"\xef|[^\n]*\r", data):
         raise BadInput(f"{file} is a script that Linux cannot start", hint="save it with LF line endings and no BOM")
     return FileState(data, EXECUTABLE if os.stat(file).st_mode & 0o100 else REGULAR)
+
+
+def sources_of(recipe: Manifest) -> dict[str, Path]:
+    """For each place in the image, the workspace's file."""
+    return dict(pair for entry in recipe.sections.get("files", ()) for pair in _places(entry, recipe.path))
 
 
 def files_of(recipe: Manifest) -> dict[str, FileState]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from pathlib import Path
 
 from builder.errors import BadInput
@@ -19,16 +20,28 @@ def _as_lines(rows: list[dict[str, object]] | list[dict[str, str]], path: Path, 
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+def _question_in(line: str) -> dict[str, str]:
+    entry, row = json.loads(line), {}
+    for key in ("question", "answer"):
+        value = entry[key]
+        is_number = type(value) in (int, float) and math.isfinite(value)
+        if not (is_number or (isinstance(value, str) and value.strip())):
+            raise ValueError(key)
+        row[key] = str(value)
+    return row
+
+
 def read_questions(path: Path) -> bytes:
     """A JSON Lines file in GSM8K's form."""
     rows = []
     for number, line in enumerate(decode_verbatim(read_limited(path, _MAX_DATA_SIZE), path).split("\n"), 1):
         require_utf8(line, f"{path}:{number}")
         try:
-            rows += [{key: str(json.loads(line)[key]) for key in ("question", "answer")}] if line.strip() else []
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            rows += [_question_in(line)] if line.strip() else []
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise BadInput(
-                f"{path}:{number}: not a JSON object with question and answer", hint="write one a line"
+                f"{path}:{number}: not a JSON object with question and answer",
+                hint="write one a line, each part as text or a number",
             ) from error
     return _as_lines(rows, path, "write one JSON object a line, with question and answer")
 

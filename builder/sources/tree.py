@@ -49,10 +49,38 @@ class SourceTree:
             return self.package_folder / path[len(self.upstream.package) + 1 :]
         return self.root / path
 
+    @cached_property
+    def ignored(self) -> frozenset[Path]:
+        """The files and folders that git ignores in a user's checkout. They are no part of the source."""
+        if self.kind != "folder":
+            return frozenset()
+        from builder.sources.ignored_files import ignored_in
+
+        return ignored_in(self.package_folder if self.package_only else self.root)
+
+    def is_ignored(self, location: Path) -> bool:
+        return bool(self.ignored) and not self.ignored.isdisjoint([location, *location.parents])
+
+    def paths(self, package_only: bool) -> list[str]:
+        """Of its files and links."""
+        top, prefix = (self.package_folder, f"{self.upstream.package}/") if package_only else (self.root, "")
+        paths = []
+        for folder, folders, files in os.walk(top):
+            left_out = self._left_out(folder, [*folders, *files])
+            folders[:] = [name for name in folders if name not in left_out]
+            start = prefix + f"{os.path.relpath(folder, top)}/".removeprefix("./")
+            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+            paths += [start + name for name in [*files, *links] if name not in left_out]
+        return paths
+
+    def _left_out(self, folder: str, names: list[str]) -> set[str]:
+        ignored = {name for name in names if Path(folder, name) in self.ignored} if self.ignored else set()
+        return {".git", "__pycache__", *ignored}
+
     def read(self, path: str) -> FileState | None:
-        if not self.can_hold(path):
-            return None
         location = self.locate(path)
+        if not self.can_hold(path) or self.is_ignored(location):
+            return None
         try:
             status = location.lstat()
         except OSError:
@@ -68,8 +96,9 @@ class SourceTree:
         source, target = (
             (self.package_folder, folder / self.upstream.package) if self.package_only else (self.root, folder)
         )
-        ignored = shutil.ignore_patterns(".git", "__pycache__")
-        shutil.copytree(source, target, symlinks=True, ignore=ignored, dirs_exist_ok=True, copy_function=shutil.copy)
+        shutil.copytree(
+            source, target, symlinks=True, ignore=self._left_out, dirs_exist_ok=True, copy_function=shutil.copy
+        )
         for name in self.upstream.header_folders if self.package_only else ():
             if (headers := self.package_folder.parent / name).is_dir():
                 shutil.copytree(headers, folder / name, symlinks=True, copy_function=shutil.copy)

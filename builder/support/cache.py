@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,10 @@ from builder.support.streams import verified
 def default_cache_root() -> Path:
     if configured := os.environ.get("DAYZERO_CACHE"):
         return Path(configured).expanduser().absolute()
+    return platform_cache_root()
+
+
+def platform_cache_root() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("dayzero")
@@ -24,6 +27,17 @@ def default_cache_root() -> Path:
 
 class Cache(NamedTuple):
     root: Path
+
+    def mark_of(self, kind: str, name: str) -> Path:
+        """An empty file that says that we made this entry. DAYZERO_CACHE may name a folder that holds other things."""
+        return self.root / "made-by-dayzero" / kind / name
+
+    def new_entry(self, kind: str, name: str) -> Path:
+        """The path of an entry that is about to be written, and that `clean` may remove."""
+        path = self.root / kind / name
+        if not os.path.lexists(path):
+            (self._made(f"made-by-dayzero/{kind}") / name).touch()
+        return path
 
     def blob_path(self, sha256: str) -> Path:
         return self.root / "blobs" / "sha256" / sha256
@@ -34,7 +48,7 @@ class Cache(NamedTuple):
         return path if path.is_file() and sha256_file(path) == sha256 else None
 
     def add_blob(self, sha256: str, chunks: Iterable[bytes], name: str) -> Path:
-        path = self.blob_path(sha256)
+        path = self.new_entry("blobs/sha256", sha256)
         write_atomic(path, verified(chunks, sha256, name))
         return path
 
@@ -50,8 +64,8 @@ class Cache(NamedTuple):
         """The folder for a key; of several runs that want it at once, one fills it."""
         if found := self.find_folder(kind, key):
             return found
-        path = self.root / kind / key
         with self.lock(f"{kind}-{key}"):
+            path = self.new_entry(kind, key)
             if not path.is_dir():
                 with atomic_folder(path) as temporary:
                     fill(temporary)
@@ -68,7 +82,7 @@ class Cache(NamedTuple):
     def remember(self, kind: str, key: str, value: object) -> None:
         stored = json.loads(canonical_json(value))  # as `recall` will see it
         memo = {"value": stored, "sha256": content_key(stored)}
-        write_atomic(self.root / "memos" / f"{kind}-{key}.json", canonical_json(memo))
+        write_atomic(self.new_entry("memos", f"{kind}-{key}.json"), canonical_json(memo))
 
     @contextmanager
     def lock(self, name: str, if_held: DayzeroError | None = None) -> Iterator[None]:
@@ -82,10 +96,15 @@ class Cache(NamedTuple):
         with held:
             yield
 
+    def new_scratch(self) -> Path:
+        path = self._made("scratch") / f"dayzero-{os.urandom(16).hex()}"
+        path.mkdir(mode=0o700)
+        return path
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder on the cache's file system."""
-        path = Path(tempfile.mkdtemp(dir=self._made("scratch")))
+        """A temporary folder on the cache's file system, which other users cannot read."""
+        path = self.new_scratch()
         try:
             with naming(path):
                 yield path

@@ -1,15 +1,17 @@
 """Trimming the cache."""
 
+import re
 import shutil
 import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.support.cache import Cache
+from builder.support.cache import platform_cache_root
 from builder.support.context import Context
 
-# Only what dayzero can make again, and only in folders of its own: DAYZERO_CACHE may be shared.
+_TEMPORARY = re.compile(r"(\.tmp|dayzero)-[0-9a-f]{32}")
+# The folders of what dayzero can make again.
 _DISPOSABLE = (
     *("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals"),
     *("dry-run-environments", "dry-run-trees", "quark-environments", "eval-environments"),
@@ -21,28 +23,37 @@ def _size(path: Path) -> int:
     return sum(file.lstat().st_size for file in files)
 
 
-def clean_cache(cache: Cache, older_than_days: float) -> tuple[int, int]:
-    """Remove entries unused for so long; returns their count and bytes."""
-    cutoff = time.time() - older_than_days * 86400
-    entries = [entry for kind in _DISPOSABLE if (cache.root / kind).is_dir() for entry in (cache.root / kind).iterdir()]
-    stale = [entry for entry in entries if entry.lstat().st_mtime <= cutoff]
-    freed = sum(map(_size, stale))
-    for entry in stale:
-        if entry.is_dir() and not entry.is_symlink():
-            # Renamed first, so that an interrupted removal leaves no half entry under a real key.
-            shutil.rmtree(entry.rename(entry.with_name(f".tmp-{uuid.uuid4().hex}")))
-        else:
-            entry.unlink(missing_ok=True)
-    return len(stale), freed
-
-
 class Cleaned(NamedTuple):
     cache: Path
     removed: int
     freed_bytes: int
 
 
+def _remove(entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        # Renamed first, so that an interrupted removal leaves no half entry under a real key.
+        shutil.rmtree(entry.rename(entry.with_name(f".tmp-{uuid.uuid4().hex}")))
+    else:
+        entry.unlink(missing_ok=True)
+
+
 def clean(days: float = 30, *, context: Context | None = None) -> Cleaned:
-    """Remove from the cache what was not used for so many days, and can be made again."""
-    cache = (context or Context.from_environment()).cache
-    return Cleaned(cache.root, *clean_cache(cache, days))
+    """Remove from the cache what dayzero made, has not used for so many days, and can make again."""
+    context = context or Context.from_environment()
+    cache, cutoff = context.cache, time.time() - days * 86400
+    is_all_ours = cache.root == platform_cache_root()
+    removed = freed = foreign = 0
+    for kind in _DISPOSABLE:
+        folder = cache.root / kind
+        for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
+            mark = cache.mark_of(kind, entry.name)
+            if not (is_all_ours or mark.exists() or _TEMPORARY.fullmatch(entry.name)):
+                foreign += 1
+            elif entry.lstat().st_mtime <= cutoff:
+                removed += 1
+                freed += _size(entry)
+                _remove(entry)
+                mark.unlink(missing_ok=True)
+    if foreign:
+        context.progress.say(f"left alone: {foreign} entries of {cache.root} that dayzero has no record of making")
+    return Cleaned(cache.root, removed, freed)

@@ -76,10 +76,11 @@ def sealed_folder(context: Context, kind: str, key: str, fill: Callable[[Path], 
     """The folder for a key; of several runs that want it at once, one fills it."""
     if found := find_sealed(context, kind, key):
         return found
-    folder, seal = context.cache.root / kind / key, _seal_path(context, kind, key)
     with context.cache.lock(f"{kind}-{key}"):
         if found := find_sealed(context, kind, key):
             return found
+        folder = context.cache.new_entry(kind, key)
+        seal = context.cache.new_entry("seals", _seal_path(context, kind, key).name)
         if folder.exists():
             cause = "is damaged" if seal.exists() else "has no seal to check it by"
             context.progress.say(f"warning: the cached {folder} {cause}; making it again")

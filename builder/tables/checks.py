@@ -46,6 +46,8 @@ def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> I
             "failed",
             f"tuning failed for this row (us is {cells.get('us')!r}, kernelName1 {cells.get('kernelName1')!r})",
         )
+    elif stages := [name for name in ("us1", "us2") if cells.get(name) and not 0 <= number_in(cells[name]) < math.inf]:
+        yield problem("failed", f"tuning failed for this row ({stages[0]} is {cells[stages[0]]!r})")
     elif cells.get("kernelName2") == "" and cells.get("run_1stage", "0") == "0":
         yield problem("failed", "a row of two stages has no kernelName2; aiter reads that as NaN, and raises")
     for column in ("err1", "err2"):

@@ -80,7 +80,7 @@ class GemmJudge(NamedTuple):
             yield row.problem("bad-value", "a size in the key is 0")
         time = number_in(cells.get("us") or "0")
         lacks_kernel = choice.libtype in ("ck", "cktile", "asm", "flydsl", "opus") and choice.name in ("", "None")
-        if lacks_kernel or time < 0 or math.isnan(time):
+        if lacks_kernel or not 0 <= time < math.inf:
             yield row.problem("failed", f"tuning failed for this row (us is {time}, kernelName {choice.name!r})")
             return
         if cells.get("splitK") == "" and choice.libtype in ("ck", "cktile"):

@@ -28,6 +28,7 @@ _PARSER = "srt/server_args.py"
 @dataclass
 class BehaviourChanges:
     profiles: dict[str, dict[str, Any]] = field(default_factory=dict)  # the keys to rewrite in each
+    refused_flags: list[str] = field(default_factory=list)
     review: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
 
@@ -69,6 +70,7 @@ class BeforeAndAfter:
             found.review += [
                 f"{name}: not carried, so its server will not start: {line}" for line in carried.not_carried
             ]
+            found.refused_flags += [f"{name}: {line}" for line in carried.not_carried]
             keys = {
                 key: value
                 for key in ("tp", "dp", "ep", "args")

@@ -36,6 +36,8 @@ class RebaseResult:
     stopped_at: str | None = None
     review: list[str] = field(default_factory=list)  # flags that were rewritten, or could not be
     behaviour: list[str] = field(default_factory=list)
+    refused_flags: list[str] = field(default_factory=list)  # their profiles will not start until someone mends them
+    is_moved: bool = False  # every patch was carried, and the workspace has the new pins
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -44,6 +46,7 @@ class RebaseResult:
             "notes": self.notes,
             "review": self.review,
             "behaviour": self.behaviour,
+            "refused_flags": self.refused_flags,
             "summary": str(self.summary),
             "changed": list(map(str, self.changed)),
             "work_tree": str(self.work_tree) if self.work_tree else None,
@@ -142,7 +145,7 @@ def rebase_abort(recipe: Recipe) -> None:
         for work_tree in filter(Path.is_dir, folder.glob("*")):
             with suppress(BadInput):  # it is also the way out of a damaged state
                 learn(work_tree, Remembered(recipe.context.cache), is_finished=False)
-        if not discard(folder):
+        if not discard(folder, recipe.context, is_resolved=False):
             raise BadInput("no rebase is in progress", hint="there is nothing to abort")
 
 
@@ -196,6 +199,7 @@ def _carry_on(recipe: Recipe, pending: Pending, summary: str | Path | None) -> R
             (result.notes, done.notes),
             (result.review, found.review),
             (result.behaviour, found.lines),
+            (result.refused_flags, found.refused_flags),
         )
         for every, own in lists:
             every.extend(f"{path.stem}: {line}" if paths else line for line in own)
@@ -211,6 +215,8 @@ def _carry_on(recipe: Recipe, pending: Pending, summary: str | Path | None) -> R
         return replace(result, work_tree=done.work_tree, stopped_at=pending.stop.patch)
     if done.is_clean:
         recipe.commit({**files, pending.state_file: None})  # as one step, or a finished rebase could be continued
-        result = replace(result, verdict="pass", changed=sorted(files, key=str))
-    discard(pending.folder)
+        result = replace(
+            result, verdict="fail" if result.refused_flags else "pass", is_moved=True, changed=sorted(files, key=str)
+        )
+    discard(pending.folder, recipe.context, is_resolved=not pending.has_skipped)
     return result

@@ -50,9 +50,9 @@ def test_its_image_is_released_on_its_report_and_not_without(old, registry):
     publish = ["publish", f"{registry.host}/team/image:1", "--image", f"oci:{old / 'image'}"]
     dayzero(*publish, code=1)
     dayzero(*publish, "--report", old / "measured/smoke.json")
-    checks = dayzero("verify", f"{registry.host}/team/image:1", "--json", code=3).json["checks"]
+    checks = dayzero("verify", f"{registry.host}/team/image:1", "--json").json["checks"]
     passed = [check["name"] for check in checks if check["result"] == "pass"]
-    assert passed == ["evidence", "smoke", "layer"]  # the base's manifest stayed on the machine that built it
+    assert passed == ["evidence", "smoke", "base", "config", "layer"]
 
 
 @pytest.mark.parametrize(

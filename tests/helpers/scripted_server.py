@@ -64,6 +64,7 @@ class Script:
     depth: int = 0
     fault: str = ""
     faulty_from: int = 4  # the least depth at which the fault shows
+    key: str | None = None
     device: str = "cuda"  # as ROCm's torch calls an AMD GPU too
     model: str = "toy/model"
     chunk: int = 16384
@@ -92,6 +93,9 @@ class Script:
     def answer(self, request):
         started = time.perf_counter()  # reading a long prompt is part of the scripted wait
         body = json.loads(request.body() or "{}")
+        is_exempt = request.path.startswith(("/health", "/metrics"))  # as in sglang's utils/auth.py
+        if self.key and not is_exempt and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return request.reply(401, {"error": "Unauthorized"})
         if request.path == "/server_info":
             spec = {
                 "speculative_algorithm": "EAGLE" if self.depth else None,
@@ -246,9 +250,11 @@ def main():
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--log-level", default="info")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--api-key")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--speculative-num-steps", type=int, default=0)
     args, script = parser.parse_known_args()[0], json.loads(os.environ.get("SCRIPT", "{}"))
+    print(f"server_args=ServerArgs(host={args.host!r}, api_key={args.api_key!r}, admin_api_key=None)")
     print("Load weight begin.", flush=True)
     if script.get("fault") == "crash-at-load":
         sys.exit("AssertionError: assert param_data.shape == loaded_weight.shape")
@@ -256,7 +262,8 @@ def main():
         print(MOE_MISS.format(tokens=8), flush=True)
     print(script.get("log", ""), "log level:", os.environ.get("AITER_LOG_LEVEL"), args.log_level, flush=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Subprocess scheduler_0 (pid=7) crashed with exit code -15."))
-    with scripted(args.port, args.host, **{"device": args.device, "depth": args.speculative_num_steps, **script}):
+    flags = {"device": args.device, "depth": args.speculative_num_steps, "key": args.api_key}
+    with scripted(args.port, args.host, **flags | script):
         time.sleep(900)
 
 

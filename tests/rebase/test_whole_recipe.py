@@ -213,7 +213,7 @@ def test_from_0_5_14_to_1_0_1_the_flags_are_carried_or_named(with_dry_runs, tmp_
         profiles.odd = {{ tp = 8, args = ["--enable-dp-attention"] }}"""
     write_files(with_dry_runs, {"manifests/own.toml": recipe})
     model = checkpoints.write_glm(tmp_path / "glm")
-    report = dayzero("rebase", "own", "--sglang", "1.0.1", "--model-path", model, "--offline", "--json").json
+    report = dayzero("rebase", "own", "--sglang", "1.0.1", "--model-path", model, "--offline", "--json", code=1).json
     print(Path(report["summary"]).read_text())
     profile = tomlkit.parse((with_dry_runs / "manifests/own.toml").read_text())["profiles"]["throughput"]
     assert profile == {"tp": 8, "dp": 1, "args": ["--cuda-graph-max-bs-decode", "64", "--attn-dp-size", "8"]}

@@ -21,7 +21,7 @@ def constraints_in(toy, content, commits=COMMITS, name="toy"):
 def test_the_shipped_ones_are_for_the_shipped_recipe_and_agree_with_the_dockerfile():
     manifest = Workspace(PROJECT).load()
     pins = constraints_for(manifest, {name: pin.commit for name, pin in manifest.pins.items()}).pins
-    assert set(dockerfile_pins()) - set(pins) == {"pip==26.1.2", "triton==3.6.0"}
+    assert set(dockerfile_pins()) - set(pins) == {"triton==3.6.0"}
     assert all("==" in pin and not pin.startswith("nvidia") for pin in pins)
 
 

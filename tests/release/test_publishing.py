@@ -21,7 +21,7 @@ from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.model import append_layer, digest_of
 from builder.oci.push import Pusher
 from builder.oci.reference import parse_reference
-from builder.oci.referrers import Attachment, attach, list_referrers
+from builder.oci.referrers import Attachment, attach, fallback_tag, list_referrers
 from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
 from builder.oci.stores import open_image
 from builder.records.attached import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE, attached_evidence
@@ -57,7 +57,7 @@ def test_candidate_gate_promote_verify_behind_auth_and_tls(scripted_toy, tmp_pat
         monkeypatch.setenv("PATH", f"{Path(tool('cosign')).parent}{os.pathsep}{os.environ['PATH']}")
         for prefix in ("ours", "theirs"):
             sh("cosign", "generate-key-pair", f"--output-key-prefix={prefix}")
-        signing = ["--key", "ours.key", "--no-transparency-log"]
+        signing = ["--key", "ours.key"]  # it stays out of the public log, which is out of reach here
         toy.set(base={"image": registry.upload(toy.base, "base:1")})
         digest, name = toy.build().digest, f"{registry.host}/team/image"
         assert "--candidate" in toy.run("publish", name, code=1).err
@@ -72,9 +72,10 @@ def test_candidate_gate_promote_verify_behind_auth_and_tls(scripted_toy, tmp_pat
             == sh(tool("crane"), "digest", release).strip()
             == digest
         )
+        assert checks(toy, release, code=3)["signature"] == "not-run"
         sh("cosign", "verify", "--key=ours.pub", "--insecure-ignore-tlog=true", release)
-        passed = checks(toy, release, "--key", "ours.pub", "--no-transparency-log")
-        assert passed == dict.fromkeys(("signature", "evidence", "smoke", "base", "layer"), "pass")
+        passed = checks(toy, release, "--key", "ours.pub")
+        assert passed == dict.fromkeys(("signature", "evidence", "smoke", "base", "config", "layer"), "pass")
         assert checks(toy, release, "--key", "theirs.pub", "--no-transparency-log", code=1)["signature"] == "fail"
         stored = read_files(registry.folder / "data")
         toy.run("publish", release, *signing)
@@ -178,7 +179,10 @@ def test_the_sbom_and_provenance_are_valid(toy, registry, context):
 def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, context):
     toy.build()
     name = toy.run("publish", f"{registry.host}/image", "--candidate", "--json").json["ref"]
-    assert checks(toy, name) == {"signature": "not-run", "evidence": "pass", "base": "pass", "layer": "pass"}
+    assert checks(toy, name) == {
+        "signature": "not-run",
+        **dict.fromkeys(("evidence", "base", "config", "layer"), "pass"),
+    }
     image = open_image(parse_reference(name), context)
     files = {**Recorded(image, name).files, f"/{SGLANG_AT}/srt/model.py": b"import evil\n"}
     tar = write_tar(LayerEntry(path, data=data) for path, data in files.items())
@@ -191,8 +195,9 @@ def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, co
         comment="",
     )
     Pusher(parse_reference(f"{registry.host}/image"), context).push(forged, "forged")
-    toy.run("publish", f"{registry.host}/image:forged", "--candidate", "--image", f"{registry.host}/image:forged")
-    layer = toy.run("verify", f"{registry.host}/image:forged-candidate", "--json", code=1).json["checks"][-1]
+    refused = toy.run("publish", name, "--candidate", "--image", f"{registry.host}/image:forged", code=1).err
+    assert "is not the image that dayzero built" in refused
+    layer = toy.run("verify", f"{registry.host}/image:forged", "--json", code=1).json["checks"][-1]
     assert (layer["name"], layer["result"]) == ("layer", "fail")
     assert f"; it differs in /{SGLANG_AT}/srt/model.py" in layer["detail"]
     attach(
@@ -291,7 +296,7 @@ def test_documents_are_attached_side_by_side_and_each_blob_is_sent_once(toy, reg
     meetings, sent = {"blobs": threading.Barrier(5), "manifests": threading.Barrier(5)}, []
 
     def hold_until_all_have_come(request):
-        if request.command == "PUT" and "/manifests/sha256-" not in request.path:
+        if request.command == "PUT" and not request.path.endswith(fallback_tag(image.digest)):
             sent.append(kind := request.path.split("/")[3])
             meetings[kind].wait(20)
 
@@ -339,7 +344,8 @@ def test_one_run_gets_through_each_fault_on_both_sides(toy, big_base, tmp_path, 
         source.upload(big_base, "base:1")
         big, is_armed = source.inspect("base:1")["Layers"][0], False
         log_in(tmp_path / "docker", target_host)
-        digest, is_armed = toy.build("--base", f"{source_host}/base:1").digest, True
+        toy.set(base={"image": f"{source_host}/base:1"})
+        digest, is_armed = toy.build().digest, True
         toy.run("publish", f"{target_host}/image:1", "--candidate")
         assert len(broken) >= 4
         assert target.inspect("image:1-candidate")["Digest"] == digest

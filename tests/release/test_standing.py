@@ -9,6 +9,7 @@ from builder.gate.image_need import need_of
 from builder.gate.need import NEED_LABEL
 from builder.gate.standing import standing_of
 from builder.image import scripts
+from builder.image.config_label import CONFIG_LABEL
 from builder.image.recorded import Recorded
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.layout import write_layout
@@ -150,6 +151,7 @@ def test_an_image_with_no_profile_for_a_gpu_cannot_be_released(toy, registry):
 def remade(toy, context, labels, files=None):
     """The latest build with other labels, or other files in our layer. A label that is None goes."""
     image = built_image(toy.build().digest)
+    labels = {CONFIG_LABEL: None, **labels}  # as an earlier dayzero made it, or the edit would show
     blob = b"".join(image.read_blob(image.layers[-1]))
     layer = (blob, image.diff_ids[-1])
     if files:

@@ -40,7 +40,7 @@ def _sampling_patch_for_0_5_23():
     return patch.replace(context, "         use_rejection_sampling=use_rejection_sampling,\n     ):\n")
 
 
-def recipe_files(name, release):
+def recipe_files(name, release, base):
     backend, env = _BACKENDS[release]
     speculating = {
         "speculation": {"algorithm": "STANDALONE", "steps": 5, "topk": 1, "draft_tokens": 6},
@@ -50,6 +50,7 @@ def recipe_files(name, release):
     recipe = {
         "extends": "glm-5.2-mi355x",
         "model": MODEL,
+        "base": {"image": base},
         "moe": {"tables": [], "require": {"single-stream": [], "throughput": []}},
         "files": [{"from": "examples.jinja", "to": "/templates/"}],
         "env": _ENV,

@@ -87,7 +87,7 @@ class Road:
     def set_out(self):
         """Where a user starts: a workspace, and the base pulled from its registry."""
         self.run("dayzero", "init", ".")
-        write_files(self.folder, recipe_files(self.docker.name, self.release))
+        write_files(self.folder, recipe_files(self.docker.name, self.release, self.base))
         self.run(
             tool("skopeo"),
             "--insecure-policy",
@@ -102,7 +102,7 @@ class Road:
     def build(self):
         """The build's output, and the bytes that passed between it and the engine."""
         with self.docker.counting() as (host, passed):
-            options = [self.docker.name, "--workspace", self.folder, "--base", self.base, "--load"]
+            options = [self.docker.name, "--workspace", self.folder, "--load"]
             said = self.run("nox", "-s", "build", "--", *options, cwd=PROJECT, DOCKER_HOST=host)
         print(f"({sum(passed) / 1000:.0f} kB passed between dayzero and the engine)")
         return said, sum(passed)
@@ -124,8 +124,8 @@ class Road:
         command = readme_run_command()
         for old, new in {
             _AMD_DEVICES: f" --detach --name {name}",
-            "-p 30000:": f"-p 127.0.0.1:{port}:",
-            "~/.cache/huggingface": shlex.quote(str(MODEL_CACHE)),
+            "-p 127.0.0.1:30000:": f"-p 127.0.0.1:{port}:",
+            "$HOME/.cache/huggingface": str(MODEL_CACHE),
             "localhost/dayzero:glm-5.2-mi355x single-stream": f"{image or self.image} {profile}",
         }.items():
             assert old in command, f"the README's command no longer has {old}"
@@ -166,7 +166,7 @@ class Road:
     def bench(self):
         workload = ["--workload=single-stream", "--requests=3", "--input-tokens=32", "--output-tokens=16"]
         model = os.path.relpath(self.snapshot, self.folder)
-        return self.report("bench", "bench", "--profile", "cpu", *workload, "--prompts=text", "--model-path", model)
+        return self.report("bench", "bench", "--profile", "cpu", *workload, "--model-path", model)
 
     def evaluate(self):
         sums = [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ((1, 1), (2, 2), (2, 3), (5, 5))]

@@ -30,7 +30,7 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
             f"{recorded.name} is a source build or has no base, so it cannot be taken apart",
             hint="name the manifest that it was built from",
         )
-    folder = own.context.cache.root / "images" / f"recipe-{hex_of(recorded.image.digest)}"
+    folder = own.context.cache.new_entry("images", f"recipe-{hex_of(recorded.image.digest)}")
     manifest = replace(own.manifest, sections={}, overlays=frozenset())
     with sound_record(recorded):
         for kind, record in recipe_in(recorded):
@@ -103,6 +103,6 @@ def _without_our_layer(recorded: Recorded, env: Mapping[str, str], context: Cont
     config["config"]["Labels"] = {name: value for name, value in image.labels.items() if not name.startswith(ours)}
     data = canonical_json(config)
     base = Image(manifest_for(image.family, data, image.manifest["layers"][:ours_from]), data, image.store)
-    layout = context.cache.root / "images" / hex_of(base.digest)
+    layout = context.cache.new_entry("images", hex_of(base.digest))
     write_layout(base, layout, "base", context.progress, base_at=recorded.name)
     return f"oci:{layout}"

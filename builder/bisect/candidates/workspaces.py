@@ -213,7 +213,9 @@ class Preparer:
         method: Literal["layer", "source"] = "source" if prepared.method == "source" else "layer"
         push = self.wanted.push and self.wanted.push.tagged(f"bisect-{candidate.key}")
         out = (
-            self.context.cache.root / "images" / f"bisect-{candidate.key}" if method == "source" and not push else None
+            self.context.cache.new_entry("images", f"bisect-{candidate.key}")
+            if method == "source" and not push
+            else None
         )
         options = BuildOptions(method, out=out, push=push, proofs=False)
         if method == "source":

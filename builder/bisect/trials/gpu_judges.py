@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from builder.bench import load
 from builder.bench.load import SINGLE_STREAM, SWEEP
+from builder.bench.prompts import TextPrompts, read_text
 from builder.bisect.candidates.workspaces import Prepared
 from builder.bisect.search.noise import Noise
 from builder.bisect.trials.judges import FAIL, PASS, Reading, measured
@@ -73,6 +74,7 @@ class BenchJudge:
     seconds: float
     input_tokens: int | None
     output_tokens: int | None
+    random_prompts: bool = False
 
     def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
         manifest, context = prepared.inputs.manifest, prepared.inputs.context
@@ -82,16 +84,18 @@ class BenchJudge:
         profile = manifest.profiles.get(name) or default_profile(manifest)
         usual = SWEEP if self.metric.under_load else SINGLE_STREAM
         workload, serving = usual.sized(self.input_tokens, self.output_tokens), self.serving
+        text = read_text(None, workload.input_tokens)  # on random tokens, speculation has another speed
         runner = open_target(manifest, prepared.image, worker, context, needs_gpu=not profile.on_cpu).runner
         model, log = serving.model or manifest.model, folder / "server.log"
         try:
             with launched(
                 runner, profile, model, log, serving.ready_seconds, serving.patience, context.progress
             ) as server:
+                prompts = load.RANDOM if self.random_prompts else TextPrompts(text, server)
                 point = (
-                    load.open_loop(server, workload, self.rate, self.seconds)
+                    load.open_loop(server, workload, self.rate, self.seconds, prompts)
                     if self.metric.under_load
-                    else load.single_stream(server, workload, load.SINGLE_STREAM_REQUESTS)
+                    else load.single_stream(server, workload, load.SINGLE_STREAM_REQUESTS, prompts)
                 )
         except (NeverReady, RequestFailed) as error:
             return None, error.message

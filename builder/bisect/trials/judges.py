@@ -13,6 +13,7 @@ from builder.proofs.model import Proof
 from builder.proofs.runner import Prover
 from builder.recipe.upstreams import UPSTREAMS
 from builder.runners.interface import OWN_LINE, Job
+from builder.runners.redacted_log import WithRedactedLog
 from builder.runners.targets import site_of
 from builder.runners.workers import Worker
 from builder.support.files import text_lines, write_atomic
@@ -64,7 +65,8 @@ class CommandJudge:
             for name, source in prepared.trees.items():
                 source.tree.copy_to(scratch / name, source.changes)
                 env[f"DAYZERO_{name.upper()}_DIR"] = str(scratch / name)
-            with place.runner.start(Job(["sh", "-c", self.command], self.folder, log, env)) as running:
+            job = Job(["sh", "-c", self.command], self.folder, log, env)
+            with WithRedactedLog(place.runner, context.cache).start(job) as running:
                 if (status := running.wait(self.seconds)) is None:
                     running.settle()
         place.confirm()

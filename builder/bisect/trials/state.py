@@ -3,6 +3,7 @@
 import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -35,6 +36,7 @@ class State:
     ends: list[str]  # the good and the bad, with a branch as the commit that it was at
     trials: list[Trial] = field(default_factory=list)
     _writing: threading.Lock = field(default_factory=threading.Lock)
+    random_prompts: bool = False  # an earlier dayzero measured with those, and trials must be alike
 
     def add(self, trial: Trial) -> None:
         with self._writing:
@@ -43,6 +45,7 @@ class State:
 
     def save(self) -> None:
         own = {"report_folder": str(self.report_folder), "scripts": self.scripts, "ends": self.ends}
+        own["prompts"] = "random" if self.random_prompts else "text"
         write_atomic(
             self.path, readable_json({"format": STATE_FORMAT, **own, "trials": list(map(asdict, self.trials))})
         )
@@ -53,8 +56,11 @@ class _StateFile(Struct):
     scripts: dict[str, str]
     ends: tuple[str, str]
     trials: list[Trial]
+    prompts: Literal["random", "text"] = "random"
 
 
 def read_state(path: Path) -> State:
     stored = read_stored(path, _StateFile, newest=STATE_FORMAT, hint=_RESTART)
-    return State(path, Path(stored.report_folder), stored.scripts, list(stored.ends), stored.trials)
+    state = State(path, Path(stored.report_folder), stored.scripts, list(stored.ends), stored.trials)
+    state.random_prompts = stored.prompts == "random"
+    return state

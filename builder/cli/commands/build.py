@@ -4,11 +4,12 @@ import shlex
 from builder import api
 from builder.build.results import Build
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
-from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.output import Outcome, columns, exit_code_of
 
 DOCKER_RUN = (
     "docker run --rm --device /dev/kfd --device /dev/dri --group-add video --ipc host --security-opt seccomp=unconfined"
-    " -p 30000:30000 -v ~/.cache/huggingface:/root/.cache/huggingface"
+    " -p 127.0.0.1:30000:30000 -e HF_HUB_OFFLINE=1"
+    ' --mount "type=bind,src=$HOME/.cache/huggingface/hub,dst=/root/.cache/huggingface/hub,readonly"'
 )
 
 
@@ -68,7 +69,8 @@ def run(args: argparse.Namespace) -> Outcome:
     build = api.build(
         open_recipe(args, args.source), proofs=not args.no_proofs, dry_run=not args.no_dry_run, **given(args, *as_named)
     )
-    return Outcome(build.to_json(), [*_table(build), "", *_ending(build, args)], EXIT_CODES[build.verdict])
+    lines = [*_table(build), "", *_ending(build, args)]
+    return Outcome(build.to_json(), lines, exit_code_of(build.verdict, build.not_attached))
 
 
 def _table(build: Build) -> list[str]:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from builder import api
 from builder.cli.options import add_common, given, open_recipe
-from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.output import Outcome, columns, exit_code_of
 from builder.cli.server_options import add_server_options, count, server_of
 
 
@@ -38,4 +38,4 @@ def run(args: argparse.Namespace) -> Outcome:
         for r in result.report["results"]
     ]
     lines = [*columns(rows), *result.problems, *recipe.manifest.accept.lines(), f"report: {result.path}"]
-    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])
+    return Outcome(result.to_json(), lines, exit_code_of(result.verdict, result.not_attached))

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(status, run_status)
 
     edit = actions.add_parser("edit", help="open the patched tree as a git repository, one commit a patch")
-    edit.add_argument("--force", action="store_true", help="start afresh, dropping unsaved work")
+    edit.add_argument("--force", action="store_true", help="start afresh; unsaved work goes to a stash and a branch")
     save = actions.add_parser("save", help="write the commits back as the series")
     add = actions.add_parser("import", help="add a patch from a file, a commit or a pull request")
     add.add_argument("origin", metavar="SOURCE", help="a file, a commit of the upstream, or a pull request's URL")

@@ -50,6 +50,9 @@ def run(args: argparse.Namespace) -> Outcome:
         lines.append(
             f"{len(result.changed)} files changed; next: dayzero build" if result.changed else "nothing to change"
         )
+    elif result.is_moved:
+        lines.append(f"{len(result.changed)} files changed, but the new sglang refuses these flags:")
+        lines += [*(f"  {line}" for line in result.refused_flags), "mend them in the manifest, then run: dayzero build"]
     elif result.work_tree:
         lines.append(f"{result.stopped_at} waits in {result.work_tree}; the workspace is untouched")
         lines.append("resolve it there, then run: dayzero rebase --continue (or --abort)")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from builder import api
 from builder.cli.options import add_common, given, open_recipe
-from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.output import Outcome, columns, exit_code_of
 from builder.cli.release_options import add_tag_options
 from builder.cli.runner_options import add_worker_options, where_of
 from builder.cli.server_options import add_model_options
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for the page and the reports (default: the last run's, or a new one)")
     add_model_options(parser)
     add_tag_options(parser)
-    add_workload_options(parser, "text")
+    add_workload_options(parser)
     add_worker_options(parser)
     add_common(parser, run)
 
@@ -34,9 +34,8 @@ def run(args: argparse.Namespace) -> Outcome:
         args.target,
         bench=workload_of(args),
         where=where_of(args),
-        transparency_log=not args.no_transparency_log,
         **given(args, "dry_run", "restart", "skip", "budget", "python", "out", "model_path", "timeout"),
-        **given(args, "request_timeout", "tag_template", "force", "sign", "key"),
+        **given(args, "request_timeout", "tag_template", "force", "sign", "key", "transparency_log"),
     )
     rows = []
     for step in result.steps:
@@ -47,4 +46,8 @@ def run(args: argparse.Namespace) -> Outcome:
     if not args.dry_run:
         lines += ["", f"page: {result.page}", f"released: {result.ref}" if result.ref else "nothing is released"]
         lines.append(f"verdict: {result.verdict.replace('-', ' ')}")
-    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])
+    return Outcome(
+        result.to_json(),
+        lines,
+        exit_code_of(result.verdict, [line for step in result.steps for line in step.not_attached]),
+    )

@@ -5,12 +5,13 @@ from typing import Any
 
 from builder import api
 from builder.cli.options import add_common, context_of, given, manifest_of, open_recipe
-from builder.cli.output import EXIT_CODES, Outcome, columns
+from builder.cli.output import Outcome, columns, exit_code_of
 from builder.cli.server_options import add_server_options, count, positive, server_of
 from builder.gate.report import Report
 from builder.recipe.accept import shape_text
 from builder.recipe.manifest_format import MAX_SOAK_CLIENTS, MAX_SOAK_SECONDS
 from builder.recipe.manifest_reader import LIMIT_KEYS
+from builder.support.secrets import redact
 
 _SHOWN_SHAPES = 30
 
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> Outcome:
         **given(args, "quick", "log", "signatures", "allow_untuned", "workspace"),
         **server_of(args),
     )
-    lines = columns((check.name, check.result.replace("-", " "), check.detail) for check in report.checks)
+    lines = columns((check.name, check.result.replace("-", " "), redact(check.detail)) for check in report.checks)
     lines += [
         "",
         *report.accept.lines(),
@@ -69,9 +70,11 @@ def run(args: argparse.Namespace) -> Outcome:
         f"image: {report.image_digest or 'not known'}",
         f"report: {report.folder}",
         *_release_lines(report.release),
+        *report.delivery.lines(),
         f"verdict: {report.verdict.replace('-', ' ')}",
     ]
-    return Outcome({**report.to_json(), "report": str(report.folder / "smoke.json")}, lines, EXIT_CODES[report.verdict])
+    document = {**report.to_json(), "report": str(report.folder / "smoke.json")}
+    return Outcome(document, lines, exit_code_of(report.verdict, report.delivery.not_attached))
 
 
 def _slow_paths(report: Report) -> list[str]:
