@@ -130,8 +130,8 @@ def test_bench_on_text_is_not_compared_with_one_on_random_ids(toy):
         ".", {"short.txt": "too few words", "chat.jsonl": '{"messages": [{"role": "user", "content": "Hi"}]}\r\n'}
     )
     with scripted(depth=3) as url:
-        report = toy.run("bench", "--url", url, *brief, "--prompts", "text", "--out", "text", "--json").json
-        assert "a rate no user sees" in toy.run("bench", "--url", url, *brief, "--out", "ids").err
+        report = toy.run("bench", "--url", url, *brief, "--out", "text", "--json").json
+        assert "a rate no user sees" in toy.run("bench", "--url", url, *brief, "--prompts=random", "--out", "ids").err
     assert (
         report["sweep"][0]["cache_hit_rate"] == pytest.approx(0.6, abs=0.01)
         and report["single_stream"]["tokens_a_step"] > 3
@@ -164,3 +164,10 @@ def test_gpqa_and_tau2_through_the_real_harness(toy, monkeypatch):
     *domains, macro = evaluate("--task=tau2", "--limit=2", "--out", "all")["results"]
     assert macro["score"] == pytest.approx(sum(each["score"] for each in domains) / 3) and macro["questions"] == 6
     assert "tau2 macro (6 questions)" in dayzero("compare", "all", "all").out
+
+
+@pytest.mark.parametrize("value", ["null", '""', "true", "[1]", "NaN"])
+@pytest.mark.parametrize("line", ['{"question": %s, "answer": 1}', '{"question": "1?", "answer": %s}'])
+def test_a_question_or_an_answer_that_is_no_text_or_number_is_refused(toy, line, value):
+    write_files(".", {"sums.jsonl": '{"question": "1?", "answer": 1}\n' + line % value})
+    assert "sums.jsonl:2" in toy.run("eval", "--data", "sums.jsonl", "--url", "http://127.0.0.1:1", code=2).err

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -7,13 +8,14 @@ import sys
 import pytest
 
 from builder.image.layer_files import FileSwap, Item
-from builder.image.source_context import write_context
+from builder.image.source_context import Extras, write_context
 from builder.image.survey import Question, assumed_survey
+from builder.recipe.constraints import Constraints
 from builder.sources.tree import FileState
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND
 from tests.helpers.images import AITER_AT
-from tests.helpers.python_base import SITE, installed
+from tests.helpers.python_base import SITE, installed, write_wheel
 from tests.helpers.registry import PASSWORD, USER, real_registry
 from tests.helpers.repos import Repo, write_files
 from tests.helpers.rocm_base import rocm_like_base
@@ -97,7 +99,7 @@ def test_the_dockerfile_runs_under_buildah(source_toy, python_rootfs, buildah, r
     assert run("sh", "-c", 'printf %s "$AWKWARD"') == AWKWARD
     assert tables.KERNEL1 in run("cat", f"/{AITER_AT}/configs/model_configs/dayzero_tuned_fmoe.csv")
     assert "toy/model" in run("/dayzero/serve", "fast")
-    assert "needed==1\n" in run("cat", "/dayzero/constraints.txt")  # sglang's own install took 2
+    assert "needed==1 --hash=" in run("cat", "/dayzero/constraints.txt")  # sglang's own install took 2
     assert run("cat", "/templates/chat.jinja") == "template"
 
 
@@ -139,11 +141,31 @@ def test_docker_builds_the_dockerfile_with_its_pins_and_refuses_a_package_that_c
     assert docker.run(name, "python3", "-m", "pip", "check") == "No broken requirements found.\n"
     listed = docker.run(name, "cat", "/dayzero/constraints.txt")
     assert f"# sglang: {toy.sglang.head}\n" in listed
-    assert {"needed==1", "amdsmi==26", "z3_solver==4.15.4.0", "torch==2.9.1+rocm"} <= set(listed.splitlines())
+    assert {"amdsmi==26", "torch==2.9.1+rocm"} <= set(listed.splitlines())
+    assert len(re.findall(r"^(needed==1|z3-solver==4.15.4.0|triton==3.6.0) --hash=sha256:\w{64}$", listed, re.M)) == 3
 
     toy.sglang.patch(toy.patches / "0003-break.patch", {"python/sglang/__init__.py": "import not_on_rocm\n"})
     failed = toy.run("build", "--method", "source", code=1).err
     assert "No module named 'not_on_rocm'" in failed and "\n\n ---> Running" not in failed
+
+
+@pytest.mark.parametrize("pinned_by", ["constraints", "lock"])
+def test_a_download_with_another_hash_than_the_pinned_one_stops_the_build(tmp_path, pinned_by):
+    wheel = write_wheel(tmp_path / "index", "Some_Words", "1.0")
+    (dockerfile := tmp_path / "Dockerfile").write_text("FROM scratch")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheel.parent), "PIP_DRY_RUN": "1"}
+
+    def install(sha256):
+        pins, folder = {"some-words==1.0": sha256}, tmp_path / sha256
+        constraints = Constraints(hashes={pin: [sha256] for pin in pins if pinned_by == "constraints"})
+        extras, survey = Extras(["some.words"], hashes=pins if pinned_by == "lock" else {}), assumed_survey(Question((), {}, 1))
+        write_context(folder, dockerfile, [], survey, packages=(), env={}, labels={}, constraints=constraints, extras=extras)
+        step = [sys.executable, folder / "steps.py", "install-extras", folder / "extras"]
+        return subprocess.run(step, capture_output=True, text=True, env=env)
+
+    assert install(hashlib.sha256(wheel.read_bytes()).hexdigest()).returncode == 0
+    refused = install("0" * 64)
+    assert refused.returncode == 1 and "which is not the pinned one" in refused.stderr
 
 
 def test_the_engine_pulls_and_pushes_with_the_login_that_dayzero_has(source_toy, docker, tmp_path, monkeypatch):

@@ -1,21 +1,24 @@
 """All that earlier releases stored still opens, builds and verifies. `record.py` made the files, with 378c4f1."""
 
 import json
+import re
 import shutil
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
+import requests
 
 from builder.gate.standing import standing_of
 from builder.rebase.state import Pending
-from tests.compat.stored import BISECT, ROOT, bisect_folder
+from builder.support.files import content_key
+from tests.compat.stored import BISECT, ROOT, bisect_folder, restore_first_workspace
 from tests.helpers.bisecting import tried
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT, Built
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.reports import need_in
 from tests.helpers.repos import read_files, write_files
-from tests.helpers.tools import sh
 from tests.helpers.toy import PATCHED_MODEL
 
 RELEASE = Path(__file__).with_name("378c4f1")
@@ -23,9 +26,7 @@ RELEASE = Path(__file__).with_name("378c4f1")
 
 @pytest.fixture
 def old(tmp_path, monkeypatch):
-    write_files(tmp_path, {name: data.replace(ROOT, bytes(tmp_path)) for name, data in read_files(RELEASE).items()})
-    for name in ("sglang", "aiter"):
-        sh("git", "clone", "-q", "-b", "main", f"{name}.bundle", name, cwd=tmp_path)
+    restore_first_workspace(tmp_path)
     monkeypatch.chdir(tmp_path / "workspace")
     return tmp_path
 
@@ -67,6 +68,43 @@ def test_a_report_of_5d2df30_releases_without_the_checks_that_came_later(old, re
     dayzero(*publish, "--report", report)
     checks = dayzero("verify", target, "--json", code=None).json["checks"]
     assert [check["result"] for check in checks if check["name"] in ("evidence", "smoke")] == ["pass", "pass"]
+
+
+def restore_repository(folder, registry):
+    """As `record_published.py` found it."""
+    url = f"http://{registry.host}/v2/image"
+    for blob in (folder / "blobs").iterdir():
+        upload = urljoin(url, requests.post(f"{url}/blobs/uploads/").headers["Location"])
+        requests.put(upload, blob.read_bytes(), params={"digest": f"sha256:{blob.name}"}).raise_for_status()
+    manifests = {f"sha256:{file.name}": file.read_bytes() for file in (folder / "manifests").iterdir()}
+    manifests |= {tag: manifests[digest] for tag, digest in json.loads((folder / "tags.json").read_text()).items()}
+    for name, data in sorted(manifests.items(), key=lambda pair: b'"manifests"' in pair[1]):
+        headers = {"Content-Type": json.loads(data)["mediaType"]}
+        requests.put(f"{url}/manifests/{name}", data, headers=headers).raise_for_status()
+    return f"{registry.host}/image:1"
+
+
+@pytest.mark.parametrize("release", ["378c4f1", "5d2df30"])
+def test_what_a_release_published_verifies_and_can_be_copied(old, registry, release):
+    folder = RELEASE.parent / "published" / release
+    assert (b'"model": "/models/model"' in b"".join(read_files(folder).values())) == (release == "378c4f1")
+    published = restore_repository(folder / "repository", registry)
+    dayzero("publish", f"{registry.host}/copy:1", "--image", published)
+    for image in (published, f"{registry.host}/copy:1"):
+        checks = dayzero("verify", image, "--json").json["checks"]
+        assert [check["name"] for check in checks if check["result"] != "pass"] == ["signature"]
+
+
+@pytest.mark.parametrize("release", ["378c4f1", "5d2df30"])
+def test_a_releases_build_record_and_reports_release_its_image_once_it_is_named(old, registry, release):
+    folder = RELEASE.parent / "published" / release
+    for name, data in read_files(folder / "cache").items():
+        name = re.sub(r"latest-\w+", f"latest-{content_key(str(old / 'workspace/manifests/toy.toml'))}", name)
+        write_files(old / "cache", {name: data.replace(ROOT, bytes(old))})
+    assert "an earlier dayzero made it" in dayzero("publish", f"{registry.host}/other:1", code=1).err
+    published = restore_repository(folder / "repository", registry)
+    (index,) = (old / "cache/reports").iterdir()
+    assert dayzero("promote", published, "--tag", "2", "--json").json["digest"] == f"sha256:{index.name}"
 
 
 def test_todays_gate_releases_an_image_of_5d2df30(old, monkeypatch):

@@ -120,3 +120,26 @@ os.listdir("."), os.listdir("__pycache__")
 print(os.path.exists("/{stale}"))
 """
     assert docker.run(toy.build("--load").report["loaded"], "python3", "-c", code) == "False\n"
+
+
+@pytest.mark.parametrize("way", ["patch", "overlay"])
+def test_a_stale_kernel_build_stays_hidden_when_its_cache_is_written_to(toy, docker, python_in_docker, way):
+    cache, kernel = "root/.cache/tvm-ffi", "python/sglang/jit_kernel/csrc/copy.cuh"
+    stale = [f"{cache}/sgl_kernel_jit_copy/{name}" for name in ("copy.so", ".ninja_log", "deeper/lib.so")]
+    top = {**base_layer(), **dict.fromkeys(stale, "stale")}
+    toy.set(base={"image": runnable_layout(toy.folder / "served", python_in_docker, [top], docker.labels)})
+    if way == "patch":
+        toy.sglang.patch(toy.patches / "0002-kernel.patch", {kernel: "void copy();\n"})
+    else:
+        toy.set(sglang={**toy.recipe["sglang"], "commit": toy.sglang.commit({kernel: ""}), "overlay": True})
+    code = f"""
+import os
+os.chdir("/{cache}")
+open("../new", "w").close()
+os.makedirs("sgl_kernel_jit_copy/deeper", exist_ok=True)
+os.listdir("."), os.listdir("sgl_kernel_jit_copy"), os.listdir("sgl_kernel_jit_copy/deeper")
+print([path for path in {stale} if os.path.exists("/" + path)])
+"""
+    built = toy.build("--load")
+    assert docker.run(built.report["loaded"], "python3", "-c", code) == "[]\n"
+    assert toy.run("verify", f"oci:{built.layout}", "--json", code=3).json["checks"][-1]["result"] == "pass"

@@ -195,8 +195,8 @@ def test_an_overlay_is_published_verified_and_stays_as_it_is_when_a_patch_change
 def test_a_folders_login_file_and_link_to_this_machine_are_refused(toy):
     package = toy.sglang.path / "python/sglang"
     toy.set(sglang={"path": str(toy.sglang.path)})
-    (package / ".env").write_text("")
-    assert "may hold a secret" in toy.run("build", code=2).err
+    (package / ".env").write_text("A=1")
+    assert "holds a secret" in toy.run("build", code=2).err
     (package / ".env").unlink()
     (package / "srt/linked.py").symlink_to(toy.manifest)
     assert "would dangle" in toy.run("build", code=2).err

@@ -25,6 +25,20 @@ def test_the_shipped_ones_are_for_the_shipped_recipe_and_agree_with_the_dockerfi
     assert all("==" in pin and not pin.startswith("nvidia") for pin in pins)
 
 
+def test_every_shipped_pin_has_hashes_and_the_dockerfile_installs_nothing_unchecked():
+    manifest = Workspace(PROJECT).load()
+    shipped = constraints_for(manifest, {name: pin.commit for name, pin in manifest.pins.items()})
+    assert len(shipped.hashes) == len(shipped.pins) + 1 and set(dockerfile_pins()) <= shipped.hashes.keys()
+    assert "pip install" not in (PROJECT / "dockerfiles/source.Dockerfile").read_text()
+
+
+def test_hashes_are_read_as_pip_compile_writes_them(toy):
+    text = f"Some_Words==1.0 \\\r\n    --hash=sha256:{'A' * 64} \\\r\n    --hash=sha256:{'b' * 64}\r\n    # via other\r\nb==2"
+    constraints = constraints_in(toy, text)
+    assert constraints.pins == ("Some_Words==1.0", "b==2")
+    assert constraints.hashes == {"some-words==1.0": ["a" * 64, "b" * 64]}
+
+
 def test_they_hold_for_a_child_and_not_for_other_sources(toy):
     write_files(toy.root, {"manifests/child.toml": 'extends = "toy"\n'})
     empty = constraints_in(toy, "")
@@ -57,6 +71,8 @@ def test_however_the_file_is_saved(toy, seed):
         ("numpy", "txt:2: not a package with a version"),
         ("--index-url https://me:secret@example.com", "txt:2: not a package"),
         ("a @ https://me:secret@example.com/a.whl", "txt:2: not a package"),
+        ("b==1 --hash=md5:00", "txt:2: not a package"),
+        (f"b>=1 --hash=sha256:{'0' * 64}", "txt:2: a hash of no single version"),
         ("# format: 2", "this dayzero reads 1"),
     ],
 )

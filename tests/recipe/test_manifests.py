@@ -159,3 +159,8 @@ def test_init_can_be_repeated_and_never_replaces_an_edit(tmp_path):
     (tmp_path / "team/manifests/glm-5.2-mi355x.toml").write_text("# mine")
     assert "glm-5.2-mi355x.toml" in dayzero("init", "team", code=2).err
     assert (tmp_path / "team/manifests/glm-5.2-mi355x.toml").read_text() == "# mine"
+
+
+def test_patches_are_skipped_by_number(toy):
+    toy.set(sglang={**toy.recipe["sglang"], "skip_patches": [1]})
+    assert "0001-fix.patch is left out: the manifest skips it" in toy.run("build").out

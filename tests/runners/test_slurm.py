@@ -7,8 +7,10 @@ import threading
 from pathlib import Path
 
 import pytest
+import requests
 
 from builder.runners.slurm import whole_node
+from builder.serving import launch
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, NOTE, bisect, grow, tried
 from tests.helpers.cli import COMMAND
@@ -216,3 +218,19 @@ def test_tune_shares_out_its_shapes_and_a_lost_job_loses_no_row(toy, slurm, monk
     report = toy.run("moe", "tune", "--runner", "slurm", "--slurm-container", "none", "--workers", "2", "--json").json
     jobs, tokens = zip(*(word.split(":") for word in Path("timed").read_text().split()), strict=True)
     assert (report["rows"], report["missing"], len(tokens), len(set(jobs))) == (14, [], 14, 3)
+
+
+def test_a_server_answers_nobody_without_its_key_and_one_that_can_have_none_is_refused(toy, slurm, amd_gpu, monkeypatch):
+    monkeypatch.setenv("PATH", f"{toy.folder}/image:{os.environ['PATH']}")
+    statuses, wait = [], launch.wait_until_ready
+
+    def ask_as_a_stranger(server, *rest):
+        wait(server, *rest)
+        statuses.append(requests.get(f"{server.url}/server_info").status_code)
+
+    monkeypatch.setattr(launch, "wait_until_ready", ask_as_a_stranger)
+    bench = ["bench", "--workload=single-stream", "--requests=1", "--runner=slurm", "--slurm-container=none"]
+    toy.run(*bench)
+    assert statuses == [401]
+    toy.set(profiles={"one": {"args": ["--tokenizer-worker-num=2"]}})
+    assert "open to the cluster" in toy.run(*bench, code=2).err

@@ -89,3 +89,11 @@ def test_after_kill_9_the_remote_container_is_removed(scripted_toy, docker, node
 )
 def test_addresses(url, arguments, socket):
     assert parse_ssh(url) == (arguments, socket)
+
+
+def test_weights_on_a_node_are_hashed_there(scripted_toy, nodes, amd_gpu, tmp_path):
+    write_files(tmp_path, {f"{copy}/{name}": name for copy in "ab" for name in ("config.json", "model.safetensors")})
+    scripted_toy.set(model=str(tmp_path / "a"), profiles={"plain": {"tp": 4}})
+    scripted_toy.build()
+    report = scripted_toy.run("smoke", "--model-path", tmp_path / "b", *runners(nodes[0]), "--json").json
+    assert report["release"]["ready"] and report["weights"]["matches"] == str(tmp_path / "a")

@@ -137,3 +137,9 @@ def parse_flydsl_v2_gemm2_kernel(name):
     good, bad = ([f"flydsl_{family}_{end}" for family in ("mxmoe_g1", "moe2_layout")] for end in ("good", "bad"))
     assert missing_kernels(REGISTRY_SOURCE.encode(), [KERNEL1, *good, *bad], context, parsers) == set(bad)
     assert missing_kernels(REGISTRY_SOURCE.encode(), good, context) == set(good)
+
+
+@pytest.mark.parametrize("time", [{"us1": "NaN"}, {"us2": "inf"}, {"us1": "-1"}])
+def test_a_row_whose_stage_has_no_time_is_not_baked(toy, time):
+    toy.write_table(tables.row(**time))
+    assert "tuning failed for this row" in toy.run("build", code=1).err
