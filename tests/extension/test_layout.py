@@ -27,8 +27,11 @@ def test_oci_knows_no_upstream():
 
 
 def test_general_code_does_not_test_for_one_model():
-    code = {name: ast.unparse(ast.parse(text)) for name, text in SOURCES.items() if not name.startswith("compat/")}
-    assert [name for name, text in code.items() if re.search(r"(?i)glm|\b78\b", text)] == ["recipe/workspace.py"]
+    code = {name: ast.unparse(ast.parse(text)) for name, text in SOURCES.items()}
+    assert sorted(name for name, text in code.items() if re.search(r"(?i)glm|\b78\b", text)) == [
+        "proofs/glm_config.py",
+        "recipe/workspace.py",
+    ]
 
 
 def test_only_a_runners_own_module_asks_which_kind_a_worker_is():

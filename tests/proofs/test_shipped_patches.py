@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from builder.compat.model_facts import glm_config
 from builder.patching.patched_tree import apply_series
 from builder.patching.series import load_series
+from builder.proofs.glm_config import glm_config
 from builder.proofs.quark import MXFP4
 from builder.recipe.manifest import SeriesChoice
 from tests.helpers.cli import dayzero

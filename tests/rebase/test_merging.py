@@ -1,7 +1,8 @@
 import pytest
 
-from builder.compat.old_merges import merge_moved_functions
 from builder.rebase.additions import merge_additions
+from builder.rebase.tree_merge import merge_python
+from builder.rebase.upstream_changes import Surroundings
 
 
 def merge(template, upstream, patch, path="a.py"):
@@ -69,7 +70,8 @@ LEFT = "import os\n\n\ndef stays():\n    return os.sep\n"
 
 def follow(patch, new_files):
     old, new = {"a.py": OLD.encode()}, {name: text.encode() for name, text in new_files.items()}
-    return merge_moved_functions("a.py", old["a.py"], LEFT.encode(), patch.encode(), new, old.get, new.get)
+    surroundings = Surroundings(lambda: list(new), old.get, new.get)
+    return merge_python("a.py", old["a.py"], LEFT.encode(), patch.encode(), surroundings)
 
 
 def test_a_change_follows_its_function_with_the_import_that_it_needs():
