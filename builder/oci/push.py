@@ -1,5 +1,6 @@
 """Sending an image to a registry: only what it lacks, and the tag last."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urljoin
@@ -21,6 +22,8 @@ from builder.support.streams import counted
 PARALLEL_TRANSFERS = 4
 PARALLEL_REQUESTS = 8  # of those that carry little or nothing
 _SMALL_BLOB = 4 * MB
+_MANIFEST_ATTEMPTS = 6
+_MANIFEST_PAUSE_SECONDS = 0.1
 _UPLOAD_FAULTS = http.RETRIED_STATUSES | {400, 401, 404, 416}
 
 Action = Literal["present", "mount", "upload"]
@@ -127,7 +130,12 @@ class Pusher:
 
     def put_manifest(self, data: bytes, media_type: str, selector: str) -> requests.Response:
         url = self.transport.url(f"manifests/{selector}")
-        response = self.transport.request("PUT", url, data=data, headers={"Content-Type": media_type})
+        for attempt in range(_MANIFEST_ATTEMPTS):
+            time.sleep(attempt * _MANIFEST_PAUSE_SECONDS)
+            response = self.transport.request("PUT", url, data=data, headers={"Content-Type": media_type})
+            # Distribution loses sight of a blob or manifest for a moment while another writer stores the same one.
+            if response.status_code != 400 or "BLOB_UNKNOWN" not in response.text:
+                break
         self.transport.expect(response, f"writing {selector}", 200, 201)
         stored = response.headers.get("Docker-Content-Digest", digest_of(data))
         if stored != digest_of(data):

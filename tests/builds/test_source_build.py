@@ -158,8 +158,13 @@ def test_a_download_with_another_hash_than_the_pinned_one_stops_the_build(tmp_pa
     def install(sha256):
         pins, folder = {"some-words==1.0": sha256}, tmp_path / sha256
         constraints = Constraints(hashes={pin: [sha256] for pin in pins if pinned_by == "constraints"})
-        extras, survey = Extras(["some.words"], hashes=pins if pinned_by == "lock" else {}), assumed_survey(Question((), {}, 1))
-        write_context(folder, dockerfile, [], survey, packages=(), env={}, labels={}, constraints=constraints, extras=extras)
+        extras, survey = (
+            Extras(["some.words"], hashes=pins if pinned_by == "lock" else {}),
+            assumed_survey(Question((), {}, 1)),
+        )
+        write_context(
+            folder, dockerfile, [], survey, packages=(), env={}, labels={}, constraints=constraints, extras=extras
+        )
         step = [sys.executable, folder / "steps.py", "install-extras", folder / "extras"]
         return subprocess.run(step, capture_output=True, text=True, env=env)
 

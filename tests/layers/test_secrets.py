@@ -11,6 +11,7 @@ from tests.helpers import releases
 from tests.helpers.images import SGLANG_AT
 from tests.helpers.python_base import flattened, stage, write_wheel
 from tests.helpers.repos import write_files
+from tests.helpers.servers import serving
 from tests.helpers.toy import MODEL, PATCHED_MODEL
 
 # Put together here, so that no scanner takes this file for a leak.
@@ -89,7 +90,9 @@ def test_a_secret_in_a_patch(toy, files, message, named, options):
 
 
 def test_a_secret_in_a_gpu_check(toy):
-    write_files(toy.root, {"patches/checks/mine.py": f"TOKEN = '{HUB_TOKEN}'\ndef check(request):\n    return 'pass', ''\n"})
+    write_files(
+        toy.root, {"patches/checks/mine.py": f"TOKEN = '{HUB_TOKEN}'\ndef check(request):\n    return 'pass', ''\n"}
+    )
     assert_refused(toy, naming="checks/mine")
 
 
@@ -104,8 +107,9 @@ def test_a_secret_in_a_source(toy, way, stand_in_engine):
 def test_a_secret_in_a_wheel_that_no_index_serves(toy, tmp_path):
     (tmp_path / "built").mkdir()
     wheel = write_wheel(tmp_path / "built", "mine", "1.0", {"mine/hub.py": f"TOKEN = '{HUB_TOKEN}'\n"})
-    toy.set(python={"packages": [f"mine @ {wheel.as_uri()}"]})
-    assert_refused(toy, naming="mine/hub.py")
+    with serving(lambda request: request.reply(200, wheel.read_bytes())) as host:
+        toy.set(python={"packages": [f"mine @ http://{host}/{wheel.name}"]})
+        assert_refused(toy, naming="mine/hub.py")
 
 
 def test_a_folder_source_leaves_out_what_git_ignores_and_says_so(toy):

@@ -28,7 +28,7 @@ def test_the_shipped_ones_are_for_the_shipped_recipe_and_agree_with_the_dockerfi
 def test_every_shipped_pin_has_hashes_and_the_dockerfile_installs_nothing_unchecked():
     manifest = Workspace(PROJECT).load()
     shipped = constraints_for(manifest, {name: pin.commit for name, pin in manifest.pins.items()})
-    assert len(shipped.hashes) == len(shipped.pins) + 1 and set(dockerfile_pins()) <= shipped.hashes.keys()
+    assert {*shipped.pins, *dockerfile_pins()} <= shipped.hashes.keys()
     assert "pip install" not in (PROJECT / "dockerfiles/source.Dockerfile").read_text()
 
 

@@ -62,7 +62,11 @@ def assert_no_other_machine_releases(candidate, machine, check=CHECK):
 def test_eight_writers_attach_to_one_digest_at_once_and_nothing_is_lost(toy, registry, context, rounds, has_api):
     name = toy.build("--push", f"{registry.host}/image:1").report["pushed"]
     subject, written = open_image(parse_reference(name), context).descriptor, set()
-    with with_referrers_api(registry.host, lambda m: m["artifactType"]) if has_api else nullcontext(registry.host) as host:
+    with (
+        with_referrers_api(registry.host, lambda m: m["artifactType"])
+        if has_api
+        else nullcontext(registry.host) as host
+    ):
         target = parse_reference(f"{host}/image")
 
         def write(number):
@@ -72,7 +76,9 @@ def test_eight_writers_attach_to_one_digest_at_once_and_nothing_is_lost(toy, reg
         for first in range(0, rounds * WRITERS, WRITERS):
             with ThreadPoolExecutor(WRITERS) as pool:
                 written |= set(pool.map(write, range(first, first + WRITERS)))
-            assert {each.digest for each in attached_evidence(RegistryStore(target, context), subject.digest)} == written
+            assert {
+                each.digest for each in attached_evidence(RegistryStore(target, context), subject.digest)
+            } == written
             if not has_api:  # as other tools find them
                 index = json.loads(sh(tool("crane"), "manifest", f"{host}/image:{fallback_tag(subject.digest)}"))
                 assert {entry["digest"] for entry in index["manifests"]} == written
@@ -135,7 +141,9 @@ def test_a_failure_that_cannot_be_attached_has_its_own_exit_code_and_goes_with_t
 ):
     is_read_only = True
     machine("the node")
-    with faulty_proxy(registry.host, lambda request: "429" if is_read_only and request.command == "POST" else None) as host:
+    with faulty_proxy(
+        registry.host, lambda request: "429" if is_read_only and request.command == "POST" else None
+    ) as host:
         gpu.failing = CHECK
         result = dayzero("smoke", "--image", f"{host}/image:1-candidate", "--out", "out", code=4)
         assert "the failure is NOT attached" in result.out and "--candidate" in result.out

@@ -41,7 +41,10 @@ def test_the_build_before_one_that_failed_is_released_only_by_name(toy, registry
     toy.run("build", code=1)
     error = toy.run("publish", target, *report, "--json", code=1).json["error"]
     assert "its patches changed since" in error["message"] and not (registry.folder / "data").exists()
-    assert toy.run("publish", target, "--image", error["hint"].split()[-1], *report, "--json").json["digest"] == built.digest
+    assert (
+        toy.run("publish", target, "--image", error["hint"].split()[-1], *report, "--json").json["digest"]
+        == built.digest
+    )
 
 
 @pytest.mark.parametrize("part", EDITS)
@@ -109,7 +112,9 @@ def test_an_edited_config_gets_no_provenance_fails_verify_and_shows_in_diff(toy,
     toy.set(env={"MODE": "ours"})
     ours, edited = toy.build("--push", f"{registry.host}/image:ours").report["pushed"], f"{registry.host}/image:edited"
     sh(tool("crane"), "mutate", ours, edit, "--tag", edited)
-    assert f"its {setting} changed after the build" in toy.run("publish", edited, "--candidate", "--image", edited, code=1).err
+    assert (
+        f"{setting} changed after the build" in toy.run("publish", edited, "--candidate", "--image", edited, code=1).err
+    )
     assert sorted(requests.get(f"http://{registry.host}/v2/image/tags/list").json()["tags"]) == ["edited", "ours"]
     assert results(toy, edited, code=1)["config"] == "fail"
     assert list(dayzero("diff", ours, edited, "--json").json["differences"]) == [section]
@@ -131,7 +136,9 @@ def test_an_edit_that_also_drops_the_hashes_is_held_against_the_base(toy, regist
     assert results(toy, edited, code=1)["config"] == result
 
 
-def test_an_image_from_another_machine_gets_provenance_once_it_has_been_made_again(toy, registry, tmp_path, monkeypatch):
+def test_an_image_from_another_machine_gets_provenance_once_it_has_been_made_again(
+    toy, registry, tmp_path, monkeypatch
+):
     toy.build("--out", "carried")
     monkeypatch.setenv("DAYZERO_CACHE", str(tmp_path / "another"))
     publish = ["publish", f"{registry.host}/image:1", "--candidate", "--image", "oci:carried"]

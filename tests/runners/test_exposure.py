@@ -5,6 +5,7 @@ import os
 import random
 import re
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_secret_is_hidden_however_its_line_arrives(context, tmp_path, seed):
     text = f"token=16, token=[1, 2], M=8\r50%\rkey: {HUB_TOKEN}\nlast {HUB_TOKEN}"
     cuts = [0, *sorted(random.Random(seed).sample(range(len(text)), 5)), len(text)]
     script = 'for piece; do printf %s "$piece"; sleep 0.05; done'
-    pieces = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [text[start:end] for start, end in pairwise(cuts)]
     job = Job(["sh", "-c", script, "sh", *pieces], tmp_path, tmp_path / "log")
     with WithRedactedLog(LocalRunner(), context.cache).start(job) as running:
         while running.exit_code() is None:

@@ -220,7 +220,9 @@ def test_tune_shares_out_its_shapes_and_a_lost_job_loses_no_row(toy, slurm, monk
     assert (report["rows"], report["missing"], len(tokens), len(set(jobs))) == (14, [], 14, 3)
 
 
-def test_a_server_answers_nobody_without_its_key_and_one_that_can_have_none_is_refused(toy, slurm, amd_gpu, monkeypatch):
+def test_a_server_answers_nobody_without_its_key_and_one_that_can_have_none_is_refused(
+    toy, slurm, amd_gpu, monkeypatch
+):
     monkeypatch.setenv("PATH", f"{toy.folder}/image:{os.environ['PATH']}")
     statuses, wait = [], launch.wait_until_ready
 

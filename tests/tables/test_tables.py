@@ -141,5 +141,5 @@ def parse_flydsl_v2_gemm2_kernel(name):
 
 @pytest.mark.parametrize("time", [{"us1": "NaN"}, {"us2": "inf"}, {"us1": "-1"}])
 def test_a_row_whose_stage_has_no_time_is_not_baked(toy, time):
-    toy.write_table(tables.row(**time))
+    toy.write_table(row(**time))
     assert "tuning failed for this row" in toy.run("build", code=1).err
