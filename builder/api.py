@@ -6,7 +6,7 @@ Each function lives with its feature, and is imported when it is first used, so 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from builder.errors import BadInput, CheckFailed, DayzeroError, NotFound, Unavailable
+from builder.errors import BadInput, CheckFailed, DayzeroError, FailureNotAttached, NotFound, Unavailable
 
 if TYPE_CHECKING:
     from builder.audit.entry import audit, new
@@ -97,6 +97,7 @@ __all__ = [
     "CheckFailed",
     "Context",
     "DayzeroError",
+    "FailureNotAttached",
     "NotFound",
     "Progress",
     "Recipe",

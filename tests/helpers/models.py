@@ -2,7 +2,7 @@
 
 import json
 
-from builder.compat.model_facts import glm_config
+from builder.proofs.glm_config import glm_config
 from builder.proofs.quark import quark_config
 from tests.helpers.repos import write_files
 
