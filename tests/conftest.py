@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from builder.errors import Unavailable
 from builder.gate.workload import ON_A_GPU
 from builder.proofs.toolchain import set_up_toolchain
 from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.support.cache import Cache
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from tests.helpers import releases
 from tests.helpers.cli import dayzero
 from tests.helpers.docker_engine import sandbox
@@ -166,4 +166,4 @@ def amd_gpu(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", tmp_path / "no-kfd")
+    monkeypatch.setattr("builder.runners.gpus.KFD_TOPOLOGY", tmp_path / "no-kfd")

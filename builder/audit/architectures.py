@@ -5,10 +5,10 @@ import re
 
 from packaging.version import Version
 
-from builder.patching.patched_tree import PatchedTree
-from builder.sources.index import list_releases
-from builder.sources.tree import SourceTree
-from builder.sources.wheels import find_wheel, wheel_tree
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.index import list_releases
+from builder.recipe.sources.tree import SourceTree
+from builder.recipe.sources.wheels import find_wheel, wheel_tree
 from builder.support.context import Context
 
 

@@ -15,24 +15,25 @@ from builder.dryrun.gpus import CARDS
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.places import Place
 from builder.dryrun.runner import DryRunner
-from builder.errors import BadInput, CheckFailed, Unavailable
-from builder.patching.model import Patch
-from builder.patching.parser import parse_patch
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.series import QUILT_FILE, next_number, number_of, quilt_listing
+from builder.patches.edit.series_repo import slug_of
+from builder.patches.model import Patch
+from builder.patches.parser import parse_patch
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.refresh import file_bytes
+from builder.patches.series import QUILT_FILE, next_number, number_of, quilt_listing
+from builder.patches.series_files import FileChanges
 from builder.proofs.gpu_checks import checks_of
 from builder.proofs.runner import Prover
-from builder.rebase.recipe import base_for
-from builder.rebase.refresh import file_bytes
-from builder.rebase.series_repo import slug_of
-from builder.rebase.seriesfiles import FileChanges
 from builder.recipe.accept import Accept
 from builder.recipe.lock import fit_lock, lock_path
-from builder.recipe.manifest import GATED_DEPTH, Limits, Manifest, Profile, SeriesChoice, TablePin
+from builder.recipe.manifest import GATED_DEPTH, Limits, Manifest, SeriesChoice, TablePin
 from builder.recipe.manifest_writer import manifest_text
+from builder.recipe.sources.checkpoint import Checkpoint
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.release_images import base_for
 from builder.recipe.workspace import Workspace
-from builder.sources.checkpoint import Checkpoint
-from builder.sources.inputs import Inputs
+from builder.runners.server.profile import Profile
+from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.tables.bake import load_table
 from builder.tables.columns import TOKEN
 from builder.tables.merge import untuned_csv
@@ -79,8 +80,10 @@ def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[
 
 def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:
     """Leave out a patch only if it changes nothing but models and kernels that this model cannot reach."""
-    tree, reached = audit.source.tree, set(audit.kernels.reached_files if audit.kernels else ())
-    kept, left = list[Patch](), list[Patch]()
+    tree = audit.source.tree
+    reached = set(audit.kernels.reached_files if audit.kernels else ())
+    kept: list[Patch] = []
+    left: list[Patch] = []
     for index, applied in enumerate(audit.source.applied):
         paths = [path.removeprefix(f"{tree.upstream.package}/") for path in applied.paths if tree.read(path)]
         later = {path for other in audit.source.applied[index + 1 :] for path in other.paths}
@@ -136,8 +139,11 @@ def draft_recipe(
     wishes: Wishes | None = None,
 ) -> Drafted:
     require_free(workspace, name)
-    wishes, context, notes = wishes or Wishes(), inputs.context, list[str]()
-    path, folder = workspace.root / "manifests" / f"{name}.toml", workspace.root / "patches" / f"sglang-{name}"
+    wishes = wishes or Wishes()
+    context = inputs.context
+    notes: list[str] = []
+    path = workspace.root / "manifests" / f"{name}.toml"
+    folder = workspace.root / "patches" / f"sglang-{name}"
     prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, context, set_up=True)
     stock = PatchedTree(inputs.tree("sglang"))
     patched = stock.with_patches(_usable_patches(recipe, inputs, prover, notes))
@@ -210,7 +216,8 @@ def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[Table
     def shape(key: tuple[str, ...]) -> tuple[str, ...]:
         return key[:TOKEN] + key[TOKEN + 1 :]
 
-    wanted, useful = {shape(layout.buckets[0].key) for _, layout in audit.coverage}, []
+    wanted = {shape(layout.buckets[0].key) for _, layout in audit.coverage}
+    useful = []
     for pin in inputs.manifest.tables if wanted else ():
         try:
             useful += [pin] * any(shape(row.key) in wanted for row in load_table(pin, inputs.context).table.rows)
@@ -224,7 +231,8 @@ def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[Table
 
 def _without_parsers(profile: Profile) -> Profile:
     """Another model's parsers would misread this one's tool calls and reasoning, with no error."""
-    words, kept = iter(profile.args), []
+    words = iter(profile.args)
+    kept = []
     for word in words:
         if word in _PARSER_FLAGS:
             next(words, None)

@@ -19,8 +19,8 @@ from builder.dryrun.record import DryRun, Event
 from builder.dryrun.runner import DryRunner
 from builder.proofs.model_probe import Layer, Model
 from builder.proofs.toolchain import find_toolchain
-from builder.recipe.manifest import Profile
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.inputs import Inputs
+from builder.runners.server.profile import Profile
 
 
 def dry_audit(
@@ -101,7 +101,10 @@ def _observed(runs: Sequence[DryRun]) -> RunFacts:
 
 
 def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
-    runs, source, gpu, context = audit.runs, audit.source, inputs.manifest.gpu, inputs.context
+    runs = audit.runs
+    source = audit.source
+    gpu = inputs.manifest.gpu
+    context = inputs.context
     classes = {(module, name) for run in runs for event in run.all("model") for module, name in event["classes"]}
     classes |= {(event["module"], event["name"]) for run in runs for event in run.all("backend")}
     if not classes:
@@ -110,7 +113,8 @@ def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
     words = " ".join(word for run in runs for word in run.profile.args)
     calls = [call for run in runs for call in run.all("jit") if not call["guessed"]]
     called = [launch_of(file, call["wrappers"], call["trail"]) for call in calls for file in call["files"]]
-    toolchain, observed = find_toolchain(context.cache), _observed(runs)
+    toolchain = find_toolchain(context.cache)
+    observed = _observed(runs)
 
     def work() -> dict[str, Any]:
         settings = Settings(steps, unset_keys(source, audit.checkpoint.language), words, observed)

@@ -14,16 +14,17 @@ from builder.audit.other_gpu import on_gpu
 from builder.audit.published_command import profiles_from_command
 from builder.dryrun.model_files import model_files
 from builder.dryrun.own_contents import own_contents
-from builder.dryrun.places import Place
-from builder.dryrun.runner import DryRunner, choose_place
-from builder.errors import BadInput, Unavailable
+from builder.dryrun.places import InImage, Place
+from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.image.on_workers import image_to_run
 from builder.oci.reference import parse_reference
-from builder.patching.patched_tree import PatchedTree
-from builder.rebase.series_inputs import at_ref
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.series_inputs import at_ref
 from builder.recipe.manifest import profiles_named
-from builder.sources.checkpoint import Checkpoint, load_checkpoint
-from builder.sources.inputs import Inputs
-from builder.sources.opened_recipe import Recipe
+from builder.recipe.sources.checkpoint import Checkpoint, load_checkpoint
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput, Unavailable
 
 
 def _place_or_cause(
@@ -42,7 +43,12 @@ def _place_or_cause(
     if not image and module_of(source, checkpoint.architecture) is None:
         return "the dry run: this sglang has no code for the model"
     try:
-        return choose_place(inputs.manifest, source, inputs.context, python, image)
+        if python and image:
+            raise BadInput("--python and --image name two places for one dry run", hint="give one of them")
+        if image:
+            ref = None if image is True else str(image)
+            return InImage(image_to_run(inputs.manifest, ref, inputs.context), inputs.context)
+        return choose_interpreter(source, inputs.context, python)
     except Unavailable as error:
         if python or image:
             raise
@@ -70,7 +76,8 @@ def audit(
         raise BadInput(
             "--image runs the sglang and aiter that the image holds", hint="leave out --stock, --sglang and --aiter"
         )
-    checkpoint, inputs = load_checkpoint(model, recipe.context), on_gpu(recipe.at(sglang=sglang, aiter=aiter), gpu)
+    checkpoint = load_checkpoint(model, recipe.context)
+    inputs = on_gpu(recipe.at(sglang=sglang, aiter=aiter), gpu)
     if profiles:
         chosen = {profile.name: profile for profile in profiles_named(inputs.manifest, profiles)}
         required = {name: tokens for name, tokens in inputs.manifest.required_tokens.items() if name in chosen}
@@ -124,7 +131,9 @@ def new(
 ) -> NewRecipe:
     """Write a recipe for a model into the workspace, with this one's pins and as many of its patches as bear on it."""
     recipe.workspace.require_writable()
-    checkpoint, root, notes = load_checkpoint(model, recipe.context), recipe.workspace.root, list[str]()
+    checkpoint = load_checkpoint(model, recipe.context)
+    root = recipe.workspace.root
+    notes: list[str] = []
     published = profiles_from_command(Path(from_command), notes) if from_command else []
     inputs = on_gpu(at_ref(at_ref(recipe.inputs, "sglang", sglang), "aiter", aiter), gpu)
     name = name or default_name(checkpoint, inputs.manifest.gpu)

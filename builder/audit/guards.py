@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from builder.audit.kernels import jit_folder
 from builder.dryrun.findings import Finding
-from builder.patching.parser import split_lines
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.parser import split_lines
+from builder.patches.patched_tree import PatchedTree
 from builder.proofs.hip import compile_kernel
 from builder.proofs.toolchain import Toolchain
-from builder.sources.tree import FileState
+from builder.recipe.sources.tree import FileState
 from builder.support.context import Context
 
 _HIP_HEADERS = {f"cuda_{name}.h": f"hip/hip_{name}.h" for name in ("runtime", "runtime_api", "fp16", "bf16", "fp8")}
@@ -58,9 +58,11 @@ def draft_guard(finding: Finding, source: PatchedTree, gpu: str, toolchain: Tool
     """The patch and its proof, or why a guard is not enough."""
     kernel, includes, wrappers = (finding.facts[key] for key in ("kernel", "includes", "wrappers"))
     top = f"{source.tree.upstream.package}/{jit_folder(source)}"
-    changes, diff = {}, b""
+    changes = {}
+    diff = b""
     for file in dict.fromkeys(include["file"] for include in includes):
-        state, path = source.read(top + file), (top + file).encode()
+        state = source.read(top + file)
+        path = (top + file).encode()
         assert state is not None
         guarded = _guarded(
             state.data, {include["line"]: include["header"] for include in includes if include["file"] == file}

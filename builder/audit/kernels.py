@@ -9,11 +9,11 @@ from typing import Any
 from builder.audit.includes import KERNEL_SUFFIXES, IncludeScanner
 from builder.audit.reachability import Launch, Reach, Settings, Symbol
 from builder.dryrun.findings import Finding
-from builder.errors import BadInput
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.proofs.hip import cuda_headers_reached, jit_root
 from builder.proofs.toolchain import Toolchain
 from builder.support.context import Context
+from builder.support.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ def jit_folder(source: PatchedTree) -> str | None:
 
 
 def kernel_files(source: PatchedTree, folder: str) -> list[str]:
-    top, prefix = source.tree.package_folder / folder, f"{source.tree.upstream.package}/{folder}"
+    top = source.tree.package_folder / folder
+    prefix = f"{source.tree.upstream.package}/{folder}"
     names = {str(file.relative_to(top)) for file in (top / "csrc").rglob("*")}
     names |= {path.removeprefix(prefix) for path in source.changes if path.startswith(f"{prefix}csrc/")}
     return sorted(name for name in names if name.endswith(KERNEL_SUFFIXES) and source.changes.get(prefix + name, True))
@@ -88,8 +89,11 @@ def audit_kernels(
         return KernelAudit(
             [], [], sorted(reach.files), 0, ["JIT kernels: this sglang has no jit_kernel/ or kernels/jit/ folder"]
         )
-    scanner, kernels = IncludeScanner(package_reader(source, folder), gpu), kernel_files(source, folder)
-    reachable, others, files = list[Finding](), list[Finding](), set(reach.files)
+    scanner = IncludeScanner(package_reader(source, folder), gpu)
+    kernels = kernel_files(source, folder)
+    reachable: list[Finding] = []
+    others: list[Finding] = []
+    files = set(reach.files)
     possible: list[Finding] = []
     for kernel in kernels:
         includes, parts = scanner.scan(kernel)

@@ -9,8 +9,8 @@ from builder.dryrun.gpus import CARDS, GPUS_IN_A_NODE
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
-from builder.errors import CheckFailed
-from builder.recipe.manifest import Profile, Speculation
+from builder.runners.server.profile import Profile, Speculation
+from builder.support.errors import CheckFailed
 
 _MAX_TRIES = 8
 _STOPS_THE_SERVER = ("launch-args", "start-up", "memory", "cuda-only-import")
@@ -25,7 +25,9 @@ _MOST_FOR_WEIGHTS = 0.6
 
 class LayoutSearch:
     def __init__(self, model: ModelFiles, runner: DryRunner, notes: list[str]) -> None:
-        self._model, self._runner, self._notes = model, runner, notes
+        self._model = model
+        self._runner = runner
+        self._notes = notes
 
     def profiles(self) -> list[Profile]:
         """One for a single stream on the whole node, and one of replicas where the weights leave room for them."""

@@ -13,27 +13,29 @@ from builder.audit.reachability import Settings
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup
 from builder.dryrun.record import DryRun
-from builder.errors import Unavailable
-from builder.gate.need import check_accepted_kinds
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.series import load_series
-from builder.proofs.model import Verdict
+from builder.image.requirements.requirements import check_accepted_kinds
+from builder.patches.merge.series_merge import Carried, CarryJob, series_on
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.series import load_series
 from builder.proofs.model_probe import Model
 from builder.proofs.runner import Prover
 from builder.proofs.toolchain import find_toolchain
-from builder.rebase.series_merge import Carried, CarryJob, series_on
 from builder.recipe.accept import Accept
-from builder.recipe.manifest import Manifest, MoeShape, Profile
-from builder.sources.checkpoint import Checkpoint
-from builder.sources.inputs import Inputs
+from builder.recipe.manifest import Manifest, MoeShape
+from builder.recipe.sources.checkpoint import Checkpoint
+from builder.recipe.sources.inputs import Inputs
+from builder.runners.server.profile import Profile
+from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key
+from builder.support.verdicts import Verdict
 from builder.tables.columns import key_json
 from builder.tables.lookup import Coverage, coverage_of, untuned_keys
 from builder.tables.plan import planned_tables
 from builder.tables.table import Key
 
 _SPARSE_BACKENDS = ("sglang.srt.layers.attention.dsa_backend", "sglang.srt.layers.attention.nsa_backend")
-MAIN_LAYERS, DRAFT_LAYER = "MoE layers", "draft layer"
+MAIN_LAYERS = "MoE layers"
+DRAFT_LAYER = "draft layer"
 _ROCM_BACKEND = "sglang.srt.layers.attention.aiter_backend"
 
 
@@ -90,7 +92,8 @@ def audit_json(audit: Audit) -> dict[str, Any]:
 
 def recipes_series_on(recipe: Inputs, inputs: Inputs, prover: Prover | None = None) -> Carried:
     """The sglang that `inputs` names, with as much of the recipe's series as can be carried to it."""
-    manifest, source = inputs.manifest, PatchedTree(inputs.tree("sglang"))
+    manifest = inputs.manifest
+    source = PatchedTree(inputs.tree("sglang"))
     job = CarryJob(load_series(manifest.series["sglang"]), manifest.gpu, recipe.tree("sglang"), source, prover)
     return series_on(job, inputs.context)
 
@@ -120,7 +123,8 @@ def remembered(
 
 
 def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, stock: bool = False) -> Audit:
-    manifest, context = inputs.manifest, inputs.context
+    manifest = inputs.manifest
+    context = inputs.context
     audit = Audit(checkpoint, source, shapes.for_model(list(manifest.profiles.values()), checkpoint))
     steps = max((profile.speculation.steps for profile in audit.profiles if profile.speculation), default=0)
     module = module_of(source, checkpoint.architecture)
@@ -164,7 +168,8 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
 
 
 def missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: Inputs, unchecked: list[str]) -> Finding:
-    name, first = checkpoint.architecture, None
+    name = checkpoint.architecture
+    first = None
     try:
         first = first_release_with(name, source.tree, inputs.context)
         remedy = (
@@ -175,10 +180,8 @@ def missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: In
     except Unavailable as error:
         unchecked.append(f"the first release that has {name}: {error.message}")
         remedy = "pin a later sglang"
-    message, consequence = (
-        f"sglang {source.tree.label} has no {name}",
-        "the server refuses the model, or runs it slowly through its Transformers fallback",
-    )
+    message = f"sglang {source.tree.label} has no {name}"
+    consequence = "the server refuses the model, or runs it slowly through its Transformers fallback"
     return Finding(
         "unknown-architecture",
         checkpoint.file,
@@ -191,7 +194,9 @@ def missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: In
 
 
 def _audit_kernels(audit: Audit, inputs: Inputs, module: str, draft: Model | None, steps: int) -> None:
-    source, gpu, context = audit.source, inputs.manifest.gpu, inputs.context
+    source = audit.source
+    gpu = inputs.manifest.gpu
+    context = inputs.context
     classes = [(module, audit.checkpoint.architecture)]
     classes += [("sglang." + draft.file.removesuffix(".py").replace("/", "."), draft.architecture)] if draft else []
     backends = _SPARSE_BACKENDS if audit.checkpoint.language.get("index_topk") else (_ROCM_BACKEND,)

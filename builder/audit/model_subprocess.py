@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.proofs.model_probe import Layer, Model, NotUnderstood, Prober
 from builder.proofs.quark import completed_quark
 from builder.support import process
@@ -42,7 +42,8 @@ def model_from(value: Mapping[str, Any]) -> Model:
 
 
 def _main(package: str, gpu: str, *roles: str) -> None:
-    config, results = completed_quark(json.load(sys.stdin)), dict[str, Any]()
+    config = completed_quark(json.load(sys.stdin))
+    results: dict[str, Any] = {}
     prober = Prober(Path(package), gpu)
     for role in roles:
         try:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from builder.dryrun.gpus import CARDS
-from builder.errors import BadInput
+from builder.recipe.sources.inputs import Inputs
 from builder.recipe.upstreams import COMPUTE_UNITS
-from builder.sources.inputs import Inputs
+from builder.support.errors import BadInput
 from builder.support.suggest import did_you_mean
 
 _IN_UPSTREAMS_TAGS = {"gfx950": "mi35x", "gfx942": "mi30x"}
@@ -18,7 +18,8 @@ def on_gpu(inputs: Inputs, name: str | None) -> Inputs:
         raise BadInput(f"--gpu is {name!r}", hint=did_you_mean(name, names))
     if not name or (gpu := names[name.lower()]) == manifest.gpu:
         return inputs
-    old, base = _IN_UPSTREAMS_TAGS[manifest.gpu], manifest.base
+    old = _IN_UPSTREAMS_TAGS[manifest.gpu]
+    base = manifest.base
     if old in base:
         base = base.partition("@")[0].replace(old, _IN_UPSTREAMS_TAGS[gpu])
     # Its tables, and the rows that it requires, are for the other GPU.

@@ -5,13 +5,14 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder.errors import BadInput
-from builder.recipe.benchmark_switches import CONSEQUENCE, faking_variables, is_faking_flag
-from builder.recipe.manifest import Profile, Speculation
+from builder.runners.server.benchmark_switches import CONSEQUENCE, faking_variables, is_faking_flag
+from builder.runners.server.profile import Profile, Speculation
+from builder.support.errors import BadInput
 from builder.support.files import MB, decode_text, read_limited
 from builder.support.secrets import is_secret, secret_flag_in
 
-MAX_SIZE, MAX_WORDS = MB, 2000
+MAX_SIZE = MB
+MAX_WORDS = 2000
 _LAUNCH = re.compile(r"(?:-m\s*sglang\.launch_server|\bsglang\s+serve)(?!\S)")
 _ARRAY = re.compile(r"\b(\w+)(\+?)=\(([^()]*)\)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -111,7 +112,8 @@ def _profile(name: str, words: list[str], script: _Script, notes: list[str]) -> 
         return int(value or 1)
 
     tp, dp, ep = (count(*flags) for flags in _SIZES.values())
-    given, speculation = {group[0] for group in groups}, None
+    given = {group[0] for group in groups}
+    speculation = None
     if given.issuperset(_DEPTH) and not given.isdisjoint(_ALGORITHM):
         speculation = Speculation(count(_DEPTH[0]), count(_DEPTH[1]), count(_DEPTH[2]), take(*_ALGORITHM) or "EAGLE")
     return Profile(name, tp, dp, ep, speculation, tuple(word for group in groups for word in group), env)
@@ -119,9 +121,11 @@ def _profile(name: str, words: list[str], script: _Script, notes: list[str]) -> 
 
 def profiles_from_command(file: Path, notes: list[str]) -> list[Profile]:
     """One for each launch in the file. Nothing in it is run, so both ways of an `if` count."""
-    script, profiles = _Script(file, {}, []), list[Profile]()
+    script = _Script(file, {}, [])
+    profiles: list[Profile] = []
     for line in _lines(decode_text(read_limited(file, MAX_SIZE))):
-        array, launch = _ARRAY.search(line), _LAUNCH.search(line)
+        array = _ARRAY.search(line)
+        launch = _LAUNCH.search(line)
         try:
             if launch:
                 line = array[3] if array else line.strip("`")

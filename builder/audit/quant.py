@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from builder.dryrun.findings import Finding
-from builder.errors import BadInput
 from builder.proofs.model_probe import Layer, Model
-from builder.sources.checkpoint import Checkpoint
+from builder.recipe.sources.checkpoint import Checkpoint
+from builder.support.errors import BadInput
 
 _EXCLUDE_KEYS = ("exclude", "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 USUAL_FUSIONS = {
@@ -54,7 +54,8 @@ def stored_names(layer: Layer, model: Model, mtp_layer: int | None) -> list[str]
 def _matcher(checkpoint: Checkpoint) -> Callable[[str], str | None]:
     """A function that gives the exclude entry which means a stored name."""
     entries = excludes_of(checkpoint)
-    exact, patterns = set(entries), []
+    exact = set(entries)
+    patterns = []
     for entry in entries:
         try:
             if entry.startswith("re:") or "*" in entry:
@@ -77,7 +78,8 @@ def is_stored_quantised(name: str, tensors: Mapping[str, str]) -> bool | None:
 
 def audit_quant(checkpoint: Checkpoint, model: Model, is_draft: bool) -> Iterator[Finding]:
     """One finding for each kind of layer, however many layers have it."""
-    entry_for, tensors = _matcher(checkpoint), checkpoint.tensors or {}
+    entry_for = _matcher(checkpoint)
+    tensors = checkpoint.tensors or {}
     mtp_layer = checkpoint.number("num_hidden_layers") if is_draft else None
     groups: dict[tuple[str, str], list[tuple[Layer, str]]] = defaultdict(list)
     for layer in model.layers.values():

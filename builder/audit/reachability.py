@@ -75,7 +75,8 @@ def launch_of(file: str, wrappers: Iterable[str], trail: Iterable[str]) -> Launc
 
 class Reach:
     def __init__(self, read: Callable[[str], bytes | None], settings: Settings) -> None:
-        self._read, self._settings = read, settings
+        self._read = read
+        self._settings = settings
         self._modules: dict[str, _Module | None] = {}
         self._not_built = set(settings.observed.not_built)
         self.files: set[str] = set()
@@ -115,16 +116,20 @@ class Reach:
 
     def _truth(self, node: ast.expr, module: _Module) -> bool | None:
         if isinstance(node, ast.BoolOp):
-            values, decisive = [self._truth(value, module) for value in node.values], isinstance(node.op, ast.Or)
+            values = [self._truth(value, module) for value in node.values]
+            decisive = isinstance(node.op, ast.Or)
             return decisive if decisive in values else None if None in values else not decisive
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return None if (inner := self._truth(node.operand, module)) is None else not inner
         if isinstance(node, ast.Compare):
-            subject, test, limit = _last_name(node.left), type(node.ops[0]), getattr(node.comparators[0], "value", "")
+            subject = _last_name(node.left)
+            test = type(node.ops[0])
+            limit = getattr(node.comparators[0], "value", "")
             if subject == "speculative_num_steps" and test in _COMPARISONS and isinstance(limit, int):
                 return None if _COMPARISONS[test](self._settings.draft_steps, limit) else False
             return False if subject in self._settings.unset_keys and test is ast.IsNot and limit is None else None
-        name, observed = _last_name(node), self._settings.observed
+        name = _last_name(node)
+        observed = self._settings.observed
         if isinstance(node, ast.Call) and observed.switches and (call := ast.unparse(node)) in observed.switches:
             return observed.switches[call]
         if (
@@ -176,7 +181,8 @@ class Reach:
 
     def _references(self, symbol: Symbol) -> tuple[list[Symbol], list[ast.Call]]:
         """A symbol `Owner.member` is one method of a class, or one name of a module, and not the whole of it."""
-        module, (name, _, member) = self._module(symbol[0]), symbol[1].partition(".")
+        module = self._module(symbol[0])
+        (name, _, member) = symbol[1].partition(".")
         found: list[Symbol] = [(f"{symbol[0]}.{name}".rstrip("."), member)] if member else []
         if module is None or self._is_out_of_use(symbol):
             return found * (module is None and symbol[0].startswith("sglang")), []
@@ -207,7 +213,8 @@ class Reach:
 
     def launches(self, roots: Iterable[Symbol]) -> list[Launch]:
         trails: dict[Symbol, tuple[str, ...]] = {root: (root[1],) for root in roots}
-        pending, launches = deque(trails), []
+        pending = deque(trails)
+        launches = []
         while pending:
             symbol = pending.popleft()
             references, calls = self._references(symbol)

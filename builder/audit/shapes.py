@@ -6,8 +6,9 @@ from itertools import product
 
 from builder.dryrun.findings import Finding
 from builder.proofs.model_probe import Model
-from builder.recipe.manifest import Manifest, MoeShape, Profile
-from builder.sources.checkpoint import Checkpoint
+from builder.recipe.manifest import Manifest, MoeShape
+from builder.recipe.sources.checkpoint import Checkpoint
+from builder.runners.server.profile import Profile
 from builder.tables.columns import KEY_COLUMNS, key_json
 from builder.tables.lookup import Coverage, lookup_key
 from builder.tables.rules import JUNE_2026_RULES
@@ -79,7 +80,8 @@ def shape_behind(
     layouts = list({layout.profile.name: layout for _, layout in reversed(coverage)}.values())
     if not layouts:
         return None
-    profile, key = layouts[0].profile, key_json(layouts[0].buckets[0].key)
+    profile = layouts[0].profile
+    key = key_json(layouts[0].buckets[0].key)
     model_dim, inter_dim, experts, topk = (int(key[name]) for name in ("model_dim", "inter_dim", "expert", "topk"))
     activation, dtype = (str(key[name]).rpartition(".")[2] for name in ("act_type", "dtype"))
     recorded = inter_dim * profile.tp // profile.ep

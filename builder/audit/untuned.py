@@ -8,7 +8,7 @@ from builder.dryrun.faults import refusals_of
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.inputs import Inputs
 from builder.support.shorten import first_names
 from builder.tables.kinds import TRITON
 from builder.tables.lookup import Bucket, Coverage, TunedKeys, untuned_keys
@@ -50,7 +50,8 @@ def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned, tuned: TunedKey
         if (found.profile, buckets) in seen:
             continue
         seen.add((found.profile, buckets))
-        part, layout = DRAFT_LAYER if found.role == "draft" else MAIN_LAYERS, Coverage(profiles[found.profile], buckets)
+        part = DRAFT_LAYER if found.role == "draft" else MAIN_LAYERS
+        layout = Coverage(profiles[found.profile], buckets)
         audit.coverage.append((part, layout))
         audit.findings += shapes.untuned_findings(audit.checkpoint, [layout], part, is_certain=not planned.unchecked)
     audit.keys_to_tune = untuned_keys([layout for _, layout in audit.coverage], tuned.rules)

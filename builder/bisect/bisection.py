@@ -20,18 +20,18 @@ from builder.bisect.trials.choice import Test
 from builder.bisect.trials.gpu_judges import BenchJudge
 from builder.bisect.trials.scheduler import OutOfTrials, Trials
 from builder.bisect.trials.state import State, read_state
-from builder.errors import BadInput, CheckFailed
 from builder.oci.reference import RegistryReference
 from builder.proofs.runner import Prover
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest_writer import manifest_text
+from builder.recipe.sources.inputs import Inputs
 from builder.recipe.upstreams import UPSTREAMS
 from builder.recipe.workspace import Workspace
-from builder.records.reports import report_folder
 from builder.runners.workers import Pool, Worker
-from builder.sources.inputs import Inputs
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import content_key, sha256_file, write_atomic
+from builder.support.reports import report_folder
 
 DEFAULT_MOST_TRIALS = 300
 
@@ -66,7 +66,8 @@ def run_bisect(request: Request, recipe: Callable[[], Inputs], workspace: Worksp
         path = work / "state.json"
         state = read_state(path) if path.is_file() and not request.restart else None
         good, bad = EndReader(recipe, workspace, context).read(*(state.ends if state else (request.good, request.bad)))
-        test, holdings = request.test_for(good, bad), Holdings(context)
+        test = request.test_for(good, bad)
+        holdings = Holdings(context)
         stock = request.stock or (request.stock_for_refs and good.is_ref and bad.is_ref)
         ends = take_apart(good, bad, holdings, images=request.images, stock=stock)
         if ends[0].key == ends[1].key:
@@ -129,7 +130,8 @@ def _preparer(
     workspace: Workspace,
     work: Path,
 ) -> Preparer:
-    template, context = ends[0].inputs.manifest, ends[0].inputs.context
+    template = ends[0].inputs.manifest
+    context = ends[0].inputs.context
     other = ends[1].inputs.manifest  # what either end lays over its base, or lets through for that, any candidate may
     allowed = [entry for entry in other.accept.findings if entry.kind in ("compiled-code", "replaces-rocm")]
     accept = replace(template.accept, findings=tuple(dict.fromkeys([*template.accept.findings, *allowed])))
@@ -147,8 +149,11 @@ def _preparer(
 
 
 def _search(request: Request, finding: Bisection, holdings: Holdings, into_commits: bool, context: Context) -> None:
-    trials, noise, error = finding.trials, finding.noise, 1 - request.confidence
-    ends, labels = (finding.good, finding.bad), (f"the good end, {request.good}", f"the bad end, {request.bad}")
+    trials = finding.trials
+    noise = finding.noise
+    error = 1 - request.confidence
+    ends = (finding.good, finding.bad)
+    labels = (f"the good end, {request.good}", f"the bad end, {request.bad}")
 
     def measure(sides: Sequence[int]) -> list[float | None]:
         return trials.run([ends[side] for side in sides], [labels[side] for side in sides], "confirming the ends")

@@ -7,10 +7,10 @@ from builder.bisect.candidates.base_images import Holdings, commit_of, on_one_li
 from builder.bisect.candidates.candidate import COMPONENTS, FROM_SOURCE, METHOD, Candidate, Slot, Swap, source_part
 from builder.bisect.candidates.steps_between import Step, chain, commit_line, commit_step, release_line, tag_line
 from builder.bisect.line_search import Culprit, Narrower
-from builder.errors import BadInput, Unavailable
+from builder.recipe.sources.history import History
 from builder.recipe.upstreams import UPSTREAMS
-from builder.sources.history import History
 from builder.support.context import Context
+from builder.support.errors import BadInput, Unavailable
 
 _KINDS = {"packages": "package", "patches": "patch", "tables": "row", "settings": "setting"}
 
@@ -40,7 +40,9 @@ class Blamer:
             if not culprit.is_single or culprit.steps[0] is steps[0]:
                 return found
             step = culprit.steps[0]
-            start, bad, steps = start.swapped(step.swap), culprit.bad, steps[: steps.index(step)]
+            start = start.swapped(step.swap)
+            bad = culprit.bad
+            steps = steps[: steps.index(step)]
             alone = Step("alone", step.id, f"{step.title}, alone", None, good.swap_to_all(start))
             rest = Step("rest", "", "with the changes before it", None, {})
             check = self.narrower.narrow("whether it is enough alone", chain(good, bad, [alone, rest]), is_last=False)
@@ -54,7 +56,8 @@ class Blamer:
         """Changes that cannot be built in one order get a second chance in the other, which then stays in `steps`."""
         culprit = self.narrower.narrow(what, chain(good, bad, steps, adds_up=True), is_last=is_last)
         if culprit.is_settled and len(culprit.steps) > 1:
-            start, backwards = steps.index(culprit.steps[0]), culprit.steps[::-1]
+            start = steps.index(culprit.steps[0])
+            backwards = culprit.steps[::-1]
             steps[start : start + len(backwards)] = backwards
             again = self.narrower.narrow(
                 what, chain(culprit.good, culprit.bad, backwards, adds_up=True), is_last=is_last
@@ -63,7 +66,9 @@ class Blamer:
         return culprit
 
     def _inside(self, outer: Culprit) -> list[Culprit]:
-        component, good, bad = outer.steps[0].id, outer.good, outer.bad
+        component = outer.steps[0].id
+        good = outer.good
+        bad = outer.bad
         if component in UPSTREAMS:
             found = self._in_upstream(component, outer)
         elif component == "base":
@@ -99,13 +104,15 @@ class Blamer:
         return candidate.swapped({Slot(name): source_part(replace(pin, commit=commit_of(pin, self.context)))})
 
     def _among_commits(self, name: str, outer: Culprit) -> Culprit:
-        good, bad = outer.good, outer.bad
+        good = outer.good
+        bad = outer.bad
         good_commit, bad_commit = (str(commit_of(each.pin(name), self.context)) for each in (good, bad))
         if good_commit == bad_commit:
             self.notes.append(f"both ends are {name} commit {good_commit[:12]}: its wheel and its repository differ")
             return outer
         history = History(bad.pin(name).git, [good_commit, bad_commit], self.context)
-        fork, fixes = history.fork_point(good_commit, bad_commit), False
+        fork = history.fork_point(good_commit, bad_commit)
+        fixes = False
         if fork == bad_commit:
             fixes = True
         elif fork != good_commit:  # as between two release branches: the good end may hold a fix of its own
@@ -113,7 +120,9 @@ class Blamer:
             side = self.narrower.narrow("sides of the fork", chain(good, bad, [at_fork, outer.steps[0]]), is_last=False)
             outer = replace(outer, confidence=outer.confidence * side.confidence)
             if side.is_single:
-                good, bad, fixes = side.good, side.bad, side.steps[0] is at_fork
+                good = side.good
+                bad = side.bad
+                fixes = side.steps[0] is at_fork
             else:
                 self.notes.append(f"the ends part at {fork[:12]}, which could not be tried; it is taken to be good")
         older, newer, tip = (bad, good, good_commit) if fixes else (good, bad, bad_commit)
@@ -121,7 +130,8 @@ class Blamer:
         return self.narrower.narrow(f"{name} commits", line, is_last=True).within(outer)
 
     def _in_base(self, outer: Culprit) -> list[Culprit]:
-        good, bad = outer.good, outer.bad
+        good = outer.good
+        bad = outer.bad
         assert good.base and bad.base
         if on_one_line(good.base.ref, bad.base.ref):
             line = tag_line(good, bad, self.context)
@@ -138,7 +148,8 @@ class Blamer:
 
     def _sources_apart(self, image: Culprit) -> tuple[Candidate, Candidate] | None:
         """The two images again, with the sources that they hold as components of their own."""
-        ends, differ = [image.good, image.bad], False
+        ends = [image.good, image.bad]
+        differ = False
         for name in (name for name in UPSTREAMS if all(end.pin(name).from_base for end in ends)):
             try:
                 pins = [pin for end in ends if end.base and (pin := self.holdings.held(end.base, end.pin(name)))]
@@ -154,7 +165,8 @@ class Blamer:
                 swaps = [
                     {Slot(name): source_part(replace(pin, commit=c))} for pin, c in zip(pins, commits, strict=True)
                 ]
-                ends, differ = [end.swapped(swap) for end, swap in zip(ends, swaps, strict=True)], True
+                ends = [end.swapped(swap) for end, swap in zip(ends, swaps, strict=True)]
+                differ = True
         for end, same in zip(ends, (image.good, image.bad), strict=True):
             self.narrower.trials.count_as(end, same)
         return (ends[0], ends[1]) if differ else None
@@ -198,8 +210,10 @@ def _describe(component: str, good: Candidate, swap: Swap) -> str:
 
 
 def _slot_step(slot: Slot, good: Candidate, bad: Candidate) -> Step:
-    before, after = good.parts.get(slot), bad.parts.get(slot)
-    part, verb = after or before, "removing" if after is None else "changing" if before else "adding"
+    before = good.parts.get(slot)
+    after = bad.parts.get(slot)
+    part = after or before
+    verb = "removing" if after is None else "changing" if before else "adding"
     assert part
     name = part.label if slot.component == "patches" else slot.name
     return Step(_KINDS[slot.component], name, f"{verb} {part.label}", part.link, {slot: after})

@@ -11,15 +11,15 @@ from builder.bisect.bisection import DEFAULT_MOST_TRIALS, Request, run_bisect
 from builder.bisect.candidates.good_and_bad import End
 from builder.bisect.report import Bisection, in_words, save_report
 from builder.bisect.trials.choice import Test, TrialTest, check_test, test_between
-from builder.errors import BadInput
 from builder.oci.reference import parse_registry_reference
-from builder.proofs.model import Verdict
+from builder.recipe.sources.opened_recipe import open_recipe
 from builder.recipe.workspace import find_workspace
 from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where, Worker
-from builder.sources.opened_recipe import open_recipe
 from builder.support.context import Context
+from builder.support.errors import BadInput
 from builder.support.secrets import redact_userinfo
+from builder.support.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def bisect(
 ) -> BisectResult:
     """Find the change between two manifests, locks, images or refs that broke or fixed the test."""
     check_test(test, images)
-    workers, context = _workers(test, where), context or Context.from_environment()
+    workers = _workers(test, where)
+    context = context or Context.from_environment()
     has_images = images and not test.proof
     if not has_images and (push or method == "source"):
         raise BadInput("--push and --method need images, and none is built", hint="leave them out")

@@ -83,7 +83,8 @@ class Narrower:
 
 
 def _neighbours(line: Line, suspects: Sequence[int], tried: Sequence[int]) -> tuple[Candidate, Candidate]:
-    contains, mask = line.graph.contains, sum(1 << step for step in suspects)
+    contains = line.graph.contains
+    mask = sum(1 << step for step in suspects)
     after = min((step for step in tried if mask and contains[step] & mask == mask), default=line.graph.last)
     before = (step for step in tried if mask and not contains[step] & mask and contains[after] >> step & 1)
     return line.at(max(before, default=OLDER_END)), line.at(after)

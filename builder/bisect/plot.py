@@ -7,7 +7,9 @@ from builder.bisect.candidates.steps_between import Step
 from builder.bisect.line_search import Searched
 from builder.support.chart import BLUE, GREY, ORANGE, Chart, ticks
 
-_LEFT, _COLUMN, _LONGEST_LABEL = 110, 46, 22
+_LEFT = 110
+_COLUMN = 46
+_LONGEST_LABEL = 22
 _Column = tuple[str, str, Sequence[float]]  # label, colour, values
 
 
@@ -21,7 +23,8 @@ def _label(step: Step) -> str:
 
 def _columns(searched: Searched) -> list[_Column]:
     """Only what was tried, in order: most trials crowd around the culprit."""
-    line, suspects = searched.line, sum(1 << step for step in searched.located.steps)
+    line = searched.line
+    suspects = sum(1 << step for step in searched.located.steps)
     columns: list[_Column] = []
     for step, values in sorted(searched.values.items()):
         reached = line.graph.contains[step] & suspects if step >= 0 else 0
@@ -41,7 +44,8 @@ def plot(metric: str, searched: Searched | None, good: Sequence[float], bad: Seq
     every = [value for _, _, values in columns for value in values]
     margin = (max(every) - min(every)) / 20 or max(every) / 100
     title = f"{metric}: each trial, and each candidate's mean. Blue is good, orange is bad."
-    levels, width = ticks(max(min(every) - margin, 0), max(every) + margin), max(_LEFT + _COLUMN * len(columns), 560)
+    levels = ticks(max(min(every) - margin, 0), max(every) + margin)
+    width = max(_LEFT + _COLUMN * len(columns), 560)
     chart = Chart(title, len(columns), levels, width=width, left=_LEFT, below=130)
     for index, (label, colour, values) in enumerate(columns):
         x = index + 0.5

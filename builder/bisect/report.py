@@ -73,7 +73,8 @@ class Bisection:
                 {n for trial in self.trials.of(each) for n in trial.notes} for each in (culprit.good, culprit.bad)
             )
             notes += [f"on the {'good' if note in good else 'bad'} side only: {note}" for note in sorted(good ^ bad)]
-            whole, own = self.change(self.good, self.bad), self.change(culprit.good, culprit.bad)
+            whole = self.change(self.good, self.bad)
+            own = self.change(culprit.good, culprit.bad)
             if whole and own:
                 widest = max(abs(math.log1p(max(own[bound], -0.999999))) for bound in ("low", "high"))
                 if widest < _MOST_OF_THE_CHANGE * abs(math.log1p(whole["value"])):
@@ -141,7 +142,8 @@ def _sides(finding: Bisection, good: Candidate, bad: Candidate) -> list[str]:
 
 
 def _culprit_lines(finding: Bisection, culprit: Culprit) -> list[str]:
-    steps, sure = culprit.steps, "" if finding.noise.is_exact else f" (confidence {min(culprit.confidence, 0.999):.1%})"
+    steps = culprit.steps
+    sure = "" if finding.noise.is_exact else f" (confidence {min(culprit.confidence, 0.999):.1%})"
     if culprit.is_single:
         kind = steps[0].kind if steps[0].kind in ("commit", "release", "image") else None
         what = f"first {'good' if culprit.fixes else 'bad'} {kind}" if kind else "the cause"
@@ -156,7 +158,8 @@ def _culprit_lines(finding: Bisection, culprit: Culprit) -> list[str]:
 
 
 def in_words(finding: Bisection) -> list[str]:
-    verdict, culprits = finding.verdict, [culprit for culprit in finding.culprits if culprit.steps]
+    verdict = finding.verdict
+    culprits = [culprit for culprit in finding.culprits if culprit.steps]
     headings = {
         "no-difference": "no real difference between the ends",
         "confirmed": "the ends differ",

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from builder import __version__
 from builder.cli.output import Outcome, printable, tell, write_to
-from builder.errors import BadInput, DayzeroError, Unavailable
+from builder.support.errors import BadInput, DayzeroError, Unavailable
 from builder.support.suggest import did_you_mean
 
 # A command's module is imported only when it runs, which keeps start-up short.

@@ -9,8 +9,8 @@ from builder.cli.output import Outcome, TerminalProgress
 from builder.support.context import Context
 
 if TYPE_CHECKING:
-    from builder.sources.fetch import Way
-    from builder.sources.opened_recipe import Recipe
+    from builder.recipe.sources.fetch import Way
+    from builder.recipe.sources.opened_recipe import Recipe
 
 REF_HELP = "a release, `latest`, a commit, a tag or branch, a folder, or image:IMAGE"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TextIO
 
-from builder.errors import CheckFailed, FailureNotAttached, Unavailable
+from builder.support.errors import CheckFailed, FailureNotAttached, Unavailable
 from builder.support.files import human_size
 from builder.support.progress import Progress
 from builder.support.secrets import redact_tokens
@@ -78,7 +78,9 @@ class TerminalProgress(Progress):
 
     @contextmanager
     def task(self, label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-        started, moved, finished = time.monotonic(), [0], threading.Event()
+        started = time.monotonic()
+        moved = [0]
+        finished = threading.Event()
 
         def advance(count: int) -> None:
             moved[0] += count

@@ -6,8 +6,8 @@ from typing import Any
 
 from builder.cli.options import context_of, given, manifest_of
 from builder.cli.output import Outcome
-from builder.gate.standing import Standing
 from builder.release.publish import DEFAULT_TEMPLATE, Published
+from builder.release.status import Standing
 from builder.support.files import human_size
 
 

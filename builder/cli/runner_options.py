@@ -2,8 +2,8 @@
 
 import argparse
 
-from builder.registry import RUNNERS
 from builder.runners.workers import Where
+from builder.support.plugins import RUNNERS
 
 
 def add_worker_options(parser: argparse.ArgumentParser, default: str = "engine") -> list[argparse.Action]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from builder.cli.options import open_recipe
 from builder.cli.output import EXIT_CODES, Outcome
-from builder.sources.opened_recipe import Recipe
-from builder.tables.results import TableCheck, TableMerge, problem_lines
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.tune.results import TableCheck, TableMerge, problem_lines
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 

@@ -2,11 +2,11 @@
 
 import argparse
 
-from builder.bench.load import SWEEP_RATES
 from builder.bisect.trials.choice import TrialTest
 from builder.bisect.trials.gpu_judges import BENCH_METRICS
 from builder.cli.options import given
 from builder.cli.server_options import count, positive
+from builder.measure.load import SWEEP_RATES
 
 
 def share(text: str) -> float:

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from builder.bench import load
-from builder.bench.load import SWEEP
 from builder.cli.options import given
 from builder.cli.server_options import count, positive
+from builder.measure import load
+from builder.measure.load import SWEEP
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:

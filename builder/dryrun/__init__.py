@@ -1,1 +1,1 @@
-"""sglang on an imagined GPU, and the environment that it runs in."""
+"""Running sglang on a simulated GPU, and reading what happened."""

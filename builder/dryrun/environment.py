@@ -9,13 +9,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from builder.dryrun.requirements import Needs
-from builder.errors import Unavailable
 from builder.support import process
 from builder.support.context import Context
 from builder.support.environments import Purpose, install_torch, pip_install
+from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
-_KIND, _RECORD = "dry-run-environments", "dayzero.json"
+_KIND = "dry-run-environments"
+_RECORD = "dayzero.json"
 _PURPOSE = Purpose(
     "the dry run's environment", "name an interpreter that has sglang's requirements with --python, or use --static"
 )

@@ -39,7 +39,8 @@ class Reading:
 
 def _kind_of(error: Event) -> str | None:
     """None where the fault may be ours."""
-    message, stage = error["message"], error["stage"]
+    message = error["message"]
+    stage = error["stage"]
     if error.get("by_parser"):
         return "launch-args"
     if error["guessed"] or error.get("follows_another") or _OF_OUR_MAKING.search(message):
@@ -59,19 +60,23 @@ def _kind_of(error: Event) -> str | None:
 
 
 def _finding(kind: str, error: Event, run: DryRun, runner: DryRunner) -> Finding:
-    profile, doing = run.profile, _STAGES[error["stage"]].format(role=error["role"])
+    profile = run.profile
+    doing = _STAGES[error["stage"]].format(role=error["role"])
     facts = {"profile": profile.name, "stage": error["stage"], "role": error["role"]}
     words = error["message"] + (f" (at {error['tensor']})" if error.get("tensor") else "")
     consequence = "the server stops at its first batch" if error["stage"] == "forward" else "the server does not start"
-    file, line = error["file"], error["line"]
+    file = error["file"]
+    line = error["line"]
     if kind == "cuda-only-import":
-        words, facts["module"] = f"it imports {error['module']}, which ROCm lacks", error["module"]
+        words = f"it imports {error['module']}, which ROCm lacks"
+        facts["module"] = error["module"]
         remedy = "look for a flag or variable that turns this path off, or patch it, or pin a later sglang"
     elif kind == "memory":
         words += f" (the weights take {run.weight_bytes / GIB:.0f} GiB of each GPU)"
         remedy = "raise tp or --mem-fraction-static, or serve a smaller format"
     elif kind == "launch-args":
-        file, line = str(runner.manifest.path), 1
+        file = str(runner.manifest.path)
+        line = 1
         remedy = f"correct the args of the profile {profile.name}"
     else:
         remedy = "change the profile's flags as sglang says, or patch it, or pin a later sglang"
@@ -95,7 +100,8 @@ def refusals_of(runs: Sequence[DryRun], lookups: Lookups) -> Iterator[Finding]:
 
 
 def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
-    card, profile = CARDS[runner.manifest.gpu], run.profile
+    card = CARDS[runner.manifest.gpu]
+    profile = run.profile
     if run.weight_bytes > card.memory:
         yield Finding(
             "memory",
@@ -110,7 +116,8 @@ def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
 
 
 def _unknown_type(run: DryRun, model: ModelFiles, reading: Reading) -> None:
-    event, checkpoint = run.last("plain-config"), model.checkpoint
+    event = run.last("plain-config")
+    checkpoint = model.checkpoint
     trusts = "--trust-remote-code" in run.profile.args
     if model.has_untrusted_code and trusts:
         reading.unchecked.append(
@@ -120,14 +127,16 @@ def _unknown_type(run: DryRun, model: ModelFiles, reading: Reading) -> None:
         return
     remedy = "add --trust-remote-code to the profile" if model.has_untrusted_code else "pin a later sglang"
     message = f"{run.profile.name} ({run.profile.layout}), resolving the flags: {event['message']}"
-    line, facts = checkpoint.line_of(event["model_type"]), {"profile": run.profile.name, "stage": "flags"}
+    line = checkpoint.line_of(event["model_type"])
+    facts = {"profile": run.profile.name, "stage": "flags"}
     reading.findings.append(
         Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts)
     )
 
 
 def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Reading:
-    reading, name = Reading(), run.profile.name
+    reading = Reading()
+    name = run.profile.name
     too_large = list(_too_large(run, runner))
     reading.findings += [*launch_findings(run, runner, reading.unchecked), *too_large]
     reading.notes += launch_notes(run, runner)

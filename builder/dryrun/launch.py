@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner, paths_in
-from builder.recipe.benchmark_switches import CONSEQUENCE, faking_variables, switches_in
+from builder.runners.server.benchmark_switches import CONSEQUENCE, faking_variables, switches_in
 
 _VARIABLE = re.compile(rb"\bSGLANG_\w+")
 _UPSTREAMS_CHECKOUTS = "/sgl-workspace/"
@@ -17,10 +17,12 @@ _OUTPUT_FLAG = re.compile(r"--[\w-]*(dir|folder|output|log|dump|storage|cache)[\
 
 
 def _variables_read(runner: DryRunner) -> set[str]:
-    source, cache = runner.source, runner.context.cache
+    source = runner.source
+    cache = runner.context.cache
     if source.identity and (known := cache.recall("variables", source.identity)) is not None:
         return set(known)
-    top, package = source.tree.package_folder, source.tree.upstream.package
+    top = source.tree.package_folder
+    package = source.tree.upstream.package
     paths = {f"{package}/{file.relative_to(top)}" for file in top.rglob("*.py")} | set(source.changes)
     states = filter(None, map(source.read, paths))
     names = {name.decode() for state in states for name in _VARIABLE.findall(state.data)}
@@ -36,7 +38,8 @@ def _flag_of(path: str, words: tuple[str, ...]) -> str:
 
 
 def _lacking_files(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Iterator[tuple[str, str]]:
-    profile, template = run.profile, run.last("template")
+    profile = run.profile
+    template = run.last("template")
     if template and not template["is_built_in"] and template["name"] not in paths_in(profile):
         yield "--chat-template", template["name"]
     for path in paths_in(profile):
@@ -55,7 +58,9 @@ def _lacking_files(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Iter
 
 
 def launch_findings(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Iterator[Finding]:
-    profile, file, facts = run.profile, str(runner.manifest.path), {"profile": run.profile.name}
+    profile = run.profile
+    file = str(runner.manifest.path)
+    facts = {"profile": run.profile.name}
     for name in {**runner.manifest.env, **profile.env}:
         if name.startswith("SGLANG_") and name not in (known := _variables_read(runner)):
             yield Finding(

@@ -22,7 +22,8 @@ def _listed(names: list[str]) -> str:
 
 
 def skipped_weights(run: DryRun, model: ModelFiles, notes: list[str]) -> Iterator[Finding]:
-    loads, name = run.by_role("loaded"), run.profile.name
+    loads = run.by_role("loaded")
+    name = run.profile.name
     if not loads or not model.tensors:
         return
     read = {tensor for load in loads.values() for tensor in load["read"]}

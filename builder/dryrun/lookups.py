@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from builder.dryrun.record import DryRun, Event
 from builder.dryrun.runner import DryRunner
-from builder.errors import Unavailable
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
+from builder.support.errors import Unavailable
 from builder.tables.columns import KEY_COLUMNS
 from builder.tables.lookup import lookup_key
 from builder.tables.rules import LookupRules
@@ -180,7 +180,8 @@ def _add(
             f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {answers}"
         )
     for (profile, role, question), call in made.items():
-        index, layers = list(distinct).index(question), sum(families[profile, role, question].values())
+        index = list(distinct).index(question)
+        layers = sum(families[profile, role, question].values())
         own = [] if isinstance(answers, str) else [answer for answer in answers if answer["call"] == index]
         lookups.unchecked += [
             f"aiter's own answer to {call['function']}: {a['failure']}" for a in own if "failure" in a

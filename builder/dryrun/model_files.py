@@ -8,11 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, NotFound, Unavailable
 from builder.proofs.quark import completed_quark
-from builder.sources.checkpoint import INDEX, MAX_CONFIG_SIZE, MAX_INDEX_SIZE, Checkpoint, headers_in, weights_key
-from builder.sources.hub import read_from_hub, read_headers
+from builder.recipe.sources.checkpoint import (
+    INDEX,
+    MAX_CONFIG_SIZE,
+    MAX_INDEX_SIZE,
+    Checkpoint,
+    headers_in,
+    weights_key,
+)
+from builder.recipe.sources.hub import read_from_hub, read_headers
 from builder.support.context import Context
+from builder.support.errors import BadInput, NotFound, Unavailable
 from builder.support.files import content_key, parse_json_object, read_limited, sha256
 
 Shapes = Mapping[str, tuple[str, list[int]]]
@@ -139,7 +146,8 @@ def with_contents(model: ModelFiles, quantization: Mapping[str, Any], tensors: S
 def model_files(
     checkpoint: Checkpoint, context: Context, *, trust_remote_code: bool = False, with_tokenizer: bool = False
 ) -> ModelFiles:
-    read, config = _reader(checkpoint, context), completed_quark(checkpoint.config)
+    read = _reader(checkpoint, context)
+    config = completed_quark(checkpoint.config)
     without_code = copy.deepcopy(config)
     modules = _take_code_out(without_code)
     code = _code(list(modules), read) if trust_remote_code else {}

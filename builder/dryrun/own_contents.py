@@ -8,16 +8,16 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from builder.dryrun.places import Interpreter, Place
-from builder.errors import Unavailable
-from builder.patching.patched_tree import PatchedTree, apply_series
-from builder.patching.series import holds_patches, load_series
+from builder.patches.patched_tree import PatchedTree, apply_series
+from builder.patches.series import holds_patches, load_series
 from builder.recipe.lock import LockedWheel
+from builder.recipe.sources.gpu_packages import FOR_A_GPU, ROCM_BUILDS
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.plain_files import files_of
+from builder.recipe.sources.tree import FileState
 from builder.recipe.upstreams import SGLANG
-from builder.sources.gpu_packages import FOR_A_GPU, ROCM_BUILDS
-from builder.sources.inputs import Inputs
-from builder.sources.plain_files import files_of
-from builder.sources.tree import FileState
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
 
@@ -34,7 +34,7 @@ def _is_real_here(name: str) -> bool:
 
 def _installed(wheels: Sequence[LockedWheel], place: Interpreter, context: Context) -> Path:
     """A compiled wheel is for the base's Python, so this one gets its own build of the same version."""
-    from builder.sources.package_wheels import wheel_file
+    from builder.recipe.sources.package_wheels import wheel_file
 
     def fill(folder: Path) -> None:
         with (
@@ -53,7 +53,7 @@ def _installed(wheels: Sequence[LockedWheel], place: Interpreter, context: Conte
 
 
 def _import_names(wheel: LockedWheel, context: Context) -> set[str]:
-    from builder.sources.package_wheels import wheel_file
+    from builder.recipe.sources.package_wheels import wheel_file
 
     with zipfile.ZipFile(wheel_file(wheel, context)) as archive:
         tops = {name.partition("/")[0].removesuffix(".py") for name in archive.namelist()}
@@ -61,7 +61,8 @@ def _import_names(wheel: LockedWheel, context: Context) -> set[str]:
 
 
 def _patched(inputs: Inputs) -> dict[str, PatchedTree]:
-    manifest, patched = inputs.manifest, {}
+    manifest = inputs.manifest
+    patched = {}
     for name in filter(_is_real_here, manifest.patched_packages):
         if holds_patches(manifest.series[name].folder) and (tree := inputs.package_tree(name)):
             patched[name] = apply_series(tree, load_series(manifest.series[name]).chosen(manifest.gpu, tree.version))
@@ -76,7 +77,8 @@ def _site_of(patched: PatchedTree, context: Context) -> Path:
 
 
 def own_contents(inputs: Inputs, place: Place, unchecked: list[str]) -> OwnContents:
-    context, files = inputs.context, files_of(inputs.manifest)
+    context = inputs.context
+    files = files_of(inputs.manifest)
     package = inputs.manifest.package_paths.get("sglang", SGLANG.official_path)
     in_sglang = {
         SGLANG.package + path.removeprefix(package): state
@@ -84,7 +86,8 @@ def own_contents(inputs: Inputs, place: Place, unchecked: list[str]) -> OwnConte
         if path.startswith(f"{package}/")
     }
     try:
-        wheels, patched = [wheel for wheel in inputs.wheels() if _is_real_here(wheel.name)], _patched(inputs)
+        wheels = [wheel for wheel in inputs.wheels() if _is_real_here(wheel.name)]
+        patched = _patched(inputs)
         names = sorted({*patched, *(name for wheel in wheels for name in _import_names(wheel, context))})
         if not isinstance(place, Interpreter):
             return OwnContents(packages=names)

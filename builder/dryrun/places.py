@@ -6,14 +6,16 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from builder.errors import BadInput
-from builder.recipe.manifest import Manifest
-from builder.sources.index import pip_environment
+from builder.recipe.sources.index import pip_environment
 from builder.support import process
 from builder.support.context import Context
+from builder.support.errors import BadInput
 from builder.support.files import content_key
+
+if TYPE_CHECKING:
+    from builder.runners.site import ImageToRun
 
 EVENTS = "events.jsonl"
 
@@ -26,7 +28,7 @@ class Place(Protocol):
     def holds_the_sources(self) -> bool: ...
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
-        """Run the package `imagined` of this folder, in the folder."""
+        """Run the package `simulator` of this folder, in the folder."""
 
 
 class Interpreter:
@@ -52,32 +54,31 @@ class Interpreter:
         return process.run([*command, *options, *wheels], env=pip_environment())
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
-        command: process.Command = [self.path, "-s", "-E", "-m", "imagined"]
+        command: process.Command = [self.path, "-s", "-E", "-m", "simulator"]
         return process.run(command, cwd=folder, env={"TMPDIR": str(folder)}, timeout=seconds)
 
 
 class InImage:
-    """A container with no GPU, of this image or of the recipe's latest build."""
+    """A container with no GPU, of a built image."""
 
     holds_the_sources = True
 
-    def __init__(self, manifest: Manifest, ref: str | None, context: Context) -> None:
-        from builder.engine.client import Engine
-        from builder.engine.nodes import describe_node
-        from builder.records.builds import runnable_image
+    def __init__(self, wanted: "ImageToRun", context: Context) -> None:
+        from builder.oci.engine.client import Engine
         from builder.runners.container import ContainerRunner
         from builder.runners.engine_site import into_engine
+        from builder.runners.nodes import describe_node
 
         engine = Engine()
-        image, ref = runnable_image(manifest, ref, context)
+        image, ref = wanted.open(False)
         node = replace(describe_node(engine.link), gpus=[])
         self.identity = image.digest
-        self._runner = ContainerRunner(engine, node, into_engine(engine, image, ref, manifest, context))
+        self._runner = ContainerRunner(engine, node, into_engine(engine, image, ref, wanted.name, context))
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
         from builder.runners.interface import Job
 
-        job = Job(["python3", "-B", "-m", "imagined"], folder, folder / "log", outputs=[EVENTS])
+        job = Job(["python3", "-B", "-m", "simulator"], folder, folder / "log", outputs=[EVENTS])
         with self._runner.start(job) as running:
             code = running.wait(seconds)
         return process.Finished(code or 0, "", job.log.read_text(errors="replace"), timed_out=code is None)

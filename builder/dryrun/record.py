@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from builder.recipe.manifest import Profile
+from builder.runners.server.profile import Profile
 
 Event = Mapping[str, Any]
 

@@ -10,11 +10,11 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from builder.errors import Unavailable
-from builder.sources.gpu_packages import FOR_A_GPU
-from builder.sources.tree import SourceTree
-from builder.sources.wheels import fetch_wheel, find_wheel
+from builder.recipe.sources.gpu_packages import FOR_A_GPU
+from builder.recipe.sources.tree import SourceTree
+from builder.recipe.sources.wheels import fetch_wheel, find_wheel
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 
 # Large, and of no use before a real request comes.
 _NOT_NEEDED = re.compile(r"(datasets|modelscope|py-spy|torchaudio|torchcodec|decord2|av|outlines|kernels|numba|build)$")
@@ -51,7 +51,8 @@ def needs_of(tree: SourceTree, context: Context) -> Needs:
 
 
 def needs_from(pythons: str, lines: list[str]) -> Needs:
-    torch, packages = None, []
+    torch = None
+    packages = []
     for requirement in map(Requirement, lines):
         name = canonicalize_name(requirement.name)
         if requirement.marker and not requirement.marker.evaluate({"extra": ""}):

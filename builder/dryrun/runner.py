@@ -15,19 +15,22 @@ from builder.dryrun.environment import environment_for, ready_environment
 from builder.dryrun.gpus import CARDS, GIB, GPUS_IN_A_NODE, IMAGE_ENV
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import OwnContents
-from builder.dryrun.places import EVENTS, InImage, Interpreter, Place
+from builder.dryrun.places import EVENTS, Interpreter, Place
 from builder.dryrun.record import DryRun, Event
 from builder.dryrun.requirements import needs_of
-from builder.errors import BadInput, Unavailable
-from builder.patching.patched_tree import PatchedTree
-from builder.recipe.manifest import Manifest, Profile
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.manifest import Manifest
+from builder.runners.server.profile import Profile
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key
 from builder.support.secrets import redact
 
-MAX_SECONDS, MAX_BYTES = 300, 4 * GIB
+MAX_SECONDS = 300
+MAX_BYTES = 4 * GIB
 Until = Literal["parsed", "resolved", "served"]
-_MAX_TRIES, _MAX_AT_ONCE = 4, 4
+_MAX_TRIES = 4
+_MAX_AT_ONCE = 4
 _OUR_ENV = {
     "HF_HUB_OFFLINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -38,14 +41,8 @@ _MODEL_FLAGS = ("--tokenizer-path", "--speculative-draft-model-path")
 _DEPRECATION = re.compile(r"deprecated|no longer|has been removed|no effect", re.IGNORECASE)
 
 
-def choose_place(
-    manifest: Manifest, source: PatchedTree, context: Context, python: str | Path | None, image: str | bool
-) -> Place:
-    """`image` is True for the recipe's latest build. With neither, the release's environment is made if need be."""
-    if python and image:
-        raise BadInput("--python and --image name two places for one dry run", hint="give one of them")
-    if image:
-        return InImage(manifest, None if image is True else str(image), context)
+def choose_interpreter(source: PatchedTree, context: Context, python: str | Path | None = None) -> Interpreter:
+    """Without `python`, the release's environment is made if need be."""
     if python:
         return Interpreter(python)
     environment = environment_for(needs_of(source.tree, context), source.tree.label, context)
@@ -70,7 +67,10 @@ class DryRunner:
     def __init__(
         self, manifest: Manifest, source: PatchedTree, place: Place, context: Context, own: OwnContents | None = None
     ) -> None:
-        self.manifest, self.place, self.context, self.own = manifest, place, context, own or OwnContents()
+        self.manifest = manifest
+        self.place = place
+        self.context = context
+        self.own = own or OwnContents()
         self.source = source.changed(self.own.in_sglang) if self.own.in_sglang else source
 
     def run_all(self, model: ModelFiles | None, profiles: Sequence[Profile], until: Until = "served") -> list[DryRun]:
@@ -116,7 +116,8 @@ class DryRunner:
 
     def events_of(self, job: Mapping[str, Any], source: PatchedTree | str, model: ModelFiles | None) -> list[Event]:
         """`source` is the package to run, or its name where the place holds it."""
-        manifest, cache = self.manifest, self.context.cache
+        manifest = self.manifest
+        cache = self.context.cache
         name = source if isinstance(source, str) else source.tree.upstream.name
         content = name if isinstance(source, str) or self.place.holds_the_sources else source.identity
         card = CARDS[manifest.gpu]
@@ -125,7 +126,7 @@ class DryRunner:
         env = {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV}
         job = {**job, "gpu": gpu, "env": env, "max_bytes": MAX_BYTES, "keeps_environment": self.place.holds_the_sources}
         job |= {"sites": list(self.own.sites), "own_packages": list(self.own.packages)}
-        key = content_key(code_hash("dryrun/imagined"), self.place.identity, content, job, model and model.identity)
+        key = content_key(code_hash("dryrun/simulator"), self.place.identity, content, job, model and model.identity)
         if content and (known := cache.recall("dry-run", key)) is not None:
             return list(known)
         with self._package(source) as package:
@@ -142,7 +143,8 @@ class DryRunner:
         if isinstance(source, str) or self.place.holds_the_sources:
             yield None
             return
-        tree, cache = source.tree, self.context.cache
+        tree = source.tree
+        cache = self.context.cache
         if source.identity:
             folder = cache.folder("dry-run-trees", source.identity, lambda into: tree.copy_to(into, source.changes))
             yield str(folder / tree.upstream.package)
@@ -155,7 +157,7 @@ class DryRunner:
         # Not in the cache: the paths of sglang's sockets must be short.
         with tempfile.TemporaryDirectory(prefix="dayzero-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            shutil.copytree(Path(__file__).with_name("imagined"), folder / "imagined")
+            shutil.copytree(Path(__file__).with_name("simulator"), folder / "simulator")
             if model:
                 model.write(folder / "models" / model.folder_name)
             (folder / "job.json").write_text(json.dumps({**job, "tensors": model and model.tensors}))

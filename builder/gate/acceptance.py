@@ -6,13 +6,14 @@ from itertools import zip_longest
 
 from builder.gate.agreement import SIGNIFICANCE
 from builder.gate.open_ended import OpenEndedReply
-from builder.gate.report import Check
 from builder.recipe.manifest import GATED_DEPTH, Limits
-from builder.serving.client import Reply
-from builder.serving.logprobs import GREEDY
+from builder.runners.server.client import Reply
+from builder.runners.server.logprobs import GREEDY
+from builder.support.verdicts import Check
 
 # Of the steps that accept four drafts, GLM-5.2 has a fifth accepted in 28% (vllm-project/recipes PR 561).
-_DEEPER_SHARE, _ENOUGH_STEPS = 0.07, 50
+_DEEPER_SHARE = 0.07
+_ENOUGH_STEPS = 50
 _FIRST_REJECTED_SHARE = 0.05  # GLM-5.2 rejects 6% of first drafts on GSM8K, which is easier than our prompts
 
 
@@ -57,7 +58,8 @@ def check_accepts(
     if reached[deep] < limits.deep_acceptance * sum(steps):
         return Check(name, "fail", f"{detail}; {limits.deep_acceptance:.1%} must")
     for position in range(deep + 1, depth + 1):
-        before, here = reached[position - 1], reached[position]
+        before = reached[position - 1]
+        here = reached[position]
         if before >= _ENOUGH_STEPS and here < _DEEPER_SHARE * before:
             share = f"draft {position} was accepted in {here} of the {before} steps that got so far"
             return Check(name, "fail", f"{mean}; {share}; {_DEEPER_SHARE:.0%} must")

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from builder.gate.open_ended import OpenEndedReply
-from builder.gate.report import Check
-from builder.serving.logprobs import GREEDY, ScoredToken
+from builder.runners.server.logprobs import GREEDY, ScoredToken
 from builder.support.statistics import binomial_tail, percentile
+from builder.support.verdicts import Check
 
 SIGNIFICANCE = 1e-4
 # A bf16 logit from 32 to 64 moves in steps of 0.25, so a server with no noise at all may still be off by that.

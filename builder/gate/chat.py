@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 
 from builder.gate import prompts
-from builder.gate.report import Check, judged
-from builder.serving.chat import ChatReply, chat
-from builder.serving.client import RequestFailed, Server
+from builder.runners.server.chat import ChatReply, chat
+from builder.runners.server.client import RequestFailed, Server
+from builder.support.verdicts import Check, judged
 
-QUESTION, ANSWER = "What is the capital of France?", "Paris"
-TOOL_QUESTION, TOOL_NAME, CITY = "What is the weather in Lisbon right now? Use the tool.", "get_weather", "Lisbon"
+QUESTION = "What is the capital of France?"
+ANSWER = "Paris"
+TOOL_QUESTION = "What is the weather in Lisbon right now? Use the tool."
+TOOL_NAME = "get_weather"
+CITY = "Lisbon"
 _TOOL = {
     "type": "function",
     "function": {

@@ -3,22 +3,22 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from builder.errors import BadInput, Unavailable
-from builder.gate.image_need import need_of
-from builder.gate.need import Need
 from builder.gate.report import Report
 from builder.gate.smoke import SmokeOptions, not_run, run_smoke, smoke_image
+from builder.image.latest_build import require_current_build
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
+from builder.image.requirements.requirements import Need
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
 from builder.recipe.manifest_reader import LIMIT_KEYS, with_limits
-from builder.records.latest_build import require_current_build
+from builder.recipe.sources.opened_recipe import Recipe, open_recipe
+from builder.runners.server.choice import ServerChoice
 from builder.runners.targets import workers_for
 from builder.runners.workers import HERE, Where
-from builder.serving.choice import ServerChoice
-from builder.sources.opened_recipe import Recipe, open_recipe
 from builder.support.context import Context
+from builder.support.errors import BadInput, Unavailable
 from builder.support.suggest import did_you_mean
 
 
@@ -51,7 +51,8 @@ def smoke(
     _check_options(server, quick, profiles, depths, bool(baseline_urls or log))
     if unknown := (limits or {}).keys() - LIMIT_KEYS.keys():
         raise BadInput(f"there is no limit {min(unknown)!r}", hint=did_you_mean(min(unknown), LIMIT_KEYS))
-    workers, folder = workers_for(where), Path(out) if out else None
+    workers = workers_for(where)
+    folder = Path(out) if out else None
     context = recipe.context if recipe else context or Context.from_environment()
 
     def options_for(served: Manifest | Need) -> SmokeOptions:

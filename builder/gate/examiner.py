@@ -8,13 +8,15 @@ from builder.gate import full
 from builder.gate.chat import check_chat
 from builder.gate.full import Observed
 from builder.gate.logcheck import Excuses, examine_log
-from builder.gate.report import Check, Report
-from builder.gate.servings import Serving
-from builder.gate.signatures import Signature
+from builder.gate.report import Report
 from builder.gate.soak import soak
-from builder.recipe.manifest import CHAT_CHECK, Limits, Profile
-from builder.serving.client import Server
+from builder.image.requirements.servers import Serving
+from builder.image.requirements.signatures import Signature
+from builder.recipe.manifest import CHAT_CHECK, Limits
+from builder.runners.server.client import Server
+from builder.runners.server.profile import Profile
 from builder.support.progress import Progress
+from builder.support.verdicts import Check
 
 
 def with_full_log(profile: Profile) -> Profile:

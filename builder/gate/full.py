@@ -9,13 +9,13 @@ from builder.gate.agreement import LogprobNoise, check_agreement, noise_of
 from builder.gate.long_prompts import check_long_context, long_prompts_for
 from builder.gate.open_ended import OpenEndedReply
 from builder.gate.replies import flaws_in
-from builder.gate.report import Check, judged
 from builder.gate.sampling import check_sampling
-from builder.gate.servings import Serving, depth_name
 from builder.gate.workload import workload_for
+from builder.image.requirements.servers import Serving, depth_name
 from builder.recipe.manifest import Limits
-from builder.serving.client import Reply, RequestFailed, Server, request_body
+from builder.runners.server.client import Reply, RequestFailed, Server, request_body
 from builder.support.parallel import in_parallel
+from builder.support.verdicts import Check, judged
 
 _PROBE_TOKENS = 16
 

@@ -51,7 +51,8 @@ def check_tuned_rows(request: dict[str, Any]) -> Outcome:
     listener.emit = lambda record: said.append(record.getMessage())  # type: ignore[method-assign]
     logging.getLogger("aiter").addHandler(listener)
     logging.getLogger("aiter").setLevel(logging.INFO)
-    parameters, missed = inspect.signature(moe.get_2stage_cfgs).parameters, []
+    parameters = inspect.signature(moe.get_2stage_cfgs).parameters
+    missed = []
     for key in request["keys"]:
         values = {
             **key,

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder.gate.report import Check, judged
-from builder.gate.signatures import Signature, load_signatures
+from builder.image.requirements.signatures import Signature, load_signatures
 from builder.recipe.accept import Accept, Shape, shape_text
-from builder.serving.launch import EXCEPTION
+from builder.runners.server.launch import EXCEPTION
 from builder.support.files import text_lines
 from builder.support.secrets import redact
+from builder.support.verdicts import Check, judged
 from builder.tables.columns import key_json
 from builder.tables.kinds import kind_of_file
 from builder.tables.logs import lookups_in
@@ -105,12 +105,14 @@ def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excus
     seen: dict[tuple[int, object, object, str | None], Sighting] = {}
     ended: set[tuple[int, object]] = set()
     others: dict[str, Sighting] = {}
-    number, awaiting_cause = 0, None
+    number = 0
+    awaiting_cause = None
     for number, line in enumerate(lines, 1):
         is_named = False
         if awaiting_cause and EXCEPTION.match(line):
             awaiting_cause.text += f" ... {_evidence(line)}"
-            awaiting_cause, is_named = None, True
+            awaiting_cause = None
+            is_named = True
         for index, signature in enumerate(signatures):
             if signature.ended_by and (end := signature.ended_by.search(line)):
                 ended.add((index, end.groups()))
@@ -123,7 +125,8 @@ def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excus
                 kind = (index, found.groups() if signature.ended_by else None)
                 key = (*kind, shape and shape_text(shape), excuse)
                 if key not in seen and len(seen) >= _MOST_SHAPES:
-                    key, shape = (*kind, None, excuse), None
+                    key = (*kind, None, excuse)
+                    shape = None
                 if key not in seen:
                     seen[key] = Sighting(signature, shape, excuse, number, _evidence(line))
                     awaiting_cause = seen[key] if "Traceback" in line else awaiting_cause
@@ -144,7 +147,8 @@ def _note_other(line: str, number: int, others: dict[str, Sighting]) -> None:
 
 
 def _complaint(sightings: list[Sighting], log: Path) -> str:
-    first, shapes = sightings[0], [f"{{{shape_text(each.shape)}}}" for each in sightings if each.shape]
+    first = sightings[0]
+    shapes = [f"{{{shape_text(each.shape)}}}" for each in sightings if each.shape]
     where = f"{log.name}:{first.number}: {first.text}"
     if shapes:
         more = f" and {len(shapes) - _SHOWN_SHAPES} more" if len(shapes) > _SHOWN_SHAPES else ""

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from builder.gate import prompts
-from builder.gate.report import Check, judged
 from builder.gate.workload import GateWorkload
-from builder.serving.client import RequestFailed, Server, request_body
+from builder.runners.server.client import RequestFailed, Server, request_body
+from builder.support.verdicts import Check, judged
 
 # Some crashes need this many tokens (sglang PR 36960, aiter issue 5114).
 LONG_TOKENS = 32768
@@ -49,13 +49,15 @@ def long_prompts_for(server: Server, words: int, workload: GateWorkload) -> Long
         for_the_text = longest - max(workload.greedy_tokens, *workload.soak_tokens) - _SPARE_TOKENS - without_paragraphs
         fitting = max(for_the_text // paragraph, 0) * prompts.PARAGRAPH_WORDS
         if fitting < most_words:
-            most_words, room = fitting, longest
+            most_words = fitting
+            room = longest
     past_limits = tuple(dict.fromkeys(min(length, most_words) for length in wanted))
     return LongPrompts(min(words, most_words), past_limits, chunk if chunk > 0 else None, room)
 
 
 def check_long_context(name: str, server: Server, lengths: LongPrompts) -> Check:
-    sizes, wrong = [], []
+    sizes = []
+    wrong = []
     for seed, words in enumerate([lengths.of_the_recipe, *lengths.past_limits]):
         prompt, answer = prompts.long_context(words, seed)
         reply = server.generate(request_body(prompt, _ANSWER_TOKENS))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from builder.gate import prompts
 from builder.gate.long_prompts import LongPrompts
 from builder.gate.workload import GateWorkload
-from builder.serving.client import Server
-from builder.serving.logprobs import GREEDY, Completion, Sampling, ScoredToken, complete, score
+from builder.runners.server.client import Server
+from builder.runners.server.logprobs import GREEDY, Completion, Sampling, ScoredToken, complete, score
 from builder.support.parallel import in_parallel
 
 # The first shows a temperature that is ignored, and the second a top_p.

@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from builder.gate.need import Need, OwnCheck, quick_checks
-from builder.gate.report import Check
 from builder.image.layer_files import HOME
+from builder.image.requirements.requirements import Need, OwnCheck, quick_checks
 from builder.proofs.gpu_checks import MAIN_FILE, GpuCheck, checks_of, shipped_checks
 from builder.recipe.manifest import Manifest
 from builder.runners.interface import Job, Runner
 from builder.support.files import readable_json, write_atomic
 from builder.support.progress import Progress
+from builder.support.verdicts import Check
 from builder.tables.columns import key_json
 from builder.tables.table import Key
 

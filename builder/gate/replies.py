@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 
 from builder.gate import prompts
-from builder.serving.client import Reply
+from builder.runners.server.client import Reply
 
 _CHARACTERS_A_TOKEN = 0.5  # an ordinary token has one or more
 _STUTTER = re.compile(r"(.{1,16}?)\1{15,}", re.DOTALL)
 _RULER = re.compile(r"[-=#*_ ]{1,120}")
-_LONGEST_LOOP, _LOOP_TURNS = 200, 4
+_LONGEST_LOOP = 200
+_LOOP_TURNS = 4
 # A healthy model that decodes greedily does fall into a loop now and then: SmolLM2-135M in one reply of the eight.
 _LOOPING_SHARE = 0.25
 

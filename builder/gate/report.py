@@ -9,27 +9,16 @@ from xml.etree import ElementTree
 
 import msgspec
 
-from builder.errors import Unavailable
-from builder.gate.strength import Strength
-from builder.proofs.model import Verdict, overall
+from builder.image.requirements.settings import Strength
 from builder.recipe.accept import Accept
-from builder.records.attached import FailureDelivery
-from builder.serving.weights import Weights
+from builder.recipe.sources.weights import Weights
+from builder.release.attached import FailureDelivery
+from builder.support.errors import Unavailable
 from builder.support.files import readable_json, write_atomic
 from builder.support.secrets import redact, redact_document
+from builder.support.verdicts import Check, Verdict, overall
 
 SMOKE_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    result: Verdict
-    detail: str
-
-
-def judged(name: str, is_good: object, detail: str) -> Check:
-    return Check(name, "pass" if is_good else "fail", detail)
 
 
 def now() -> str:

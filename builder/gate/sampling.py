@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from builder.gate.agreement import SIGNIFICANCE, LogprobNoise
 from builder.gate.open_ended import SAMPLINGS, OpenEndedReply
-from builder.gate.report import Check
-from builder.serving.logprobs import Sampling, ScoredToken
+from builder.runners.server.logprobs import Sampling, ScoredToken
 from builder.support.statistics import binomial_tail
+from builder.support.verdicts import Check
 
 _DEVIATIONS = statistics.NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 _UNKNOWN_MASS = 0.01  # a position is left out if the tokens beyond the top ones could change its distribution more

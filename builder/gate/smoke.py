@@ -6,32 +6,34 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from builder.errors import BadInput, Unavailable
 from builder.gate import full
 from builder.gate.examiner import Examiner, with_full_log
-from builder.gate.failures import attach_failures
 from builder.gate.full import Observed, comparisons
 from builder.gate.logcheck import Excuses
-from builder.gate.need import GATE_EDITION, Need, need_of_recipe
 from builder.gate.quick import run_quick
-from builder.gate.report import Check, Report, now
-from builder.gate.servings import SHALLOW, Serving, at_depth, depth_name, server_id, servings_of
-from builder.gate.signatures import load_signatures, read_signatures
-from builder.gate.strength import ALLOW_UNTUNED, Strength
+from builder.gate.report import Report, now
 from builder.gate.toward_release import Aim, aim_at, toward_release
+from builder.image.on_workers import is_loaded_here, open_target
+from builder.image.requirements.requirements import GATE_EDITION, Need, need_of_recipe
+from builder.image.requirements.servers import SHALLOW, Serving, at_depth, depth_name, server_id, servings_of
+from builder.image.requirements.settings import ALLOW_UNTUNED, Strength
+from builder.image.requirements.signatures import load_signatures, read_signatures
 from builder.oci.model import Image
-from builder.recipe.manifest import Limits, Manifest, Profile, default_profile
-from builder.records.reports import keep_report, report_folder
+from builder.recipe.manifest import Limits, Manifest, default_profile
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.weights import identify_weights
+from builder.release.failures import attach_failures
 from builder.runners.interface import Runner
-from builder.runners.targets import is_loaded_here, open_target
+from builder.runners.server.client import RequestFailed, Server
+from builder.runners.server.launch import NeverReady, launched, wait_until_ready
+from builder.runners.server.profile import Profile
 from builder.runners.workers import Pool, Worker
-from builder.serving.client import RequestFailed, Server
-from builder.serving.launch import NeverReady, launched, wait_until_ready
-from builder.serving.weights import identify_weights
-from builder.sources.inputs import Inputs
 from builder.support.context import Context
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import text_lines, write_atomic
+from builder.support.reports import keep_report, report_folder
 from builder.support.secrets import redact
+from builder.support.verdicts import Check
 from builder.tables.lookup import required_keys
 from builder.tables.plan import lookup_rules_of
 from builder.tables.rules import JUNE_2026_RULES
@@ -60,7 +62,8 @@ class SmokeOptions:
 
 def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
     """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
-    manifest, rules = inputs.manifest, None
+    manifest = inputs.manifest
+    rules = None
     if any(manifest.required_tokens.values()) and (rules := lookup_rules_of(inputs)) is None:
         inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
     need = need_of_recipe(manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed")
@@ -76,7 +79,8 @@ def not_run(image: str, obstacle: Unavailable, *, quick: bool, out: Path | None)
     """The report on an image that is out of reach."""
     report = Report("quick" if quick else "full", image, report_folder(out, "smoke"), hardware={"gpus": []})
     _note_obstacle(report, obstacle)
-    report.finished, report.release = now(), toward_release(report, None)
+    report.finished = now()
+    report.release = toward_release(report, None)
     report.save()
     return report
 
@@ -105,7 +109,9 @@ def _plan(need: Need, recipe: Manifest | Need, options: SmokeOptions) -> Need:
 
 class _Smoke:
     def __init__(self, recipe: Manifest | Need, need: Need, options: SmokeOptions, context: Context) -> None:
-        self._recipe, self._options, self._context = recipe, options, context
+        self._recipe = recipe
+        self._options = options
+        self._context = context
         self._need = need
         self._plan = plan = _plan(need, recipe, options)
         self._aim: Aim | None = None
@@ -116,7 +122,8 @@ class _Smoke:
         self._report = report = Report(
             "quick" if options.quick else "full", plan.name, report_folder(options.out, "smoke")
         )
-        report.strength, report.accept = self._strength, plan.accept
+        report.strength = self._strength
+        report.accept = plan.accept
         report.settings = {
             "gpu": plan.gpu,
             "skipped_by_manifest": list(plan.smoke_skip),
@@ -141,7 +148,8 @@ class _Smoke:
         return strength
 
     def run(self) -> Report:
-        report, options = self._report, self._options
+        report = self._report
+        options = self._options
         try:
             if options.url:
                 self._attach()
@@ -174,7 +182,8 @@ class _Smoke:
 
     def _identify_weights(self) -> None:
         """A folder that holds the recipe's model counts as that model."""
-        options, context = self._options, self._context
+        options = self._options
+        context = self._context
         needs_gpu = not all(profile.on_cpu for profile in self._plan.profiles.values())
 
         def runner_on(worker: Worker) -> Runner:
@@ -189,7 +198,8 @@ class _Smoke:
         self._strength = self._report.strength = replace(self._strength, setup={**self._strength.setup, "model": model})
 
     def _in_the_image(self) -> None:
-        report, pool = self._report, Pool(self._options.workers, self._context.progress)
+        report = self._report
+        pool = Pool(self._options.workers, self._context.progress)
         report.hardware = {"gpus": []}
         if not self._options.quick:
             self._identify_weights()
@@ -204,19 +214,26 @@ class _Smoke:
             self._launch_each(pool)
 
     def _quick(self, worker: Worker) -> list[Check]:
-        report, options, context, profiles = self._report, self._options, self._context, self._plan.profiles.values()
+        report = self._report
+        options = self._options
+        context = self._context
+        profiles = self._plan.profiles.values()
         on_cpu = bool(profiles) and all(profile.on_cpu for profile in profiles)
         # Without the GPU most checks cannot run, and the rest are not worth a download of tens of gigabytes.
         needs_gpu = not (on_cpu or is_loaded_here(self._recipe, options.image, worker, context))
         target = open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu)
-        report.image_digest, report.hardware["gpus"], report.obstacle = target.digest, target.gpus, target.no_gpu
+        report.image_digest = target.digest
+        report.hardware["gpus"] = target.gpus
+        report.obstacle = target.no_gpu
         report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
         self._image = target.image
         self._aim = aim_at(target.image, self._strength, context) if target.image else None
         report.after = self._aim.earlier_ids if self._aim else []
         with context.cache.scratch() as folder:
-            log, no_gpu = report.folder / "quick.log", target.no_gpu.message if target.no_gpu else None
-            keys, seconds = list(self._plan.keys), options.ready_seconds
+            log = report.folder / "quick.log"
+            no_gpu = target.no_gpu.message if target.no_gpu else None
+            keys = list(self._plan.keys)
+            seconds = options.ready_seconds
             return run_quick(target.runner, self._recipe, keys, folder, log, seconds, context.progress, no_gpu=no_gpu)
 
     def _name(self, profile: Profile, depth: int) -> str:
@@ -225,7 +242,8 @@ class _Smoke:
         return depth_name(depth) if is_bare else f"{profile.name}-{depth_name(depth)}"
 
     def _launch_each(self, pool: Pool) -> None:
-        report, plan = self._report, self._plan
+        report = self._report
+        plan = self._plan
         servings = [
             (profile, serving)
             for profile in plan.profiles.values()
@@ -249,7 +267,8 @@ class _Smoke:
                 return
             to_score = list(runs[profile.name].values()) if serving.scores_others else []
             observed = self._serve(profile, serving, worker, to_score)
-            results[place], runs[profile.name][serving.depth] = observed.checks, observed
+            results[place] = observed.checks
+            runs[profile.name][serving.depth] = observed
             broken.update([] if observed.decoded else [profile.name])
             # The other servers may take hours, in which this process can be killed, or the image be promoted.
             if len(results) < len(servings) and any(check.result == "fail" for check in observed.checks):
@@ -268,14 +287,17 @@ class _Smoke:
                     report.checks += comparisons(own[serving.depth], serving, own)
 
     def _serve(self, profile: Profile, serving: Serving, worker: Worker, to_score: Sequence[Observed]) -> Observed:
-        report, options, progress = self._report, self._options, self._context.progress
+        report = self._report
+        options = self._options
+        progress = self._context.progress
         name = self._name(profile, serving.depth)
         log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
         target = open_target(self._recipe, options.image, worker, self._context, needs_gpu=not profile.on_cpu)
         if target.digest != report.image_digest:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
         progress.say(f"starting {profile.name} ({depth_name(serving.depth)}) on {worker.name}")
-        served, of_the_log = with_full_log(at_depth(profile, serving.depth)), list[Check]()
+        served = with_full_log(at_depth(profile, serving.depth))
+        of_the_log: list[Check] = []
 
         def check_log() -> None:
             of_the_log.append(self._examiner.check_log(name, log))
@@ -300,7 +322,9 @@ class _Smoke:
         return replace(observed, checks=checks)
 
     def _attach(self) -> None:
-        report, options, examiner = self._report, self._options, self._examiner
+        report = self._report
+        options = self._options
+        examiner = self._examiner
         profile = next(iter(self._plan.profiles.values()))
         servings = servings_of(profile, self._plan.accept)
         depths = list(options.depths) or [serving.depth for serving in servings if serving.is_gated]

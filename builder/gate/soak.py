@@ -10,17 +10,18 @@ from collections.abc import Callable, Sequence
 from builder.gate import prompts, speed
 from builder.gate.full import decode_round
 from builder.gate.replies import flaw_of, flaws_in
-from builder.gate.report import Check, judged
 from builder.gate.workload import workload_for
 from builder.recipe.manifest import Limits
-from builder.serving.client import Reply, RequestFailed, Server, request_body
+from builder.runners.server.client import Reply, RequestFailed, Server, request_body
+from builder.support.verdicts import Check, judged
 
 _SLOWER_AFTERWARDS = 2
 
 
 class _Soak:
     def __init__(self, server: Server, limits: Limits) -> None:
-        self._server, self._limits = server, limits
+        self._server = server
+        self._limits = limits
         self._reply_lengths = workload_for(server).soak_tokens
         self._deadline = time.monotonic() + limits.soak_seconds
         self._lock = threading.Lock()
@@ -91,7 +92,8 @@ class _Soak:
 
 def soak(name: str, server: Server, limits: Limits, before: Sequence[Reply]) -> list[Check]:
     """`before` are the server's replies from before the soak, to compare its pace with."""
-    run, started = _Soak(server, limits), time.monotonic()
+    run = _Soak(server, limits)
+    started = time.monotonic()
     clients = [threading.Thread(target=run.client, args=(seed,), daemon=True) for seed in range(limits.soak_clients)]
     try:
         for client in clients:
@@ -102,7 +104,8 @@ def soak(name: str, server: Server, limits: Limits, before: Sequence[Reply]) -> 
         run.is_called_off = True
     if run.errors:
         raise run.errors[0]
-    counts, seconds = run.counts, time.monotonic() - started
+    counts = run.counts
+    seconds = time.monotonic() - started
     load = f"{counts['requests']} requests from {limits.soak_clients} clients in {seconds:.0f} s"
     detail = (
         f"{load}: {counts['answers']} known answers right, {counts['hits']} prefix hits, {counts['aborts']} aborted"
@@ -122,7 +125,9 @@ def _afterwards(name: str, server: Server, before: Sequence[Reply]) -> Check:
         return Check(name, "fail", error.message)
     problems = list(filter(None, (prompts.wrong_answer(reply.text, answer) for reply, answer in answers)))
     problems += flaws_in(prompts.DECODING, after)
-    then, now, pace = speed.step_times(before), speed.step_times(after), "its pace was not compared"
+    then = speed.step_times(before)
+    now = speed.step_times(after)
+    pace = "its pace was not compared"
     if then and now and not server.is_on_cpu():
         factor = statistics.median(now) / statistics.median(then)
         pace = f"a step takes {factor:.1f} times as long as before"

@@ -3,15 +3,18 @@
 import statistics
 from collections.abc import Sequence
 
-from builder.gate.report import Check, judged
 from builder.recipe.manifest import Limits
-from builder.serving.client import Reply
+from builder.runners.server.client import Reply
 from builder.support.statistics import percentile, ratio_interval
+from builder.support.verdicts import Check, judged
 
-SPEED_CONFIDENCE, SPEED_TOLERANCE = 0.999, 0.03
+SPEED_CONFIDENCE = 0.999
+SPEED_TOLERANCE = 0.03
 # To pass, a server must also be shown to have this share of the other's speed, at this confidence.
-_SURE_CONFIDENCE, _SURE_SHARE = 0.95, 0.7
-_ERRATIC_FACTOR, _ERRATIC_SHARE = 2, 1 / 8
+_SURE_CONFIDENCE = 0.95
+_SURE_SHARE = 0.7
+_ERRATIC_FACTOR = 2
+_ERRATIC_SHARE = 1 / 8
 _NOT_STREAMED = "the replies came in one piece, so their steps cannot be timed"
 
 

@@ -1,22 +1,21 @@
 """What a run of the gate does toward a release, told before the servers start and again at the end."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from builder.errors import DayzeroError
-from builder.gate.image_need import need_of
-from builder.gate.need import Need
-from builder.gate.report import Check, Report, now
-from builder.gate.standing import standing_of
-from builder.gate.strength import Strength
+from builder.gate.report import Report
+from builder.image.labels import KIND_LABEL
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
+from builder.image.requirements.requirements import Need
+from builder.image.requirements.settings import Strength
 from builder.oci.model import Image
 from builder.oci.registry import RegistryStore
-from builder.records.attached import attached_evidence, reports_among
-from builder.records.builds import KIND_LABEL
-from builder.records.reports import local_reports, report_id
+from builder.release.attached import attached_evidence, reports_among
+from builder.release.status import failures_after_a_pass, standing_of
 from builder.support.context import Context
+from builder.support.errors import DayzeroError
+from builder.support.reports import local_reports, report_id
 
 
 @dataclass(frozen=True)
@@ -31,20 +30,12 @@ class Aim:
         return sorted({report_id(report) for report in self.earlier if report.get("kind") == "smoke"})
 
 
-def failures_after_a_pass(need: Need, strength: Strength, digest: str, reports: list[dict[str, Any]]) -> list[str]:
-    """The failures of the gate that would be left if a run of this strength passed every needed check now."""
-    checks = [Check(name, "pass", "") for name in need.checks]
-    after = list(map(report_id, reports))
-    passing = Report("full", need.name, Path(), digest, checks=checks, strength=strength, finished=now(), after=after)
-    failures = standing_of(replace(need, accuracy=()), digest, [*reports, passing.to_json()]).failures
-    return [f"{check}: {why}" for check, why in failures.items()]
-
-
 def aim_at(image: Image, strength: Strength, context: Context) -> Aim | None:
     """None for an image that dayzero did not build."""
     if KIND_LABEL not in image.labels:
         return None
-    need, reports = need_of(Recorded(image, image.digest)), local_reports(image.digest, context.cache)
+    need = need_of(Recorded(image, image.digest))
+    reports = local_reports(image.digest, context.cache)
     if isinstance(image.store, RegistryStore):
         try:
             reports += reports_among(attached_evidence(image.store, image.digest))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from builder.serving.client import Server
+from builder.runners.server.client import Server
 
 
 class GateWorkload(NamedTuple):

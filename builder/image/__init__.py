@@ -1,1 +1,1 @@
-"""What goes into an image, and the checks that make it safe."""
+"""Making an image: surveying a base, and turning a recipe into layers on it."""

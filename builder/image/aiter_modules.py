@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from builder.oci.filesystem import LayerStack
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
 from builder.support.files import parse_json_object
 
 Read = Callable[[str], bytes | None]
@@ -40,7 +40,8 @@ def _with_includers(changed: Collection[str], files: Iterable[str], read: Read) 
     for file in files:
         for header in _INCLUDE.findall(read(file) or b""):
             includers.setdefault(header.decode(errors="replace"), []).append(file)
-    found, pending = set(changed), list(changed)
+    found = set(changed)
+    pending = list(changed)
     while pending:
         more = set(includers.get(posixpath.basename(pending.pop()), ())) - found
         found |= more
@@ -99,7 +100,8 @@ def stale_builds(stale: Mapping[str, bool], filesystem: LayerStack, package: str
         return StaleBuilds([], [])
     jit = f"{package}/jit"
     filesystem.take_in([jit])
-    top, builds = filesystem.find(jit), filesystem.find(f"{jit}/build")
+    top = filesystem.find(jit)
+    builds = filesystem.find(f"{jit}/build")
     modules = [
         f"{jit}/{name}" for name in (top.children if top else ()) if name.endswith(".so") and is_stale(name[:-3])
     ]

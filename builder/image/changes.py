@@ -3,11 +3,11 @@
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 
-from builder.errors import CheckFailed
 from builder.image.survey import NEW_FOLDER_MODE
 from builder.oci.filesystem import FileNode, LayerStack
 from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
-from builder.sources.tree import SYMLINK, FileState
+from builder.recipe.sources.tree import SYMLINK, FileState
+from builder.support.errors import CheckFailed
 
 ImageChanges = Mapping[str, FileState | None]  # by absolute path, with no symlink among its folders
 
@@ -70,7 +70,8 @@ def entries_for(
 
     owners: dict[str, tuple[int, int]] = {"": (0, 0)}
     for folder in sorted(needed | {folder for path in hidden for folder in _above(path)}):
-        node, owner = nodes[folder], owners[folder.rpartition("/")[0]]
+        node = nodes[folder]
+        owner = owners[folder.rpartition("/")[0]]
         if node and not node.is_folder and folder not in removed:
             raise CheckFailed(
                 f"{folder} in the base is not a folder", hint="choose another place for what goes under it"

@@ -14,15 +14,15 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.sources import WheelFile
 from packaging.utils import canonicalize_name
 
-from builder.errors import BadInput, CheckFailed
 from builder.image.changes import ImageChanges, bytecode_folders, entries_for, real_path
 from builder.oci.layer import LayerEntry
 from builder.recipe.lock import LockedWheel
-from builder.sources.base_python import BasePython, Distribution, requirements_in
-from builder.sources.gpu_packages import ROCM_BUILDS, as_installed
-from builder.sources.package_wheels import wheel_file
-from builder.sources.tree import EXECUTABLE, REGULAR, FileState
+from builder.recipe.sources.base_python import BasePython, Distribution, requirements_in
+from builder.recipe.sources.gpu_packages import ROCM_BUILDS, as_installed
+from builder.recipe.sources.package_wheels import wheel_file
+from builder.recipe.sources.tree import EXECUTABLE, REGULAR, FileState
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import canonical_json
 
 
@@ -39,7 +39,8 @@ def _origin(wheel: LockedWheel) -> dict[str, bytes]:
 
 
 def _installed_files(wheel: LockedWheel, python: BasePython, context: Context) -> Iterator[tuple[str, FileState]]:
-    site, prefix = python.sites[0], python.prefix
+    site = python.sites[0]
+    prefix = python.prefix
     scheme = {"purelib": site, "platlib": site, "scripts": f"{prefix}/bin", "data": prefix}
     scheme["headers"] = f"{prefix}/include/site/python{python.version}/{wheel.name}"
     with context.cache.scratch() as folder:
@@ -86,7 +87,8 @@ def _refuse_to_touch_rocm(wheel: LockedWheel, paths: Sequence[str], python: Base
 
 
 def installed_entries(wheels: Sequence[LockedWheel], python: BasePython, context: Context) -> list[LayerEntry]:
-    filesystem, site = python.filesystem, python.sites[0]
+    filesystem = python.filesystem
+    site = python.sites[0]
     spelled: dict[str, FileState | None] = {path: None for wheel in wheels for path in _old_files(wheel.name, python)}
     for wheel in wheels:
         files = dict(_installed_files(wheel, python, context))

@@ -6,12 +6,12 @@ from typing import Any, Literal
 from builder.image.scripts import SCRIPTS_LABEL, current_version
 from builder.oci.model import Image
 from builder.recipe.manifest import Manifest
-from builder.records.builds import KIND_LABEL
-from builder.sources.remotes import local_folder
+from builder.recipe.sources.remotes import local_folder
 from builder.support.files import canonical_json
 
 Kind = Literal["complete", "partial", "layer-only"]
 LABELS_FORMAT = "1"
+KIND_LABEL = "dayzero.kind"
 BASE_DIGEST_LABEL = "org.opencontainers.image.base.digest"
 _DESCRIPTION_LABEL = "org.opencontainers.image.description"
 _WARNINGS = {

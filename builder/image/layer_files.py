@@ -7,14 +7,14 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from builder.errors import BadInput
 from builder.image.aiter_modules import stale_by_patches
 from builder.image.stale_binaries import whiteouts_in
 from builder.image.survey import NEW_FOLDER_MODE, Question, Survey
 from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
-from builder.sources.tree import SYMLINK, FileState
+from builder.recipe.sources.tree import SYMLINK, FileState
+from builder.support.errors import BadInput
 from builder.support.files import readable_json, sha256
 from builder.tables.bake import BAKED_PATH
 
@@ -118,7 +118,8 @@ def layer_entries(contents: Iterable[Item], survey: Survey, *, empties_caches: b
         if swap.after is None:
             entries.append(whiteout(there.path))
         else:
-            is_link, mode = swap.after.mode == SYMLINK, swap.after.mode & 0o777 or 0o777
+            is_link = swap.after.mode == SYMLINK
+            mode = swap.after.mode & 0o777 or 0o777
             entries.append(
                 LayerEntry(there.path, "symlink" if is_link else "file", swap.after.data, mode, there.uid, there.gid)
             )

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from builder.oci.layer import MAX_STORED_SIZE, LayerEntry, packed, write_tar
 from builder.oci.model import Image, append_layer, digest_of
-from builder.sources.image_files import LOWER_LAYERS_LABEL
-from builder.sources.tree import FileState
+from builder.recipe.sources.image_files import LOWER_LAYERS_LABEL
+from builder.recipe.sources.tree import FileState
 from builder.support.cache import Cache
 from builder.support.files import canonical_json, content_key, sha256
 from builder.support.shorten import first_names
 
 RECORDS_LABEL = "dayzero.contents"
-_MAX_NAMED_IN_A_LABEL, _MAX_SHOWN = 150, 8
+_MAX_NAMED_IN_A_LABEL = 150
+_MAX_SHOWN = 8
 
 
 class Laid(NamedTuple):

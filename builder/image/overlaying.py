@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from packaging.requirements import Requirement
 
-from builder.errors import BadInput, CheckFailed
 from builder.image.aiter_modules import StaleBuilds, first_start_line, stale_builds, stale_modules
 from builder.image.changes import entries_for
 from builder.image.layer_files import JIT_SUFFIXES
@@ -16,17 +15,18 @@ from builder.image.source_metadata import gaps, metadata_changes, other_kernels
 from builder.image.stale_binaries import binaries_in, whiteouts_in
 from builder.image.survey import jit_builds_in
 from builder.oci.model import Image
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
-from builder.sources.base_python import BasePython, python_of
-from builder.sources.image_files import ImageFilesystem
-from builder.sources.inputs import Inputs
-from builder.sources.installed import locate_packages
-from builder.sources.package_wheels import text_in
-from builder.sources.remotes import submodule_commits
-from builder.sources.source_requirements import requirements_of
-from builder.sources.tree import SYMLINK, FileState, SourceTree
-from builder.sources.wheels import fetch_wheel
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
+from builder.recipe.sources.base_python import BasePython, python_of
+from builder.recipe.sources.image_files import ImageFilesystem
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.installed import locate_packages
+from builder.recipe.sources.package_wheels import text_in
+from builder.recipe.sources.remotes import submodule_commits
+from builder.recipe.sources.source_requirements import requirements_of
+from builder.recipe.sources.tree import SYMLINK, FileState, SourceTree
+from builder.recipe.sources.wheels import fetch_wheel
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import stays_inside
 
 
@@ -37,7 +37,8 @@ def _needs(tree: SourceTree, inputs: Inputs) -> list[Requirement] | None:
 
 def _stale(difference: SourceDifference) -> StaleBuilds | None:
     """None where aiter's kernels differ, and it cannot be told what to compile again."""
-    filesystem, tree = difference.filesystem, difference.tree
+    filesystem = difference.filesystem
+    tree = difference.tree
     if tree.upstream.name != "aiter":
         has_new_kernel = any(path.endswith(JIT_SUFFIXES) for path in difference.changes)
         return StaleBuilds([], jit_builds_in(filesystem) if has_new_kernel else [])
@@ -53,7 +54,8 @@ def _compiled_differences(
     inputs: Inputs,
     notes: list[str],
 ) -> list[str]:
-    tree, outside = difference.tree, difference.compiled_outside()
+    tree = difference.tree
+    outside = difference.compiled_outside()
     if outside is None and python:
         outside = other_kernels(needs, python)
     if outside is None:
@@ -91,7 +93,8 @@ def _refuse_dangling_links(difference: SourceDifference) -> None:
 
 
 def _ignored_sources(difference: SourceDifference) -> list[str]:
-    tree, names = difference.tree, []
+    tree = difference.tree
+    names = []
     for top in difference.folders:
         folder = tree.locate(f"{top}/")
         inside = (path for path in tree.ignored if path.is_relative_to(folder) and "__pycache__" not in path.parts)
@@ -107,12 +110,16 @@ def _version_file(version: str) -> FileState:
 
 def overlay(name: str, below: Image, inputs: Inputs, *, removes_binaries: bool = True) -> Laid:
     """Earlier layers only emptied the folders of stale builds, and `verify` must make those again."""
-    manifest, tree, notes = inputs.manifest, inputs.tree(name), list[str]()
+    manifest = inputs.manifest
+    tree = inputs.tree(name)
+    notes: list[str] = []
     filesystem = ImageFilesystem(below, inputs.context, whole=True)
     held = locate_packages(filesystem, [tree.upstream], manifest.package_paths, manifest.base)[name]
     difference = SourceDifference(tree, filesystem, held.path)
     _refuse_dangling_links(difference)
-    stale, python, needs = _stale(difference), python_of(filesystem), _needs(tree, inputs)
+    stale = _stale(difference)
+    python = python_of(filesystem)
+    needs = _needs(tree, inputs)
     compiled = _compiled_differences(difference, needs or (), python, inputs, notes)
     if stale is None:
         compiled += [path for path in difference.changes if is_aiter_kernel(tree.upstream, path)]

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from builder.errors import BadInput, CheckFailed
 from builder.image.config_label import CONFIG_LABEL
-from builder.image.labels import LABELS_FORMAT
+from builder.image.labels import KIND_LABEL, LABELS_FORMAT
 from builder.image.layer_files import BAKED_FILE, HOME
 from builder.image.lower_layers import RECORDS_LABEL
 from builder.image.scripts import FIRST_VERSION, SCRIPTS_LABEL
@@ -18,8 +17,8 @@ from builder.image.survey import Survey
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Descriptor, Image, manifest_for
 from builder.recipe.manifest import Pin
-from builder.records.builds import KIND_LABEL
-from builder.sources.image_files import LOWER_LAYERS_LABEL
+from builder.recipe.sources.image_files import LOWER_LAYERS_LABEL
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import MB, canonical_json
 
 MAX_LAYER_SIZE = 1024 * MB
@@ -49,7 +48,8 @@ def entry_of(archive: tarfile.TarFile, member: tarfile.TarInfo) -> LayerEntry:
 
 class Recorded:
     def __init__(self, image: Image, name: str) -> None:
-        self.image, self.name = image, name
+        self.image = image
+        self.name = name
         if self.label("format") not in (None, LABELS_FORMAT):
             raise BadInput(f"{name} was built by a later dayzero", hint="upgrade dayzero")
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 
 from packaging.version import InvalidVersion, Version
 
-from builder.errors import BadInput, CheckFailed
 from builder.image.aiter_modules import needs_compiling, stale_by_patches
+from builder.image.labels import KIND_LABEL
 from builder.image.layer_files import FileSwap
 from builder.image.survey import Survey
 from builder.oci.model import Image
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.reach import is_aiter_kernel, reach_of
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.reach import is_aiter_kernel, reach_of
 from builder.recipe.manifest import Pin
-from builder.records.builds import KIND_LABEL
-from builder.sources.installed import Installed
+from builder.recipe.sources.installed import Installed
+from builder.support.errors import BadInput, CheckFailed
 
 
 def refuse_compiled_changes(patched: PatchedTree) -> None:
@@ -70,7 +70,9 @@ def check_base(
     commits: Mapping[str, str | None],
 ) -> list[str]:
     """Raise on any mismatch. `pins` are those that the base itself must hold. Returns the packages whose version the base gives no way to confirm."""
-    wrong, unconfirmed, culprit = [], [], "sglang"
+    wrong = []
+    unconfirmed = []
+    culprit = "sglang"
     for package, installed in survey.packages.items():
         if (pin := pins.get(package)) is None:
             continue

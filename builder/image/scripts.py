@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from builder.errors import CheckFailed
+from builder.support.errors import CheckFailed
 from builder.support.files import content_key, sha256
 
 SCRIPTS_LABEL = "dayzero.scripts"

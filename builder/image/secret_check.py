@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from builder.errors import BadInput
 from builder.image.layer_files import Item
 from builder.oci.layer import LayerEntry
 from builder.recipe.accept import SECRET
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.inputs import Inputs
+from builder.support.errors import BadInput
 from builder.support.files import code_hash, content_key, sha256
 from builder.support.secret_files import secret_in_file
 from builder.support.shorten import first_lines

@@ -5,12 +5,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from builder.errors import BadInput
 from builder.image.layer_files import HOME, FileSwap, Item, own_files, swaps_in
 from builder.image.survey import Survey
 from builder.recipe.constraints import Constraints
+from builder.recipe.sources.tree import FileState, write_state
 from builder.recipe.upstreams import UPSTREAMS
-from builder.sources.tree import FileState, write_state
+from builder.support.errors import BadInput
 from builder.support.files import MB, decode_verbatim, encode_verbatim, read_limited, readable_json
 
 _MAX_LINE = 65_535

@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 
 from builder.oci.filesystem import FileNode, LayerStack
-from builder.patching.reach import is_aiter_kernel, reach_of
-from builder.sources.tree import REGULAR, SYMLINK, FileState, SourceTree
+from builder.patches.reach import is_aiter_kernel, reach_of
+from builder.recipe.sources.tree import REGULAR, SYMLINK, FileState, SourceTree
 from builder.support.files import sha256
 
 _BINARY = re.compile(r".*\.(so(\.\d+)*|o|a|pyd|dylib)")
@@ -73,7 +73,8 @@ class SourceDifference:
     @cached_property
     def folders(self) -> dict[str, str]:
         """Those that a server reads, each with its place in the base."""
-        folders, above = {self.tree.upstream.package: self.package}, posixpath.dirname(self.package)
+        folders = {self.tree.upstream.package: self.package}
+        above = posixpath.dirname(self.package)
         kernels = next((root for root in (above, f"{above}/aiter_meta") if self.filesystem.find(f"{root}/csrc")), None)
         if self.tree.upstream.name == "aiter" and kernels and not self.tree.package_only:
             folders |= {top: f"{kernels}/{top}" for top in _KERNEL_FOLDERS if (self.tree.root / top).is_dir()}

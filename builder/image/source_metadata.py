@@ -8,9 +8,9 @@ from packaging.requirements import Requirement
 
 from builder.image.changes import ImageChanges
 from builder.image.installing import updated_record
-from builder.sources.base_python import BasePython, Distribution, name_of, requirements_in
-from builder.sources.gpu_packages import FOR_A_GPU, KERNEL_LIBRARIES, ROCM_BUILDS, as_installed
-from builder.sources.tree import FileState
+from builder.recipe.sources.base_python import BasePython, Distribution, name_of, requirements_in
+from builder.recipe.sources.gpu_packages import FOR_A_GPU, KERNEL_LIBRARIES, ROCM_BUILDS, as_installed
+from builder.recipe.sources.tree import FileState
 
 
 def _is_for_a_gpu(requirement: Requirement) -> bool:
@@ -34,7 +34,8 @@ def gaps(needs: Sequence[Requirement], python: BasePython, old: Distribution | N
     before = {name_of(each): each.specifier for each in requirements_in(old.metadata)} if old else {}
     done_without = []
     for requirement in filter(python.wants, needs):
-        held, line = as_installed(name_of(requirement), python.installed), _line(requirement)
+        held = as_installed(name_of(requirement), python.installed)
+        line = _line(requirement)
         if held and held.satisfies(requirement):
             continue
         if _is_for_a_gpu(requirement):

@@ -51,9 +51,11 @@ def _install(arguments: list[str], env: dict[str, str] | None = None, locked: di
         if status := subprocess.call(command, env={**os.environ, **(env or {})}):
             sys.exit(status)
         installed = json.loads(report.read_bytes())["install"]
-    pinned, seen = _read_hashes(_PINNED_HASHES), _read_hashes(_SEEN_HASHES)
+    pinned = _read_hashes(_PINNED_HASHES)
+    seen = _read_hashes(_SEEN_HASHES)
     for each in installed:
-        pin, download = _pin_of(each["metadata"]["name"], each["metadata"]["version"]), each["download_info"]
+        pin = _pin_of(each["metadata"]["name"], each["metadata"]["version"])
+        download = each["download_info"]
         archive = download.get("archive_info")
         if archive is None:  # a folder, or a git URL
             continue
@@ -124,7 +126,8 @@ def upgrade_triton(requirement: str) -> None:
     # Or a user's next `pip install` would settle the conflict by fetching a CUDA torch.
     for file in importlib.metadata.files("torch") or ():
         if file.match("*.dist-info/METADATA"):
-            path, old = Path(str(file.locate())), rf"(?m)^Requires-Dist: ({'|'.join(_TRITONS)}) ?\(?==[^;\n]*"
+            path = Path(str(file.locate()))
+            old = rf"(?m)^Requires-Dist: ({'|'.join(_TRITONS)}) ?\(?==[^;\n]*"
             path.write_text(re.sub(old, "Requires-Dist: triton", path.read_text("utf-8")), "utf-8")
 
 

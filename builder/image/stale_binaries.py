@@ -21,7 +21,8 @@ def binaries_in(folders: Sequence[str], filesystem: LayerStack) -> list[str]:
 
 def whiteouts_in(folders: Sequence[str], binaries: Sequence[str]) -> list[LayerEntry]:
     """For those of the binaries that lie in one of the folders, with the subfolders that hold them."""
-    entries, subfolders = [], set()
+    entries = []
+    subfolders = set()
     for folder in folders:
         for path in (path for path in binaries if path.startswith(f"{folder}/")):
             entries.append(whiteout(path))

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from builder.errors import CheckFailed
 from builder.image.aiter_modules import stale_builds, with_modules
 from builder.image.stale_binaries import binaries_in
 from builder.oci.filesystem import LayerStack
 from builder.oci.model import Image
+from builder.recipe.sources.base_python import require_python
+from builder.recipe.sources.image_files import JIT_CACHE_PREFIX, ImageFilesystem
+from builder.recipe.sources.installed import Installed, locate_packages, refuse_older_copies, state_of
 from builder.recipe.upstreams import UPSTREAMS
-from builder.sources.base_python import require_python
-from builder.sources.image_files import JIT_CACHE_PREFIX, ImageFilesystem
-from builder.sources.installed import Installed, locate_packages, refuse_older_copies, state_of
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 from builder.support.files import content_key, sha256
 from builder.support.formats import as_stored
 from builder.tables.aiter_files import files_in_image
@@ -181,7 +181,8 @@ def _aiter_to_examine(
 
 def _survey_folders(filesystem: ImageFilesystem, folder: str, folders: dict[str, list[int]]) -> list[int]:
     """Record the folder and those above it; return the owner of the nearest one that the base describes."""
-    path, owner = "", [0, 0]
+    path = ""
+    owner = [0, 0]
     for part in filter(None, folder.split("/")):
         path += f"/{part}"
         node = filesystem.find(path)
@@ -197,7 +198,8 @@ def _survey_folders(filesystem: ImageFilesystem, folder: str, folders: dict[str,
 
 def _survey_file(filesystem: ImageFilesystem, spelled: str, folders: dict[str, list[int]]) -> FoundFile:
     folder = filesystem.resolve(posixpath.dirname(spelled))
-    path, owner = f"{folder}/{posixpath.basename(spelled)}", _survey_folders(filesystem, folder, folders)
+    path = f"{folder}/{posixpath.basename(spelled)}"
+    owner = _survey_folders(filesystem, folder, folders)
     node = filesystem.find(path, follow=False)
     if node is None:
         return FoundFile(path, None, *owner)

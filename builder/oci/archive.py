@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, NotFound
 from builder.oci.layout import (
     CONTAINERD_NAME_ANNOTATION,
     LAYOUT_MARKER,
@@ -18,8 +17,9 @@ from builder.oci.layout import (
     index_entries,
     index_for,
 )
-from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, hex_of, load_image, manifest_for
-from builder.support.files import canonical_json, chunks_of
+from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, load_image, manifest_for
+from builder.support.errors import BadInput, NotFound
+from builder.support.files import canonical_json, chunks_of, hex_of
 from builder.support.streams import verified
 
 _PLAIN_LAYER = "application/vnd.oci.image.layer.v1.tar"
@@ -97,7 +97,8 @@ class ArchiveStore:
 
 
 def read_archive(path: Path, tag: str | None) -> Image:
-    store, where = ArchiveStore(path), f"docker-archive:{path}"
+    store = ArchiveStore(path)
+    where = f"docker-archive:{path}"
     if store.has("index.json"):
         entries = choose_entries(index_entries(store.read("index.json"), path), tag, where)
         return load_image(store, canonical_json({"manifests": entries}), where)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, Unavailable
 from builder.oci.reference import DOCKER_HUB
 from builder.support import process
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import MB, parse_json_object, read_limited
 
 _HUB_ALIASES = ("index.docker.io", "registry-1.docker.io")
@@ -25,7 +25,8 @@ class Credentials:
 
 
 def _credential_files() -> list[Path]:
-    environ, home = os.environ, Path.home()
+    environ = os.environ
+    home = Path.home()
     candidates = [
         environ.get("REGISTRY_AUTH_FILE"),
         Path(environ.get("DOCKER_CONFIG") or home / ".docker") / "config.json",

@@ -15,34 +15,38 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, cast
 
-from builder.engine.connection import Connection
-from builder.errors import NotFound, Unavailable
 from builder.oci.archive import ArchiveStore, layer_type, link_target, read_saved
-from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, hex_of, load_image, manifest_for
+from builder.oci.engine.connection import Connection
+from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, load_image, manifest_for
 from builder.oci.reference import EngineReference
 from builder.oci.scan import Interest, scan_in_passing
 from builder.support.context import Context
-from builder.support.files import CHUNK_SIZE, chunks_of, content_key, file_chunks, sha256, write_atomic
+from builder.support.errors import NotFound, Unavailable
+from builder.support.files import CHUNK_SIZE, chunks_of, content_key, file_chunks, hex_of, sha256, write_atomic
 from builder.support.streams import as_file, counted
 
 
 class DaemonStore:
     def __init__(self, reference: EngineReference, context: Context, interest: Interest | None = None) -> None:
         self._interest = interest
-        self._reference, self._context, self._engine = reference, context, Connection()
+        self._reference = reference
+        self._context = context
+        self._engine = Connection()
         found = self._engine.inspect(reference.name)
         if found is None:
             raise NotFound(
                 f"the engine at {self._engine.host} has no image {reference.name}",
                 hint=f"see `docker images`, or: docker pull {reference.name}",
             )
-        self._id, self._size = str(found["Id"]), found.get("Size")
+        self._id = str(found["Id"])
+        self._size = found.get("Size")
         self._on_disk: Image | None = None
         self._exporting = threading.Lock()
 
     def manifest(self) -> bytes:
         """One of our making, since Docker's classic store keeps none."""
-        cache, key = self._context.cache, content_key(self._id, self._interest and self._interest.key)
+        cache = self._context.cache
+        key = content_key(self._id, self._interest and self._interest.key)
         if known := cache.recall("engine-image", key):
             return str(known).encode()
         self._context.progress.say(f"reading {self._reference.name} from the engine, once for this image")

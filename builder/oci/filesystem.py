@@ -4,12 +4,12 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from builder.errors import BadInput
 from builder.oci.layer import OPAQUE_WHITEOUT, WHITEOUT
 from builder.oci.model import Descriptor, Image
 from builder.oci.reference import DIGEST
 from builder.oci.scan import Entry, Interest, ScannedLayer, has_scan, scanned_layer
 from builder.support.context import Context
+from builder.support.errors import BadInput
 from builder.support.files import human_size
 
 MAX_SYMLINK_HOPS = 40
@@ -39,8 +39,10 @@ def _with_folders_above(path: str) -> Iterator[str]:
 
 class LayerStack:
     def __init__(self, image: Image, context: Context, interest: Interest) -> None:
-        self.image, self._layers = image, image.layers
-        self._context, self._interest = context, interest
+        self.image = image
+        self._layers = image.layers
+        self._context = context
+        self._interest = interest
         self._scanned: list[ScannedLayer] = []  # oldest first
         self._tree: FileNode | None = None  # built when it is asked for, so that reading many layers replays them once
         self._whole_folders: tuple[str, ...] = ()
@@ -64,7 +66,8 @@ class LayerStack:
 
     def _next_layer(self) -> Descriptor:
         place = len(self._layers) - self.layers_read - 1
-        layer, diff_id = self._layers[place], str(self.image.diff_ids[place])
+        layer = self._layers[place]
+        diff_id = str(self.image.diff_ids[place])
         unpacked = layer._replace(digest=diff_id)  # as an engine held it
         return unpacked if DIGEST.fullmatch(diff_id) and has_scan(unpacked, self._context, self._interest) else layer
 
@@ -101,11 +104,13 @@ class LayerStack:
     def take_in(self, paths: Iterable[str]) -> None:
         """From now on show everything at and under these paths, whether it is of interest or not."""
         if (folders := tuple(sorted({*self._whole_folders, *paths}))) != self._whole_folders:
-            self._whole_folders, self._tree = folders, None
+            self._whole_folders = folders
+            self._tree = None
 
     def resolve(self, path: str) -> str:
         """The path with every symlink followed, inside the image's root."""
-        pending, hops = path.split("/")[::-1], 0
+        pending = path.split("/")[::-1]
+        hops = 0
         trail: list[tuple[str, FileNode | None]] = []
         while pending:
             part = pending.pop()
@@ -176,7 +181,8 @@ class LayerStack:
     def _made(self, folder: str, known: set[str]) -> FileNode:
         if folder.count("/") >= MAX_PATH_DEPTH:
             raise BadInput(f"a path in the image is over {MAX_PATH_DEPTH} folders deep", hint="repair the image")
-        node, resolved = self._root, self.resolve(folder)
+        node = self._root
+        resolved = self.resolve(folder)
         if resolved != folder:
             known.update(_with_folders_above(resolved))
         for part in filter(None, resolved.split("/")):

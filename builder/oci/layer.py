@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from builder.errors import Unavailable
+from builder.support.errors import Unavailable
 from builder.support.files import sha256
 
 WHITEOUT = ".wh."
@@ -16,7 +16,8 @@ OPAQUE_WHITEOUT = ".wh..wh..opq"
 FIXED_TIME = 315532800
 _STORED_BLOCK_SIZE = 0xFFFF
 MAX_STORED_SIZE = 512 * 1024
-_LEVEL, _SAMPLE_SHA256 = 6, "e8333aca8750f7cbbd4b3c4791e901666d968e986522b1f128bd71d241a15a3f"
+_LEVEL = 6
+_SAMPLE_SHA256 = "e8333aca8750f7cbbd4b3c4791e901666d968e986522b1f128bd71d241a15a3f"
 
 
 class LayerEntry(NamedTuple):
@@ -38,11 +39,15 @@ def write_tar(entries: Iterable[LayerEntry]) -> bytes:
     with tarfile.open(fileobj=output, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
         for entry in sorted(entries, key=lambda entry: entry.path.split("/")):
             info = tarfile.TarInfo(entry.path.lstrip("/"))
-            info.mode, info.uid, info.gid, info.mtime = entry.mode, entry.uid, entry.gid, FIXED_TIME
+            info.mode = entry.mode
+            info.uid = entry.uid
+            info.gid = entry.gid
+            info.mtime = FIXED_TIME
             if entry.kind == "folder":
                 info.type = tarfile.DIRTYPE
             elif entry.kind == "symlink":
-                info.type, info.linkname = tarfile.SYMTYPE, entry.data.decode(errors="surrogateescape")
+                info.type = tarfile.SYMTYPE
+                info.linkname = entry.data.decode(errors="surrogateescape")
             else:
                 info.size = len(entry.data)
             archive.addfile(info, io.BytesIO(entry.data))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, NotFound
-from builder.oci.model import MAX_DOCUMENT_SIZE, OCI_INDEX, Descriptor, Image, Store, hex_of, load_image
-from builder.support.files import canonical_json, file_chunks, parse_json_object, read_limited, write_atomic
+from builder.oci.model import MAX_DOCUMENT_SIZE, OCI_INDEX, Descriptor, Image, Store, load_image
+from builder.support.errors import BadInput, NotFound
+from builder.support.files import canonical_json, file_chunks, hex_of, parse_json_object, read_limited, write_atomic
 from builder.support.progress import Progress
 from builder.support.streams import counted, verified
 from builder.support.suggest import did_you_mean

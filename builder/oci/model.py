@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from builder.errors import BadInput
 from builder.oci.reference import DIGEST
+from builder.support.errors import BadInput
 from builder.support.files import MB, canonical_json, parse_json_object, sha256
 
 MAX_DOCUMENT_SIZE = 16 * MB
@@ -41,10 +41,6 @@ MANIFEST_TYPES = (OCI.manifest, DOCKER.manifest, OCI_INDEX, DOCKER_INDEX)
 
 def digest_of(data: bytes) -> str:
     return f"sha256:{sha256(data)}"
-
-
-def hex_of(digest: str) -> str:
-    return digest.removeprefix("sha256:")
 
 
 class Descriptor(NamedTuple):

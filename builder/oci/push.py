@@ -7,7 +7,6 @@ from urllib.parse import urljoin
 
 import requests
 
-from builder.errors import CheckFailed, Unavailable
 from builder.oci.layout import LayoutStore
 from builder.oci.model import Descriptor, Image, digest_of
 from builder.oci.reference import RegistryReference
@@ -15,6 +14,7 @@ from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
 from builder.oci.transport import Transport
 from builder.support import http
 from builder.support.context import Context
+from builder.support.errors import CheckFailed, Unavailable
 from builder.support.files import MB
 from builder.support.parallel import in_parallel
 from builder.support.streams import counted
@@ -38,7 +38,8 @@ class _SizedBody:
     """A streamed body with a Content-Length, which some registries insist on."""
 
     def __init__(self, chunks: Iterable[bytes], size: int) -> None:
-        self._chunks, self._size = chunks, size
+        self._chunks = chunks
+        self._size = size
 
     def __len__(self) -> int:
         return self._size
@@ -148,10 +149,12 @@ class Pusher:
         while True:
             location, offset = self._resume(location) if location else (None, 0)
             if furthest < offset <= blob.size:  # a large layer may break many times, and still arrive
-                failures, furthest = 0, offset
+                failures = 0
+                furthest = offset
             if not (location := location or self._begin(blob, try_mount)):
                 return "mount"
-            response, is_last = None, failures == http.ATTEMPTS - 1
+            response = None
+            is_last = failures == http.ATTEMPTS - 1
             try:
                 response = self._upload(location, blob, _skip(read(), offset), offset)
             except (http.Interrupted, CheckFailed):  # the line broke, or the source sent corrupt bytes

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.support.secrets import redact
 
 DOCKER_HUB = "docker.io"
@@ -89,7 +89,8 @@ def parse_registry_reference(text: str) -> RegistryReference:
         name, tag = name.rsplit(":", 1)
     registry, has_slash, repository = name.partition("/")
     if not has_slash or not ("." in registry or ":" in registry or registry == "localhost"):
-        registry, repository = DOCKER_HUB, name
+        registry = DOCKER_HUB
+        repository = name
     if registry in ("index.docker.io", "registry-1.docker.io"):
         registry = DOCKER_HUB
     if registry == DOCKER_HUB and "/" not in repository:

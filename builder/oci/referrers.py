@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from builder.errors import NotFound, Unavailable
 from builder.oci.layout import index_entries, index_for
-from builder.oci.model import OCI, OCI_INDEX, Descriptor, hex_of
+from builder.oci.model import OCI, OCI_INDEX, Descriptor
 from builder.oci.push import PARALLEL_REQUESTS, Pusher
 from builder.oci.transport import Transport
-from builder.support.files import canonical_json, parse_json_object
+from builder.support.errors import NotFound, Unavailable
+from builder.support.files import canonical_json, hex_of, parse_json_object
 from builder.support.parallel import in_parallel
 
 EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
 _EMPTY = Descriptor.of(EMPTY_TYPE, b"{}")
 _BLOB_TYPE = "application/octet-stream"
 # Other tools attach provenance and SBOMs under the same types. This marks ours, and its value is their format.
-EVIDENCE_ANNOTATION, EVIDENCE_FORMAT = "dayzero.evidence", "1"
+EVIDENCE_ANNOTATION = "dayzero.evidence"
+EVIDENCE_FORMAT = "1"
 _MARK = {EVIDENCE_ANNOTATION: EVIDENCE_FORMAT}
 _MOST_PAGES = 100
 _MOST_INDEX_WRITES = 20

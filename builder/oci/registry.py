@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from builder.errors import Unavailable
-from builder.oci.model import MANIFEST_TYPES, MAX_DOCUMENT_SIZE, Descriptor, Image, hex_of, load_image
+from builder.oci.model import MANIFEST_TYPES, MAX_DOCUMENT_SIZE, Descriptor, Image, load_image
 from builder.oci.reference import RegistryReference
 from builder.support.context import Context
-from builder.support.files import file_chunks, read_limited, sha256
+from builder.support.errors import Unavailable
+from builder.support.files import file_chunks, hex_of, read_limited, sha256
 from builder.support.streams import verified
 
 if TYPE_CHECKING:
@@ -68,7 +68,9 @@ class RegistryStore:
         """Stream a blob, taking a broken download up where it stopped."""
         from builder.support import http
 
-        transport, received, failures = self.transport, 0, 0
+        transport = self.transport
+        received = 0
+        failures = 0
         while True:
             headers = {"Range": f"bytes={received}-"} if received else {}
             response = transport.request(
@@ -83,7 +85,8 @@ class RegistryStore:
                     if position > descriptor.size:
                         raise Unavailable(f"{name} is longer than its manifest says")
                     if fresh:
-                        received, failures = position, 0
+                        received = position
+                        failures = 0
                         yield fresh
                 return
             except http.Interrupted:

@@ -9,12 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from builder.errors import BadInput
 from builder.oci.layer import WHITEOUT
-from builder.oci.model import Descriptor, Image, hex_of
+from builder.oci.model import Descriptor, Image
 from builder.oci.tar_stream import FILE, FOLDER, HARD_LINK, SYMLINK, UNREADABLE, TarStream
 from builder.support.context import Context
-from builder.support.files import MB
+from builder.support.errors import BadInput
+from builder.support.files import MB, hex_of
 from builder.support.seals import find_sealed, sealed_folder
 from builder.support.streams import counted
 
@@ -147,14 +147,16 @@ def _absolute(name: str) -> str:
 def _record(chunks: Iterator[bytes], folder: Path, interest: Interest, link_targets: Collection[str]) -> set[str]:
     """Returns the files that had gone by unread when a hard link showed that their content is wanted."""
     known: dict[str, Entry] = {}
-    wanted, missed = list[Entry](), set[str]()
+    wanted: list[Entry] = []
+    missed: set[str] = set()
     with (
         closing(TarStream(chunks)) as archive,
         (folder / "content").open("wb") as content,
         (folder / "others").open("w", encoding="utf-8", errors="surrogateescape", newline="") as others,
     ):
         for member in archive:
-            path, kind = _absolute(member.name), _KINDS.get(member.type, "other")
+            path = _absolute(member.name)
+            kind = _KINDS.get(member.type, "other")
             is_listed = interest.lists(path)
             is_kept = (is_listed and interest.keeps_content(path)) or path in link_targets
             entry = Entry(path, kind, member.mode, member.uid, member.gid, member.link if kind == "symlink" else "")
@@ -163,7 +165,8 @@ def _record(chunks: Iterator[bytes], folder: Path, interest: Interest, link_targ
                 if is_kept and not entry.has_content:
                     missed.add(target)
             elif member.type == FILE and member.size <= MAX_KEPT_FILE and (is_kept or interest.hashes(path)):
-                data, offset = archive.content(member), content.tell() if is_kept else _NOT_KEPT
+                data = archive.content(member)
+                offset = content.tell() if is_kept else _NOT_KEPT
                 content.write(data if is_kept else b"")
                 digest = hashlib.sha256(data).hexdigest()
                 entry = known[path] = entry._replace(sha256=digest, offset=offset, size=member.size)

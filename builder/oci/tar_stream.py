@@ -11,7 +11,10 @@ from builder.support.files import CHUNK_SIZE, MB, chunks_of
 from builder.support.streams import as_file
 
 UNREADABLE = (tarfile.TarError, zlib.error)
-FILE, HARD_LINK, SYMLINK, FOLDER = b"0", b"1", b"2", b"5"
+FILE = b"0"
+HARD_LINK = b"1"
+SYMLINK = b"2"
+FOLDER = b"5"
 _BLOCK = 512
 _END = bytes(_BLOCK)
 _MAX_EXTENSION = 16 * MB
@@ -67,7 +70,8 @@ def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
         coming = pool.submit(next, pieces, None)
         is_empty = True
         while (piece := coming.result()) is not None:
-            coming, is_empty = pool.submit(next, pieces, None), is_empty and not piece
+            coming = pool.submit(next, pieces, None)
+            is_empty = is_empty and not piece
             yield piece
     if start and is_empty:
         raise tarfile.ReadError("it unpacks to nothing")
@@ -94,7 +98,8 @@ def _pax_values(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 class TarStream:
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._pieces = _unpacked(chunks)
-        self._piece, self._at = b"", 0  # `_at` may lie beyond the piece, past content that nobody asked for
+        self._piece = b""
+        self._at = 0  # `_at` may lie beyond the piece, past content that nobody asked for
         self._unread = 0
 
     def close(self) -> None:
@@ -113,7 +118,8 @@ class TarStream:
                     raise tarfile.ReadError("it is cut short")
                 self._at = len(self._piece)
                 return b"".join(parts)
-            self._at, end = max(self._at - len(self._piece), 0), end - len(self._piece)
+            self._at = max(self._at - len(self._piece), 0)
+            end = end - len(self._piece)
             self._piece = piece
             parts.append(piece[self._at : end])
         self._at = end
@@ -139,7 +145,8 @@ class TarStream:
             if is_first or len(header) < _BLOCK:  # the layer's digest guards the rest
                 tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
                 is_first = False
-            kind, size = header[156:157], _number(header[124:136])
+            kind = header[156:157]
+            size = _number(header[124:136])
             if kind in (b"x", b"g", b"L", b"K"):
                 if not 0 <= size <= _MAX_EXTENSION:
                     raise ValueError("an extended header is too large")
@@ -160,16 +167,21 @@ class TarStream:
 
     @staticmethod
     def _member(header: bytes, kind: bytes, size: int, extended: dict[bytes, bytes]) -> Member:
-        name, link = header[:100].partition(b"\0")[0], header[157:257].partition(b"\0")[0]
+        name = header[:100].partition(b"\0")[0]
+        link = header[157:257].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
             name = header[345:500].partition(b"\0")[0] + b"/" + name
-        uid, gid = _number(header[108:116]), _number(header[116:124])
+        uid = _number(header[108:116])
+        gid = _number(header[116:124])
         if extended:
-            name, link = extended.get(b"path", name), extended.get(b"linkpath", link)
-            uid, gid = int(extended.get(b"uid", uid)), int(extended.get(b"gid", gid))
+            name = extended.get(b"path", name)
+            link = extended.get(b"linkpath", link)
+            uid = int(extended.get(b"uid", uid))
+            gid = int(extended.get(b"gid", gid))
             size = int(extended.get(b"size", size))
             if b"GNU.sparse.name" in extended:
-                name, kind = extended[b"GNU.sparse.name"], b"S"
+                name = extended[b"GNU.sparse.name"]
+                kind = b"S"
         if kind in (b"\0", b"7"):
             kind = FOLDER if name.endswith(b"/") else FILE
         if size < 0:

@@ -10,13 +10,13 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from builder.errors import NotFound, Unavailable
 from builder.oci.credentials import IDENTITY_TOKEN_USER, Credentials, find_credentials
 from builder.oci.model import MAX_DOCUMENT_SIZE
 from builder.oci.reference import DOCKER_HUB
 from builder.support import http
 from builder.support.authorities import bundle_for
 from builder.support.cache import Cache
+from builder.support.errors import NotFound, Unavailable
 from builder.support.files import parse_json_object
 from builder.support.secrets import redact
 
@@ -36,8 +36,10 @@ def _keep_our_header(request: requests.PreparedRequest) -> requests.PreparedRequ
 
 class Transport:
     def __init__(self, registry: str, repository: str, scopes: tuple[str, ...], cache: Cache) -> None:
-        self.registry, self.repository = registry, repository
-        self._scopes, self._cache = scopes, cache
+        self.registry = registry
+        self.repository = repository
+        self._scopes = scopes
+        self._cache = cache
         self._session = http.new_session()
         self._session.auth = _keep_our_header
         self._origin: str | None = None

@@ -3,8 +3,8 @@
 import getpass
 from pathlib import Path
 
-from builder.errors import Unavailable
 from builder.support import process
+from builder.support.errors import Unavailable
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 

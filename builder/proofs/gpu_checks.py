@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.errors import BadInput
 from builder.recipe.manifest import Manifest
 from builder.recipe.shipped import check_files
+from builder.support.errors import BadInput
 from builder.support.files import MB, content_key, decode_verbatim, read_limited, require_utf8, sha256
 
 CHECK_FORMAT = 1
@@ -45,7 +45,8 @@ def _text_of(path: Path) -> str:
 
 def _with_helpers(path: Path, text: str) -> dict[str, bytes]:
     """A helper is a file `_NAME.py` beside the check, or among the proofs."""
-    texts, waiting = {MAIN_FILE: text}, _HELPER.findall(text)
+    texts = {MAIN_FILE: text}
+    waiting = _HELPER.findall(text)
     while waiting:
         name = f"{waiting.pop()}.py"
         places = [file for file in (path.with_name(name), path.parent.parent / "proofs" / name) if file.is_file()]
@@ -81,7 +82,8 @@ def checks_of(manifest: Manifest) -> dict[str, GpuCheck]:
 
 def own_checks_of(manifest: Manifest) -> dict[str, GpuCheck]:
     """Those that differ from the shipped ones. An image holds them, so that it can be gated with no workspace."""
-    shipped, checks = {check.sha256: name for name, check in shipped_checks().items()}, checks_of(manifest)
+    shipped = {check.sha256: name for name, check in shipped_checks().items()}
+    checks = checks_of(manifest)
     own = {name: check for name, check in checks.items() if shipped.get(check.sha256) != name}
     for check in own.values():
         _require_runnable(check)

@@ -14,7 +14,8 @@ CUDA_ONLY_HEADER = re.compile(
     r"cuda\w*\.h|cu(blas|rand|sparse|dnn|fft)\w*\.h|nv(rtc|ml|shmem\w*|ToolsExt)\.h|nccl\w*\.h|mma\.h|cooperative_groups(\.h|/.+)"
     r"|(cuda|cub|cute|cutlass|nv|nvtx3|flashinfer|mathdx)/.+|cublasdx\.hpp|(device_launch_parameters|driver_types|vector_types|math_constants)\.h"
 )
-_ELF_MAGIC, _ELF_MACHINE_AMDGPU = b"\x7fELF", (224).to_bytes(2, "little")
+_ELF_MAGIC = b"\x7fELF"
+_ELF_MACHINE_AMDGPU = (224).to_bytes(2, "little")
 # What tvm-ffi puts above each kernel.
 _PRELUDE = ("container/tensor.h", "dtype.h", "error.h", "extra/c_env_api.h", "function.h")
 _NO_OUTSIDE_INCLUDES = dict.fromkeys(("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "OBJC_INCLUDE_PATH"), "")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-FAULT_PRESENT, COULD_NOT_RUN = 1, 125
+FAULT_PRESENT = 1
+COULD_NOT_RUN = 125
 
 
 def fault(evidence: str) -> NoReturn:
@@ -36,7 +37,8 @@ def compile_for_rocm(files: Sequence[str], wrappers: Sequence[str] = (), flags: 
     from builder.proofs.toolchain import find_toolchain
     from builder.support.cache import Cache, default_cache_root
 
-    toolchain, root = find_toolchain(Cache(default_cache_root())), jit_root(package_dir())
+    toolchain = find_toolchain(Cache(default_cache_root()))
+    root = jit_root(package_dir())
     if toolchain is None:
         cannot_run("there is no HIP compiler; the proof needs the line `# needs: hip`")
     if root is None or not all((root / "csrc" / file).is_file() for file in files):

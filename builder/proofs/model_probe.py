@@ -95,7 +95,8 @@ class Prober:
     def __init__(self, package: Path, gpu: str) -> None:
         self._package = package
         self._layers: dict[str, Layer] = {}
-        self._fusion_is_off, self._fused_count = False, 0
+        self._fusion_is_off = False
+        self._fused_count = 0
         layers = self._layers
 
         class Recorder(StandIn):
@@ -137,7 +138,8 @@ class Prober:
     def draft_architecture(self, config: Mapping[str, Any]) -> str:
         """The class that sglang picks to run the checkpoint as its own draft model."""
         model_config = self._model_config(_Config(config))
-        model_config.is_draft_model, model_config.speculative_algorithm = True, "EAGLE"
+        model_config.is_draft_model = True
+        model_config.speculative_algorithm = "EAGLE"
         try:
             importlib.import_module("sglang.srt.configs.model_config").ModelConfig._config_draft_model(model_config)
         except Exception as error:
@@ -168,7 +170,8 @@ class Prober:
         quantization = getattr(hf_config, "quantization_config", None) or getattr(
             text_config, "quantization_config", None
         )
-        model_config.hf_config, model_config.hf_text_config = hf_config, text_config
+        model_config.hf_config = hf_config
+        model_config.hf_text_config = text_config
         model_config.quantization = quantization["quant_method"].lower() if quantization else None
         model_config.dtype = importlib.import_module("torch").bfloat16
         model_config.nvfp4_moe_meta = None

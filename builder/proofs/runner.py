@@ -6,44 +6,30 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from builder.errors import Unavailable
-from builder.patching.model import Patch
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.model import Patch
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.proof_files import Proof, Proven, Result, find_proof
 from builder.proofs.kit import FAULT_PRESENT
 from builder.proofs.launcher import STARTED_VARIABLE
-from builder.proofs.model import Proof, Result, find_proof
 from builder.proofs.toolchain import Toolchain, find_toolchain, set_up_toolchain
+from builder.recipe.sources.inputs import Inputs
 from builder.support import process
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key, sha256
 
 _PARALLEL_PROOFS = 4
-
-
-class Proven(NamedTuple):
-    patch: str
-    upstream: str
-    before: Result
-    after: Result
-
-    def in_words(self) -> str:
-        if unrun := [result for result in (self.after, self.before) if result.verdict == "not-run"]:
-            return f"not run: {unrun[0].evidence}"
-        return "the fault is not there even without the patch" if self.before.verdict == "pass" else self.after.evidence
-
-    def to_json(self) -> dict[str, str]:
-        verdicts = {"before": self.before.verdict, "after": self.after.verdict}
-        evidence = {"before_evidence": self.before.evidence, "after_evidence": self.after.evidence}
-        return {"patch": self.patch, "upstream": self.upstream, **verdicts, **evidence}
 
 
 class Prover:
     """With `set_up`, a missing compiler is downloaded; without, proofs that need one are not run."""
 
     def __init__(self, folder: Path, gpu: str, context: Context, *, set_up: bool) -> None:
-        self._folder, self._gpu, self._context, self._set_up = folder, gpu, context, set_up
+        self._folder = folder
+        self._gpu = gpu
+        self._context = context
+        self._set_up = set_up
         self._toolchain: Toolchain | str | None = None
         self._lock = threading.Lock()
 
@@ -125,7 +111,8 @@ class Prover:
 
     def prove(self, patched: PatchedTree) -> list[Proven]:
         """Each proof before its patch, and after the whole series: a later patch may bring a fault back."""
-        name, before = patched.tree.upstream.name, PatchedTree(patched.tree)
+        name = patched.tree.upstream.name
+        before = PatchedTree(patched.tree)
         names: list[str] = []
         jobs: list[tuple[Proof, PatchedTree]] = []
         for applied in patched.applied:
@@ -136,3 +123,7 @@ class Prover:
                 before = before.changed(commit.changes)
         results = self.run_all(jobs) if jobs else []
         return [Proven(patch, name, *results[2 * index : 2 * index + 2]) for index, patch in enumerate(names)]
+
+
+def prover_for(inputs: Inputs) -> Prover:
+    return Prover(inputs.manifest.proofs, inputs.manifest.gpu, inputs.context, set_up=True)

@@ -146,7 +146,9 @@ def _traced_call(arguments: list[Any]) -> Traced:
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, package: Path, real: re.Pattern[str], keep: Collection[str]) -> None:
-        self._package, self._real, self._keep = package, real, keep
+        self._package = package
+        self._real = real
+        self._keep = keep
 
     def _source(self, name: str) -> Path | None:
         path = self._package.joinpath(*name.split(".")[1:])
@@ -161,7 +163,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(fullname, self, is_package=source is None or source.stem == "__init__")
 
     def exec_module(self, module: ModuleType) -> None:
-        name, source = module.__name__, self._source(module.__name__)
+        name = module.__name__
+        source = self._source(module.__name__)
         if source is None:
             # For `from package import module`, the import system must find the real module.
             vars(module)["__getattr__"] = lambda attribute: (

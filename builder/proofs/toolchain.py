@@ -7,18 +7,19 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.errors import Unavailable
 from builder.recipe.lock import Wheel
 from builder.support import process
 from builder.support.cache import Cache
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 
 # sglang 0.5.14 compiles its kernels against these headers. Later releases pin newer ones of the same interface.
 TVM_FFI = Wheel(
     "apache_tvm_ffi-0.1.9-cp311-cp311-manylinux_2_24_x86_64.manylinux_2_28_x86_64.whl",
     "21365abd2a2a1a6d3b4e6e4f048309651125becfa795440c3607f3cc27d30ac7",
 )
-_FFI_KEY, _CLANG_KEY = f"tvm-ffi-{TVM_FFI.sha256[:16]}", "hip-clang-1"
+_FFI_KEY = f"tvm-ffi-{TVM_FFI.sha256[:16]}"
+_CLANG_KEY = "hip-clang-1"
 _OLDEST_CLANG = 21
 _HEADER_SUITE = "forky"  # the first Debian whose HIP headers and device libraries know gfx950
 _ADVICE = "install ROCm's hipcc, or run `dayzero prove` on Debian or in the ROCm image"
@@ -59,7 +60,7 @@ def find_toolchain(cache: Cache) -> Toolchain | None:
 
 
 def set_up_toolchain(context: Context) -> Toolchain:
-    from builder.sources.wheels import fetch_wheel, unpack_wheel
+    from builder.recipe.sources.wheels import fetch_wheel, unpack_wheel
 
     def unpack_ffi(folder: Path) -> None:
         unpack_wheel(fetch_wheel(TVM_FFI, context), TVM_FFI.filename, "tvm_ffi/include/", folder)

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from builder.dryrun.model_files import ModelFiles, model_files, with_contents
-from builder.errors import BadInput, CheckFailed, Unavailable
 from builder.quantize.fitting import Fit, LoadCheck, fit
 from builder.quantize.output import Output, clear_staging, require_usable
 from builder.quantize.plan import Plan, Planner, bytes_of
 from builder.quantize.quark import QuarkJobs
 from builder.quantize.source import RECORD, Source, open_source
 from builder.recipe.quantize_section import QUARK_VERSION, SCHEMES, QuantizeSettings
+from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.workers import HERE, Where
-from builder.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.files import content_key, read_versioned_json, sha256_file
 from builder.support.suggest import did_you_mean
 
@@ -109,8 +109,11 @@ def quantize(
 
     `python` is Quark's interpreter, and `check_python` that of sglang's dry run.
     """
-    manifest, context, lock = recipe.manifest, recipe.context, recipe.inputs.lock
-    settings, out = manifest.quantize or QuantizeSettings(), Path(os.path.realpath(os.path.expanduser(out)))
+    manifest = recipe.manifest
+    context = recipe.context
+    lock = recipe.inputs.lock
+    settings = manifest.quantize or QuantizeSettings()
+    out = Path(os.path.realpath(os.path.expanduser(out)))
     if not (model := model or settings.source):
         raise BadInput("no model is named", hint=f"give one, or set source under [quantize] in {manifest.path.name}")
     if (scheme := (scheme or settings.scheme).lower()) not in SCHEMES:

@@ -4,14 +4,15 @@ import os
 import shutil
 from pathlib import Path
 
-from builder.errors import Unavailable
 from builder.support import process
 from builder.support.context import Context
 from builder.support.environments import Purpose, install_torch, pip_install
+from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
 _KIND = "quark-environments"
-_PYTHON, _TORCH = "3.12", "2.13.0"
+_PYTHON = "3.12"
+_TORCH = "2.13.0"
 # Quark imports these without requiring them.
 _UNDECLARED = ("safetensors==0.8.0", "transformers==5.16.1")
 _PURPOSE = Purpose("Quark's environment", "name an interpreter that has amd-quark with --python")

@@ -16,13 +16,14 @@ from builder.dryrun.faults import read_run
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import own_contents
 from builder.dryrun.record import DryRun
-from builder.dryrun.runner import DryRunner, choose_place
-from builder.patching.patched_tree import PatchedTree
-from builder.proofs.model import Verdict
+from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.patches.patched_tree import PatchedTree
 from builder.quantize.plan import group_of
-from builder.recipe.manifest import Manifest, Profile, Speculation
-from builder.sources.checkpoint import Checkpoint
-from builder.sources.inputs import Inputs
+from builder.recipe.manifest import Manifest
+from builder.recipe.sources.checkpoint import Checkpoint
+from builder.recipe.sources.inputs import Inputs
+from builder.runners.server.profile import Profile, Speculation
+from builder.support.verdicts import Verdict
 
 _MAX_ROUNDS = 8
 _WHILE_LOADING = ("build", "load", "prepare")
@@ -65,9 +66,12 @@ def _stored_quantised(name: str, tensors: Mapping[str, str]) -> bool | None:
 
 
 def _mismatches(run: DryRun, checkpoint: Checkpoint) -> Fit:
-    found, tensors, taken = Fit(), checkpoint.tensors or {}, set[str]()
+    found = Fit()
+    tensors = checkpoint.tensors or {}
+    taken: set[str] = set()
     for role, event in run.by_role("model").items():
-        model, mtp_layer = model_of(event), checkpoint.number("num_hidden_layers") if role == "draft" else None
+        model = model_of(event)
+        mtp_layer = checkpoint.number("num_hidden_layers") if role == "draft" else None
         for name, layer in model.layers.items():
             formats = {each: _stored_quantised(each, tensors) for each in stored_names(layer, model, mtp_layer)}
             stored = {each: is_quantised for each, is_quantised in formats.items() if is_quantised is not None}
@@ -99,12 +103,15 @@ def _judged(label: str, run: DryRun, model: ModelFiles, runner: DryRunner) -> Lo
 
 
 def _runners(inputs: Inputs, checkpoint: Checkpoint, python: str | Path | None) -> dict[str, DryRunner | None]:
-    manifest, context, left_out = inputs.manifest, inputs.context, list[str]()
-    stock, patched = PatchedTree(inputs.tree("sglang")), patched_sglang(inputs, inputs, left_out)
+    manifest = inputs.manifest
+    context = inputs.context
+    left_out: list[str] = []
+    stock = PatchedTree(inputs.tree("sglang"))
+    patched = patched_sglang(inputs, inputs, left_out)
     label = f"sglang {stock.tree.label}"
     if module_of(patched, checkpoint.architecture) is None:
         return {label: None}
-    place = choose_place(manifest, patched, context, python, image=False)
+    place = choose_interpreter(patched, context, python)
     own = own_contents(inputs, place, left_out)
     for line in left_out:
         context.progress.say(f"warning: {line}")
@@ -118,9 +125,12 @@ def _runners(inputs: Inputs, checkpoint: Checkpoint, python: str | Path | None) 
 
 def fit(inputs: Inputs, draft: Draft, python: str | Path | None, *, may_exclude: bool) -> Fit:
     """Each change is tried on every sglang again. `may_exclude` allows leaving more layers unquantised."""
-    result, model = Fit(), draft(set(), set())
-    runners, profile = _runners(inputs, model.checkpoint, python), _profile_for(inputs.manifest, model.checkpoint)
-    waiting, rounds = list(runners), 0
+    result = Fit()
+    model = draft(set(), set())
+    runners = _runners(inputs, model.checkpoint, python)
+    profile = _profile_for(inputs.manifest, model.checkpoint)
+    waiting = list(runners)
+    rounds = 0
     while waiting:
         if (runner := runners[label := waiting.pop(0)]) is None:
             result.checks.append(LoadCheck(label, "not-run", [f"it has no {model.checkpoint.architecture}"]))
@@ -128,12 +138,13 @@ def fit(inputs: Inputs, draft: Draft, python: str | Path | None, *, may_exclude:
         with inputs.context.progress.task(f"loading the checkpoint's shapes in {label}"):
             run = runner.run(model, profile)
         wrong = _mismatches(run, model.checkpoint)
-        aliases, plain = (
-            result.aliases | wrong.aliases,
-            result.built_plain | (wrong.built_plain if may_exclude else set()),
-        )
+        aliases = result.aliases | wrong.aliases
+        plain = result.built_plain | (wrong.built_plain if may_exclude else set())
         if (aliases, plain) == (result.aliases, result.built_plain) or rounds == _MAX_ROUNDS:
             result.checks.append(_judged(label, run, model, runner))
         else:
-            result, model, waiting, rounds = Fit(aliases, plain), draft(aliases, plain), list(runners), rounds + 1
+            result = Fit(aliases, plain)
+            model = draft(aliases, plain)
+            waiting = list(runners)
+            rounds = rounds + 1
     return result

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from builder.errors import BadInput
 from builder.quantize.source import Source
+from builder.support.errors import BadInput
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 _BESIDE_A_WEIGHT = ("input_scale", "activation_scale")  # of no use once activations are scaled at run time

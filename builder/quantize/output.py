@@ -9,17 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, Unavailable
 from builder.quantize.plan import Plan, ShardPlan, bytes_of
 from builder.quantize.quark import QuarkJobs, put_worker
 from builder.quantize.source import RECORD, Source
+from builder.recipe.sources import hub
+from builder.recipe.sources.checkpoint import INDEX
 from builder.runners.workers import Worker
-from builder.sources import hub
-from builder.sources.checkpoint import INDEX
 from builder.support.context import Context
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import content_key, file_chunks, human_size, readable_json, sha256_file, write_atomic
 
-_RECEIPTS, _CHECKPOINT, _WORK = "dayzero-receipts", "checkpoint", "work"
+_RECEIPTS = "dayzero-receipts"
+_CHECKPOINT = "checkpoint"
+_WORK = "work"
 
 
 def _staging_of(out: Path) -> Path:
@@ -64,8 +66,12 @@ def _require_room(needs: Mapping[Path, int]) -> None:
 
 class Output:
     def __init__(self, out: Path, plan: Plan, quark_version: str, device: str, context: Context) -> None:
-        self.out, self.plan, self.context, self.folder = out, plan, context, _staging_of(out)
-        self._settings, self._version = {**plan.settings, "device": device}, quark_version
+        self.out = out
+        self.plan = plan
+        self.context = context
+        self.folder = _staging_of(out)
+        self._settings = {**plan.settings, "device": device}
+        self._version = quark_version
         self._receipts = {shard.file: f"{_RECEIPTS}/{self._key_of(shard)}.json" for shard in plan.shards}
 
     def _key_of(self, shard: ShardPlan) -> str:
@@ -87,7 +93,8 @@ class Output:
             return [shard for shard in self.plan.shards if not self._is_done(shard)]
 
     def require_room(self, waiting: Sequence[ShardPlan], at_once: int) -> None:
-        source, sizes = self.plan.source, [bytes_of(shard.outputs) for shard in waiting]
+        source = self.plan.source
+        sizes = [bytes_of(shard.outputs) for shard in waiting]
         downloads = sum(bytes_of(source.shards[name]) for name in source.missing_files() if name in source.shards)
         # A shard in FP8 passes through the disk in pieces.
         passing = max((4 * bytes_of(source.shards[shard.file]) for shard in waiting if shard.is_fp8), default=0)
@@ -115,7 +122,9 @@ class Output:
     def make(self, waiting: Sequence[ShardPlan], jobs: QuarkJobs) -> None:
         self._download()
         self._prepare()
-        source, progress, left = self.plan.source, self.context.progress, {shard.file for shard in waiting}
+        source = self.plan.source
+        progress = self.context.progress
+        left = {shard.file for shard in waiting}
         for file in left:
             (self.folder / self._receipts[file]).unlink(missing_ok=True)
 
@@ -141,7 +150,8 @@ class Output:
 
     def finish(self, config: Mapping[str, Any], record: dict[str, Any]) -> dict[str, Any]:
         """Returns the record, with the hashes and errors."""
-        plan, folder = self.plan, self.folder / _CHECKPOINT
+        plan = self.plan
+        folder = self.folder / _CHECKPOINT
         receipts = {shard.file: self._receipt(shard) for shard in plan.shards}
         homes = {name: shard.file for shard in plan.shards for name in shard.outputs}
         index = {"metadata": {"total_size": bytes_of(plan.tensors)}, "weight_map": homes}

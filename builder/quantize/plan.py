@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from builder.audit.quant import USUAL_FUSIONS
 from builder.dryrun.model_files import Shapes
-from builder.errors import BadInput
 from builder.quantize.fp8_source import Fp8Scales, fp8_scales
 from builder.quantize.quark import Quark, QuarkTemplate
 from builder.quantize.source import Source
+from builder.support.errors import BadInput
 from builder.support.shorten import first_names
 from builder.support.suggest import did_you_mean
 
@@ -105,7 +105,9 @@ class Planner:
         include: Sequence[str],
     ) -> None:
         language = source.checkpoint.language
-        self.source, self.fp8, self.notes = source, fp8_scales(source), list[str]()
+        self.source = source
+        self.fp8 = fp8_scales(source)
+        self.notes = list[str]()
         self.quantization = quark.schemes[scheme]
         self.element = self.quantization["global_quant_config"]["weight"]["dtype"]
         self.dtype = next(
@@ -145,7 +147,8 @@ class Planner:
                 dtype = _DTYPES[self.dtype] if name in fp8.of_weights else dtype
                 ending = next((ending for ending in self.template.splits if name.endswith(ending)), None)
                 if ending and len(shape) == 3:
-                    parts, stem = self.template.splits[ending], name.removesuffix(ending)
+                    parts = self.template.splits[ending]
+                    stem = name.removesuffix(ending)
                     names = (f"{stem}{expert}.{part}" for expert in range(shape[0]) for part in parts)
                     yield from (_Tensor(file, name, each, dtype, [shape[1] // len(parts), shape[2]]) for each in names)
                 elif name not in fp8.dropped:
@@ -178,7 +181,8 @@ class Planner:
 
     def plan(self, built_plain: Collection[str] = ()) -> Plan:
         """`built_plain` are the layers that sglang cannot take quantised."""
-        notes, asked = list(self.notes), self.excluded | set(built_plain)
+        notes = list(self.notes)
+        asked = self.excluded | set(built_plain)
         groups = set(map(group_of, asked))
         excluded = {module for module in self.modules if group_of(module) in groups}
         if built_plain:
@@ -191,7 +195,8 @@ class Planner:
             raise BadInput(f"no layer of {self.source.name} is left to quantise", details=notes, hint="exclude less")
         shards = {file: self._empty_shard(file) for file in self.source.shards}
         for tensor in self.tensors:
-            shard, dtype = shards[tensor.file], tensor.dtype
+            shard = shards[tensor.file]
+            dtype = tensor.dtype
             if tensor.module and tensor.module not in excluded:
                 shard.outputs.update(self._stored(tensor.name, tensor.shape))
                 shard.origins[tensor.name] = tensor.origin

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from builder.dryrun.places import Interpreter
-from builder.errors import BadInput, CheckFailed
+from builder.image.on_workers import open_target
 from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import SCHEMES
+from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.interface import Job, Runner, last_lines
 from builder.runners.local import LocalRunner
-from builder.runners.targets import open_target, site_of, workers_for
+from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import Pool, Where, Worker
-from builder.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import code_hash, content_key, readable_json
 
 _ENV = {"QUARK_LOG_LEVEL": "warning", "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
@@ -40,7 +41,8 @@ class QuarkJobs:
     def __init__(
         self, recipe: Recipe, version: str, python: str | Path | None, device: str, image: str | None, where: Where
     ) -> None:
-        self.context, self.device = recipe.context, device
+        self.context = recipe.context
+        self.device = device
         workers = workers_for(where, "local", may_share_machine=True)
         if any(worker.host for worker in workers):
             raise BadInput(
@@ -51,7 +53,9 @@ class QuarkJobs:
             raise BadInput("dayzero's own Quark has a torch for the CPU", hint="name one for the GPU, with --python")
         if image and not workers[0].uses_image:
             raise BadInput("--image goes with a runner that enters one", hint="add --runner engine")
-        self.pool, self._python, self._version = Pool(workers, recipe.context.progress), python, version
+        self.pool = Pool(workers, recipe.context.progress)
+        self._python = python
+        self._version = version
         self._is_here = site_of(workers[0]).runs_processes_here
 
         @cache
@@ -78,7 +82,9 @@ class QuarkJobs:
         tick: Callable[[], None] = lambda: None,
     ) -> None:
         """`folder` has been given the worker's code."""
-        (python, reads), name, is_local = self._interpreter(), f"job-{uuid.uuid4().hex[:8]}", self._is_here
+        (python, reads) = self._interpreter()
+        name = f"job-{uuid.uuid4().hex[:8]}"
+        is_local = self._is_here
         (folder / f"{name}.json").write_bytes(readable_json(orders))
         sources = [source] if source else []
         command = [python, "-s", "-m", "worker", f"{name}.json", *map(str, sources)]
@@ -95,7 +101,8 @@ class QuarkJobs:
 
     def describe(self) -> Quark:
         """It takes many seconds to import, so the answer is remembered for an interpreter of this machine."""
-        cache, is_known = self.context.cache, self._is_here or not self._python
+        cache = self.context.cache
+        is_known = self._is_here or not self._python
         key = is_known and content_key(Interpreter(self._interpreter()[0]).identity, code_hash("quantize/worker"))
         if not key or (found := cache.recall("quark", key)) is None:
             orders = {"task": "describe", "answer": "answer.json", "schemes": sorted(set(SCHEMES.values()))}

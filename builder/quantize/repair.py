@@ -8,12 +8,12 @@ from typing import Any
 
 from builder.audit.quant import excludes_of
 from builder.dryrun.model_files import ModelFiles, model_files, with_contents
-from builder.errors import BadInput
 from builder.quantize.entry import require_loaded
 from builder.quantize.fitting import LoadCheck, fit
 from builder.quantize.output import config_bytes
-from builder.sources.checkpoint import load_checkpoint
-from builder.sources.opened_recipe import Recipe
+from builder.recipe.sources.checkpoint import load_checkpoint
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput
 from builder.support.files import write_atomic
 
 

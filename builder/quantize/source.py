@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder.dryrun.model_files import Shapes
-from builder.errors import BadInput
-from builder.sources import hub
-from builder.sources.checkpoint import INDEX, MAX_INDEX_SIZE, Checkpoint, header_of, load_checkpoint
+from builder.recipe.sources import hub
+from builder.recipe.sources.checkpoint import INDEX, MAX_INDEX_SIZE, Checkpoint, header_of, load_checkpoint
 from builder.support.context import Context
+from builder.support.errors import BadInput
 from builder.support.files import parse_json_object, read_limited, stays_inside
 
 MAX_FILES = 10_000
@@ -94,13 +94,16 @@ def open_source(model: str, revision: str | None, context: Context) -> Source:
     if hub.is_hub_id(model):
         name = model.partition("@")[0]
         revision, files = hub.listing(f"{name}@{revision}" if revision else model, context)
-        checkpoint, folder = load_checkpoint(pinned := f"{name}@{revision}", context), hub.snapshot_of(name, revision)
+        checkpoint = load_checkpoint(pinned := f"{name}@{revision}", context)
+        folder = hub.snapshot_of(name, revision)
         index = hub.read_from_hub(pinned, INDEX, MAX_INDEX_SIZE, context) if INDEX in files else None
         shards = _hub_shards(pinned, _shard_names(files, index, name), context)
     else:
-        checkpoint, revision = load_checkpoint(model, context), None
+        checkpoint = load_checkpoint(model, context)
+        revision = None
         folder = Path(os.path.realpath(checkpoint.name))
-        name, files = Path(checkpoint.name).name, _files_in(folder)
+        name = Path(checkpoint.name).name
+        files = _files_in(folder)
         index = read_limited(folder / INDEX, MAX_INDEX_SIZE) if INDEX in files else None
         shards = {file: _shapes_in(folder / file) for file in _shard_names(files, index, str(folder))}
     homes: dict[str, str] = {}

@@ -1,1 +1,1 @@
-"""Carrying a series to another upstream, and editing it as commits."""
+"""`dayzero rebase`: moving a whole recipe to another upstream, and saying what will behave differently."""

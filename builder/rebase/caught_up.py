@@ -8,18 +8,16 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from builder.recipe.python_section import python_section, requirement_of
-from builder.sources.base_python import require_python
-from builder.sources.image_files import ImageFilesystem
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.base_python import require_python
+from builder.recipe.sources.image_files import ImageFilesystem
+from builder.recipe.sources.inputs import Inputs
 from builder.tables.bake import LoadedTable
 from builder.tables.table import Problem
 
 
 def tables_caught_up(tables: Sequence[LoadedTable], left_out: Sequence[Problem]) -> Iterator[str]:
-    every, held = (
-        Counter(each.table for each in left_out),
-        Counter(e.table for e in left_out if e.kind.startswith("in-")),
-    )
+    every = Counter(each.table for each in left_out)
+    held = Counter(e.table for e in left_out if e.kind.startswith("in-"))
     for pin, table in tables:
         if held[table.name] and every[table.name] >= len(table.rows):
             yield f"upstream now has every key that {pin.name} gives, so its entry can go"

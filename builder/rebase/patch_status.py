@@ -8,15 +8,16 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from builder.errors import BadInput
-from builder.proofs.model import Verdict
-from builder.proofs.runner import Proven
-from builder.rebase.series_inputs import at_packages, at_ref, packages_with_patches, prover_for, series_inputs
+from builder.patches.proof_files import Proven
+from builder.patches.series_inputs import at_packages, at_ref, packages_with_patches, series_inputs
+from builder.proofs.runner import prover_for
 from builder.rebase.status import job_for, prove_on, status_of
+from builder.recipe.sources.index import list_releases
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.upstreams import UPSTREAMS
-from builder.sources.index import list_releases
-from builder.sources.inputs import Inputs
-from builder.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput
+from builder.support.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ def prove(
 ) -> ProofResults:
     """Run each patch's proof without and with it."""
     old = series_inputs(recipe, "sglang", patches, None)
-    prover, result = prover_for(old), ProofResults([], [])
+    prover = prover_for(old)
+    result = ProofResults([], [])
     for name, ref in (("sglang", sglang), ("aiter", aiter), *((name, None) for name in packages_with_patches(old))):
         if job := job_for(old, at_ref(old, name, ref), name, prover):
             result.proofs.extend(prove_on(job, prover, recipe.context))

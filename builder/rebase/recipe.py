@@ -1,7 +1,6 @@
 """`dayzero rebase`: move the pins, carry the series, and bring the base, the tables and the lock along."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,32 +8,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from builder.build.lock import survey_for_lock
-from builder.errors import BadInput, DayzeroError, NotFound, Unavailable
-from builder.patching.patched_tree import PatchedTree
+from builder.image.build.lock import survey_for_lock
+from builder.patches.merge.series_merge import Carried, CarryJob, carry
+from builder.patches.merge.work_tree import remove_work_tree
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.refresh import file_bytes
+from builder.patches.series_files import FileChanges, after_rebase
+from builder.patches.series_inputs import at_packages, packages_with_patches
 from builder.proofs.runner import Prover
-from builder.rebase.bases import find_base
 from builder.rebase.caught_up import packages_caught_up, tables_caught_up
-from builder.rebase.refresh import file_bytes
-from builder.rebase.series_inputs import at_packages, packages_with_patches
-from builder.rebase.series_merge import Carried, CarryJob, carry
-from builder.rebase.seriesfiles import FileChanges, after_rebase
 from builder.rebase.state import Destination, Pending, RebaseRequest
 from builder.rebase.status import job_for, status_of
-from builder.rebase.work_tree import remove_work_tree
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.manifest_reader import PIN_KEYS
 from builder.recipe.manifest_writer import edited_manifest, pin_values
 from builder.recipe.python_section import python_section
+from builder.recipe.sources.fetch import exact_pin
+from builder.recipe.sources.image_files import ImageFilesystem
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.installed import locate_packages
+from builder.recipe.sources.release_images import base_for, find_base
+from builder.recipe.sources.remotes import resolve_ref
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import AITER
 from builder.recipe.workspace import Workspace
-from builder.sources.fetch import exact_pin
-from builder.sources.image_files import ImageFilesystem
-from builder.sources.inputs import Inputs
-from builder.sources.installed import locate_packages
-from builder.sources.remotes import resolve_ref
+from builder.support.errors import BadInput, DayzeroError, NotFound, Unavailable
 from builder.tables.bake import require_coverage
 from builder.tables.plan import bake_tables, planned_others, tables_in_reach
 
@@ -74,7 +73,9 @@ Refusals = Callable[[Carried], Mapping[str, str]]
 
 
 def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, series_only: bool) -> Destination:
-    manifest, context, notes = inputs.manifest, inputs.context, []
+    manifest = inputs.manifest
+    context = inputs.context
+    notes = []
     pins = {name: exact_pin(manifest.pins[name], ref, context) for name, ref in refs.items()}
     for name, pin in pins.items():
         if pin.release and not pin.commit and not series_only:
@@ -83,7 +84,8 @@ def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, s
             except (Unavailable, BadInput) as error:
                 notes.append(f"the commit of {name} {pin.release} stays unresolved: {error.message}")
         if pin.image and not series_only and base in (None, pin.image):
-            base, pins[name] = pin.image, pin.in_base()
+            base = pin.image
+            pins[name] = pin.in_base()
     if not series_only:
         if base is None and "sglang" not in manifest.overlays:  # an overlay is for staying on a base
             base = _new_base(inputs, pins.get("sglang"), notes)
@@ -107,30 +109,10 @@ def _new_base(inputs: Inputs, pin: Pin | None, notes: list[str]) -> str | None:
     return base_for(manifest, pin, notes)
 
 
-def base_for(manifest: Manifest, pin: Pin | None, notes: list[str]) -> str | None:
-    """Release images carry the release in their tag. A nightly's date cannot be guessed."""
-    old = manifest.pins["sglang"]
-    if pin is None or pin == old:
-        return None
-    name, _, tag = manifest.base.partition("@")[0].rpartition(":")
-    release = re.compile(rf"(?<![\d.]){re.escape(old.release or '')}(?![\d.])")
-    if (
-        old.release
-        and pin.release
-        and release.search(tag)
-        and not re.search(r"20\d{6}", tag)
-        and not tag.startswith("/")
-    ):
-        return f"{name}:{release.sub(pin.release, tag)}"
-    notes.append(
-        f"the base is still {manifest.base}; a layer needs one that holds sglang {pin.label}, so set base.image or pass --base"
-    )
-    return None
-
-
 def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict[str, Pin]:
     """A new base usually holds a new aiter, and the layer must be made for that one."""
-    manifest, aiter = inputs.manifest, inputs.manifest.pins["aiter"]
+    manifest = inputs.manifest
+    aiter = inputs.manifest.pins["aiter"]
     try:
         image = inputs.image()
     except NotFound as error:
@@ -210,8 +192,11 @@ def run_rebase(
     together: Together | None = None,
 ) -> Rebased:
     """`old` is what the series was made for, and `refusals` judges sglang's carried patches. Nothing is written here."""
-    request, context, together = request_for(inputs.manifest, pending.request), inputs.context, together or Together()
-    new, packages = destination_of(old, request), request.get("packages", [])
+    request = request_for(inputs.manifest, pending.request)
+    context = inputs.context
+    together = together or Together()
+    new = destination_of(old, request)
+    packages = request.get("packages", [])
     moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
     title = f"Rebase {inputs.manifest.name} onto " + " and ".join(
         [*(f"{n} {new.manifest.pins[n].label}" for n in request["pins"]), *packages]
@@ -235,12 +220,15 @@ def run_rebase(
             result.patches += status_of(job, context)
             result.is_clean = False
             if outcome.stop:
-                pending.stop, pending.work_tree, result.work_tree = outcome.stop, work_tree, work_tree
+                pending.stop = outcome.stop
+                pending.work_tree = work_tree
+                result.work_tree = work_tree
                 pending.save()
             return result
         result.patches += [{**entry.to_json(), "upstream": name} for entry in outcome.outcomes]
 
-    changes, result.sglang = result.edits, carried["sglang"][1].result if "sglang" in carried else None
+    changes = result.edits
+    result.sglang = carried["sglang"][1].result if "sglang" in carried else None
     for name, values in request["pins"].items():
         if not together.inherits(inputs.manifest, partial(_names_a_source, name)):
             changes[name] = {**values, **({"overlay": True} if request.get("overlay") else {})}

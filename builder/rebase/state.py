@@ -12,14 +12,14 @@ from typing import TypedDict
 import msgspec
 from msgspec import Struct
 
-from builder.errors import BadInput, CheckFailed
-from builder.patching.patched_tree import Changes
-from builder.rebase.series_merge import Stop
-from builder.rebase.work_tree import MARKER, remove_work_tree
-from builder.rebase.workrepo import WorkRepo
-from builder.sources.fetch import Way
-from builder.sources.tree import FileState
+from builder.patches.merge.series_merge import Stop
+from builder.patches.merge.work_tree import MARKER, remove_work_tree
+from builder.patches.patched_tree import Changes
+from builder.patches.work_repo import WorkRepo
+from builder.recipe.sources.fetch import Way
+from builder.recipe.sources.tree import FileState
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import readable_json, write_atomic
 from builder.support.formats import read_stored
 

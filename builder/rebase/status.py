@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.series import load_series
-from builder.proofs.model import Result
-from builder.proofs.runner import Proven, Prover
-from builder.rebase.remembered import Remembered
-from builder.rebase.series_merge import CarryJob, carry, series_on
-from builder.sources.inputs import Inputs
+from builder.patches.merge.resolutions import Remembered
+from builder.patches.merge.series_merge import CarryJob, carry, series_on
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.proof_files import Proven, Result
+from builder.patches.series import load_series
+from builder.proofs.runner import Prover
+from builder.recipe.sources.inputs import Inputs
 from builder.support.context import Context
 from builder.support.files import code_hash, content_key, sha256
 
@@ -27,7 +27,8 @@ def job_for(old: Inputs, new: Inputs, name: str, prover: Prover | None) -> Carry
 def _key(job: CarryJob, context: Context) -> str | None:
     if not (job.old.identity and job.new.identity) or job.resolutions or job.refused:
         return None
-    name, prover = job.old.upstream.name, job.prover
+    name = job.old.upstream.name
+    prover = job.prover
     patches = [
         (
             patch.name,
@@ -39,7 +40,7 @@ def _key(job: CarryJob, context: Context) -> str | None:
     ]
     versions = (job.old.label, job.old.version, job.new.tree.version)
     return content_key(
-        code_hash("rebase", "patching"),
+        code_hash("rebase", "patches", "patches/merge"),
         job.old.identity,
         job.new.identity,
         versions,

@@ -1,1 +1,1 @@
-"""Workspaces, manifests and locks."""
+"""Workspaces, manifests and locks, and fetching what they name."""

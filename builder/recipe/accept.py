@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from builder.errors import BadInput
 from builder.recipe.upstreams import MOE_KEY_COLUMNS
+from builder.support.errors import BadInput
 from builder.support.formats import CountOrZero, Line, Section, as_written, text
 
 Shape = Mapping[str, int | str]  # the fields of one lookup that found no tuned row

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from builder.errors import BadInput
 from builder.recipe.manifest import Manifest
+from builder.support.errors import BadInput
 from builder.support.files import MB, decode_text, read_limited
 
 CONSTRAINTS_FORMAT = 1
@@ -37,7 +37,9 @@ def constraints_path(manifest_path: Path) -> Path:
 
 def _read(path: Path) -> tuple[dict[str, str], list[Requirement], dict[str, list[str]]]:
     """The heading, the packages, and the hashes of each NAME==VERSION. As for pip, those may go on in further lines."""
-    notes, requirements, hashes = {}, list[Requirement](), dict[str, list[str]]()
+    notes = {}
+    requirements: list[Requirement] = []
+    hashes: dict[str, list[str]] = {}
     for number, line in enumerate(decode_text(read_limited(path, MB)).splitlines(), 1):
         text = line.partition("#")[0].strip().removesuffix("\\")
         listed = [value.lower() for value in _HASH.findall(text)]

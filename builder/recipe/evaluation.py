@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 
-LOCAL, GSM8K, GPQA, TAU2 = "local", "gsm8k", "gpqa-diamond", "tau2"
+LOCAL = "local"
+GSM8K = "gsm8k"
+GPQA = "gpqa-diamond"
+TAU2 = "tau2"
 TAU2_TASKS = ("tau2-airline", "tau2-retail", "tau2-telecom")
 CHAT_TASKS = (GPQA, *TAU2_TASKS)
 MAX_SEEDS = 64

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
-from builder.errors import BadInput
 from builder.recipe.accept import Accept
 from builder.recipe.evaluation import Evaluation
 from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.upstreams import MOE_KIND, Upstream
+from builder.runners.server.benchmark_switches import faking_variables, refuse_switches, switches_in
+from builder.runners.server.profile import Profile
+from builder.support.errors import BadInput
 from builder.support.suggest import did_you_mean
 
 GATED_DEPTH = 4
@@ -64,73 +65,6 @@ class SeriesChoice:
 
 
 @dataclass(frozen=True)
-class Speculation:
-    steps: int
-    topk: int
-    draft_tokens: int
-    algorithm: str = "EAGLE"
-
-
-@dataclass(frozen=True)
-class Profile:
-    name: str
-    tp: int = 1
-    dp: int = 1
-    ep: int = 1
-    speculation: Speculation | None = None
-    args: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def layout(self) -> str:
-        sizes = {"DP": self.dp, "EP": self.ep}
-        return "x".join([f"TP{self.tp}", *(f"{name}{size}" for name, size in sizes.items() if size > 1)])
-
-    @property
-    def gpus(self) -> int:
-        """Data-parallel attention splits the TP group. From sglang 1.0 it is --attn-dp-size, and `dp` is replicas."""
-        sharing = self.tp if "--enable-dp-attention" in self.args else self.tp * self.dp
-        stages = self.value_of("--pp-size") or self.value_of("--pipeline-parallel-size") or ""
-        return sharing * (int(stages) if stages.isdigit() else 1)
-
-    def value_of(self, flag: str) -> str | None:
-        words = [part for word in self.args for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        return next((value for name, value in reversed(list(pairwise(words))) if name == flag), None)
-
-    @property
-    def on_cpu(self) -> bool:
-        """Whether it tells sglang, in either of sglang's ways, to use no GPU."""
-        flagged = "--device=cpu" in self.args or ("--device", "cpu") in pairwise(self.args)
-        return flagged or self.env.get("SGLANG_USE_CPU_ENGINE") == "1"
-
-    def server_args(self, model: str) -> list[str]:
-        args = ["--model-path", model, "--tp-size", str(self.tp)]
-        args += ["--dp-size", str(self.dp)] if self.dp > 1 else []
-        args += ["--ep-size", str(self.ep)] if self.ep > 1 else []
-        if spec := self.speculation:
-            args += ["--speculative-algorithm", spec.algorithm, "--speculative-num-steps", str(spec.steps)]
-            args += ["--speculative-eagle-topk", str(spec.topk)]
-            args += ["--speculative-num-draft-tokens", str(spec.draft_tokens)]
-        return [*args, *self.args]
-
-
-_NUMBERS = {"--tp-size": "tp", "--dp-size": "dp", "--ep-size": "ep"}
-_SPECULATION = ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
-
-
-def profile_from(name: str, entry: Mapping[str, Any]) -> Profile:
-    """The reverse of Profile.server_args."""
-    words, numbers, speculation = list(entry["args"][2:]), {}, None
-    for flag, size in _NUMBERS.items():
-        if words[:1] == [flag]:
-            numbers[size], words = int(words[1]), words[2:]
-    if words[:8:2] == [f"--speculative-{word}" for word in _SPECULATION]:
-        speculation, words = Speculation(int(words[3]), int(words[5]), int(words[7]), words[1]), words[8:]
-    tp, dp, ep = (numbers.get(size, 1) for size in _NUMBERS.values())
-    return Profile(name, tp, dp, ep, speculation, tuple(words), entry["env"])
-
-
-@dataclass(frozen=True)
 class MoeShape:
     """The model's MoE layer before it is split over GPUs."""
 
@@ -145,7 +79,8 @@ class MoeShape:
     pad_to: int | None = None  # sglang rounds each GPU's part of inter_dim up to a multiple of this
 
     def inter_dim_on(self, profile: "Profile") -> int:
-        part, step = self.inter_dim // (profile.tp // profile.ep), self.pad_to or 1
+        part = self.inter_dim // (profile.tp // profile.ep)
+        step = self.pad_to or 1
         return -(-part // step) * step
 
 
@@ -251,3 +186,9 @@ def profiles_named(manifest: Served, names: Sequence[str]) -> list[Profile]:
         if name not in manifest.profiles:
             raise BadInput(f"{_file_of(manifest)} has no profile {name!r}", hint=did_you_mean(name, manifest.profiles))
     return [manifest.profiles[name] for name in names]
+
+
+def refuse_in_recipe(manifest: Manifest) -> None:
+    refuse_switches(faking_variables(manifest.env), f"{manifest.path}: [env]")
+    for profile in manifest.profiles.values():
+        refuse_switches(switches_in(profile), f"{manifest.path}: the profile {profile.name}")

@@ -10,11 +10,13 @@ from builder.recipe.upstreams import Gpu
 from builder.support.formats import Count, CountOrZero, Line, Section, text
 
 MANIFEST_FORMAT = 1
-MAX_SOAK_SECONDS, MAX_SOAK_CLIENTS = 86_400, 1024
+MAX_SOAK_SECONDS = 86_400
+MAX_SOAK_CLIENTS = 1024
 
 _Quant = Literal["mxfp4", "fp8-block", "fp8-channel", "fp8-tensor", "none"]
 _Droppable = Literal["unknown-kernel", "other-gpu", "failed", "inaccurate"]
-QUANT_KINDS, DROPPABLE_PROBLEMS = get_args(_Quant), get_args(_Droppable)
+QUANT_KINDS = get_args(_Quant)
+DROPPABLE_PROBLEMS = get_args(_Droppable)
 _AnyDroppable = Literal[_Droppable, "not-built", "unconfirmed", "duplicate", "unknown-column"]
 DROPPABLE_OF_ANY_KIND = get_args(_AnyDroppable)
 

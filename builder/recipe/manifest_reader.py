@@ -6,31 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput
 from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
 from builder.recipe.evaluation import Evaluation, Requirement
-from builder.recipe.manifest import (
-    CHAT_CHECK,
-    GATED_DEPTH,
-    Limits,
-    Manifest,
-    MoeShape,
-    Pin,
-    Profile,
-    SeriesChoice,
-    Speculation,
-    TablePin,
-)
+from builder.recipe.manifest import CHAT_CHECK, GATED_DEPTH, Limits, Manifest, MoeShape, Pin, SeriesChoice, TablePin
 from builder.recipe.manifest_format import MANIFEST_FORMAT, ManifestFile
 from builder.recipe.python_section import check_packages, patch_folders, python_section
 from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.shipped import CHECKS_FOLDER, check_files
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import COMPUTE_UNITS, MOE_KIND, UPSTREAMS, Upstream
-from builder.registry import CONTENT_KINDS, content_kind
+from builder.runners.server.profile import Profile, Speculation
+from builder.support.errors import BadInput
 from builder.support.files import stays_inside
 from builder.support.formats import as_written
+from builder.support.plugins import CONTENT_KINDS, content_kind
 from builder.support.secrets import holds_a_secret, is_secret, secret_flag_in
 from builder.support.suggest import did_you_mean
 
@@ -350,7 +340,8 @@ def _table(entry: dict[str, Any], path: Path, prefix: str, kind: str | None) -> 
 
 
 def _check_moe(manifest: Manifest) -> None:
-    path, shape = manifest.path, manifest.moe_shape
+    path = manifest.path
+    shape = manifest.moe_shape
     for name in manifest.required_tokens:
         if name not in manifest.profiles:
             raise BadInput(f"{path}: moe.require.{name} names no profile", hint=did_you_mean(name, manifest.profiles))

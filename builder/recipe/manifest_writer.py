@@ -72,7 +72,8 @@ def _entry(pin: TablePin, folder: Path) -> dict[str, Any]:
 
 def with_tables(manifest: Manifest, pins: Sequence[TablePin]) -> bytes:
     """Its file with these in [[tables]]. One that is there already only gains `rebuild`."""
-    (document, line_end), folder = _opened(manifest.path), manifest.path.parent
+    (document, line_end) = _opened(manifest.path)
+    folder = manifest.path.parent
     own = manifest.tables[len(manifest.tables) - _count_of_tables(manifest) :]
     if "tables" not in document:  # a list of its own hides the one that it inherits
         document["tables"] = tomlkit.aot()
@@ -118,7 +119,8 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         for key, (name, units) in LIMIT_KEYS.items()
         if getattr(manifest.limits, name) != getattr(Limits, name)
     }
-    folder, for_moe = manifest.path.parent, list(filter(_fits_moe_tables, manifest.tables))
+    folder = manifest.path.parent
+    for_moe = list(filter(_fits_moe_tables, manifest.tables))
     signatures = beside(next(iter(manifest.log_signatures), None))
     document = {
         "format": MANIFEST_FORMAT,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.support.formats import Line, Section, text
 
 MAX_PACKAGES = 200

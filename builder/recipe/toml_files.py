@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.support.files import MB, decode_verbatim, read_limited, require_utf8
 
 MAX_TOML_SIZE = 1 * MB

@@ -39,7 +39,8 @@ def installed_package(name: str, distribution: str = "") -> Upstream:
 
 
 # The key of a row in aiter's tuned MoE tables.
-MOE_KIND, TRITON_KIND = "tuned_fmoe", "triton_moe"
+MOE_KIND = "tuned_fmoe"
+TRITON_KIND = "triton_moe"
 MOE_KEY_COLUMNS = (
     *("cu_num", "token", "model_dim", "inter_dim", "expert", "topk"),
     *("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),

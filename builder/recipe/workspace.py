@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.errors import BadInput
 from builder.recipe.manifest import Manifest
 from builder.recipe.manifest_reader import load_manifest
 from builder.recipe.shipped import shipped_root
+from builder.support.errors import BadInput
 from builder.support.files import write_atomic
 from builder.support.suggest import did_you_mean
 

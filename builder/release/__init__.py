@@ -1,1 +1,1 @@
-"""Published images: their tags, evidence and signatures, and checking them."""
+"""Releasing an image: whether its reports meet its requirements, its evidence, and publishing and verifying it."""

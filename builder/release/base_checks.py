@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from builder.errors import CheckFailed, DayzeroError
-from builder.gate.report import Check, judged
 from builder.image.config_label import SETTINGS, config_hashes, settings_of
 from builder.image.labels import BASE_DIGEST_LABEL, foreign_labels
 from builder.image.recorded import Recorded
-from builder.oci.model import Image, digest_of, empty_image, hex_of
+from builder.oci.model import Image, digest_of, empty_image
 from builder.oci.reference import DIGEST, RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import Manifest
-from builder.records.attached import PROVENANCE_TYPE, Evidence
+from builder.release.attached import PROVENANCE_TYPE, Evidence
 from builder.support.context import Context
+from builder.support.errors import CheckFailed, DayzeroError
+from builder.support.files import hex_of
+from builder.support.verdicts import Check, judged
 
 _DAMAGE = (LookupError, TypeError, ValueError)
 _TABLE_LISTS = "AITER_CONFIG_"  # where the base sets such a variable, a build adds our table to it
@@ -85,7 +86,8 @@ def check_base(recorded: Recorded, base: BaseDocuments) -> Check:
 
 def _unlike_the_base(image: Image, base: Image) -> list[str]:
     """The settings that no build changes in that way."""
-    own, inherited = settings_of(image), settings_of(base)
+    own = settings_of(image)
+    inherited = settings_of(base)
     changed = [name for name in SETTINGS if name not in ("Env", "Labels") and own.get(name) != inherited.get(name)]
     if base.environment.keys() - image.environment.keys():
         changed.append("Env")
@@ -108,7 +110,8 @@ def check_config(recorded: Recorded, documents: BaseDocuments, recipe_env: Mappi
     """`recipe_env` matters only for an image of an earlier dayzero, which has no hashes of its config."""
     if not recorded.has_layer:
         return Check("config", "not-run", "the config of a source build is the engine's work")
-    image, base = recorded.image, None
+    image = recorded.image
+    base = None
     if BASE_DIGEST_LABEL not in image.labels:
         base = empty_image()
     elif documents.manifest and documents.config:

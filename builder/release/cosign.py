@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from builder.errors import NotFound, Unavailable
 from builder.oci.credentials import IDENTITY_TOKEN_USER, find_credentials
 from builder.oci.model import Descriptor
 from builder.oci.reference import RegistryReference
@@ -14,6 +13,7 @@ from builder.oci.registry import RegistryStore
 from builder.support import process
 from builder.support.authorities import bundle_for
 from builder.support.context import Context
+from builder.support.errors import NotFound, Unavailable
 
 _SECONDS = 600
 _SIGNATURE_TYPES = (b"vnd.dev.sigstore.bundle", b"vnd.dev.cosign.artifact.sig")

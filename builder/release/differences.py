@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from builder.contents.image_recipe import recipe_in, sound_record
-from builder.gate.image_need import need_of
-from builder.gate.need import NEED_LABEL
 from builder.image.config_label import settings_of
+from builder.image.contents.image_recipe import recipe_in, sound_record
 from builder.image.labels import BASE_DIGEST_LABEL, foreign_labels
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
+from builder.image.requirements.requirements import NEED_LABEL
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.accept import shape_text
@@ -67,9 +67,11 @@ def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]
     before, after = (_sections(each, old.has_layer and new.has_layer) for each in (old, new))
     found: dict[str, list[dict[str, Any]]] = {}
     for section in dict.fromkeys([*_FIRST_SECTIONS, *before, *after]):
-        in_a, in_b = before.get(section, {}), after.get(section, {})
+        in_a = before.get(section, {})
+        in_b = after.get(section, {})
         for name in dict.fromkeys([*in_a, *in_b]):
-            a, b = in_a.get(name), in_b.get(name)
+            a = in_a.get(name)
+            b = in_b.get(name)
             if a != b:
                 shown = (_hidden(name, value) if section in _MAY_HOLD_SECRETS else value for value in (a, b))
                 found.setdefault(section, []).append({"name": name, "a": next(shown), "b": next(shown)})

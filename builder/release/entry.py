@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from builder.errors import BadInput, CheckFailed
+from builder.image.build_records import image_to_use
+from builder.image.latest_build import require_current_build
 from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference, parse_registry_reference
 from builder.oci.stores import open_image
-from builder.records.builds import image_to_use
-from builder.records.latest_build import require_current_build
+from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.release.cosign import Cosign
 from builder.release.protection import CANDIDATE
 from builder.release.publish import DEFAULT_TEMPLATE, Published, PublishOptions, publish, require_room
-from builder.sources.opened_recipe import Recipe, open_recipe
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
 
 
 def signer_for(sign: bool, key: str | None, transparency_log: bool | None) -> Cosign | None:
@@ -52,7 +52,8 @@ def publish_image(
         recorded = Recorded(open_image(parse_reference(image), context), image)
     else:
         require_current_build(image, to_publish=True)
-        context, recorded = image.context, Recorded(*image_to_use(image.manifest, None, image.context))
+        context = image.context
+        recorded = Recorded(*image_to_use(image.manifest, None, image.context))
     signer = signer_for(sign, key, transparency_log)
     opener = partial(open_recipe, manifest, workspace=workspace, context=context)
     options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer, opener)
@@ -91,7 +92,8 @@ def promote(
     context: Context | None = None,
 ) -> Published:
     """Give a published candidate its release tag, if its reports show all that it needs."""
-    context, source = context or Context.from_environment(), parse_registry_reference(candidate)
+    context = context or Context.from_environment()
+    source = parse_registry_reference(candidate)
     recorded = Recorded(open_image(source, context), candidate).require_ours()
     if recorded.label("kind") != "complete":
         raise CheckFailed(

@@ -5,15 +5,14 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from builder.contents.image_recipe import recipe_in
+from builder.image.contents.image_recipe import recipe_in
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded, table_hash
-from builder.oci.model import hex_of
 from builder.oci.referrers import Attachment
 from builder.recipe.upstreams import UPSTREAMS
-from builder.records.attached import PROVENANCE_TYPE, SBOM_TYPE
+from builder.release.attached import PROVENANCE_TYPE, SBOM_TYPE
 from builder.release.base_checks import BaseDocuments
-from builder.support.files import readable_json, sha256
+from builder.support.files import hex_of, readable_json, sha256
 
 _LICENCES = {"sglang": "Apache-2.0", "aiter": "MIT"}
 
@@ -23,7 +22,8 @@ def _components(recorded: Recorded) -> list[dict[str, Any]]:
 
 
 def provenance(recorded: Recorded, repository: str, base: BaseDocuments) -> Attachment:
-    image, inputs = recorded.image, list[dict[str, Any]]()
+    image = recorded.image
+    inputs: list[dict[str, Any]] = []
     # With the base's manifest and config here, a verifier need not reach the base's registry.
     if base_digest := image.labels.get(BASE_DIGEST_LABEL):
         content = {"content": base64.b64encode(base.manifest).decode()} if base.manifest else {}

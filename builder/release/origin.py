@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from builder.errors import BadInput, CheckFailed
-from builder.gate.report import Check
+from builder.image.build_records import record_of
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded
-from builder.records.attached import PROVENANCE_TYPE, Evidence
-from builder.records.builds import record_of
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.release.attached import PROVENANCE_TYPE, Evidence
 from builder.release.base_checks import BaseDocuments, base_at_hand, check_base, check_config, find_base
 from builder.release.rebuilt_layer import check_layer
-from builder.sources.opened_recipe import Recipe
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
+from builder.support.verdicts import Check
 
 
 class Origin(NamedTuple):

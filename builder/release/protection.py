@@ -1,11 +1,11 @@
 """Keeping `build --push`, which passes no gate, off the tags of releases."""
 
-from builder.errors import CheckFailed
 from builder.oci.push import Pusher
 from builder.oci.reference import RegistryReference
 from builder.oci.referrers import list_referrers
 from builder.oci.registry import RegistryStore
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 
 CANDIDATE = "candidate"
 
@@ -14,9 +14,12 @@ def is_candidate(reference: RegistryReference) -> bool:
     return str(reference.tag).endswith(f"-{CANDIDATE}")
 
 
-def refuse_to_move_a_release(pusher: Pusher, target: RegistryReference, digest: str | None, context: Context) -> None:
+def refuse_to_move_a_release(target: RegistryReference, digest: str | None, context: Context) -> None:
     """`digest` is that of the image to come, where it is known yet."""
-    current = None if is_candidate(target) else pusher.manifest_digest(target.selector)
+    if is_candidate(target):
+        return
+    pusher = Pusher(target, context)
+    current = pusher.manifest_digest(target.selector)
     if current is None or current == digest or not list_referrers(pusher.transport, current)[0]:
         return
     if _has_passed(target, current, context):
@@ -28,11 +31,11 @@ def refuse_to_move_a_release(pusher: Pusher, target: RegistryReference, digest: 
 
 def _has_passed(target: RegistryReference, digest: str, context: Context) -> bool:
     """A later failure does not free the tag: people may be running what it names."""
-    from builder.gate.image_need import need_of
-    from builder.gate.runs import passes_the_gate, run_of
     from builder.image.recorded import Recorded
+    from builder.image.requirements.from_image import need_of
     from builder.oci.stores import open_image
-    from builder.records.attached import attached_evidence, reports_among
+    from builder.release.attached import attached_evidence, reports_among
+    from builder.release.runs import passes_the_gate, run_of
 
     reports = reports_among(attached_evidence(RegistryStore(target, context), digest))
     smoke = [report for report in reports if report.get("kind") == "smoke"]

@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder.errors import BadInput, CheckFailed, Unavailable
-from builder.gate.failures import attach_failures
-from builder.gate.image_need import need_of
-from builder.gate.standing import Standing, standing_of
-from builder.gate.toward_release import failures_after_a_pass
+from builder.image.build_records import record_of
 from builder.image.labels import tag_for
 from builder.image.recorded import Recorded
-from builder.oci.model import Image, hex_of
+from builder.image.requirements.from_image import need_of
+from builder.oci.model import Image
 from builder.oci.push import Pusher, Transfer, mount_source
+from builder.oci.push_records import push_record_path, record_push, repositories_of
 from builder.oci.reference import RegistryReference
 from builder.oci.referrers import attach
 from builder.oci.registry import RegistryStore
 from builder.recipe.accept import Accept
-from builder.records.attached import Evidence, attached_evidence, report_attachment, reports_among
-from builder.records.builds import record_of
-from builder.records.reports import keep_report, local_reports, read_report, report_id
-from builder.records.repositories import push_record_path, record_push, repositories_of
+from builder.recipe.sources.opened_recipe import Recipe, open_recipe
+from builder.release.attached import Evidence, attached_evidence, report_attachment, reports_among
 from builder.release.cosign import Cosign
 from builder.release.evidence import provenance, sbom
+from builder.release.failures import attach_failures
 from builder.release.origin import origin_of
 from builder.release.protection import CANDIDATE, is_candidate
-from builder.sources.opened_recipe import Recipe, open_recipe
+from builder.release.status import Standing, failures_after_a_pass, standing_of
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed, Unavailable
+from builder.support.files import hex_of
+from builder.support.reports import keep_report, local_reports, read_report, report_id
 from builder.support.suggest import did_you_mean
 
 DEFAULT_TEMPLATE = "{model}-sglang{sglang}-{gpu}-{hash}"
@@ -188,13 +188,16 @@ def require_room(recorded: Recorded, asked: RegistryReference, options: PublishO
     digest = recorded.image.digest
     _holder_of(target, pusher, digest, may_move=options.force)
     evidence = _evidence_at(_repositories_to_read(recorded.image, target, True, context), digest, context)
-    need, reports = need_of(recorded), [*reports_among(evidence), *local_reports(digest, context.cache)]
+    need = need_of(recorded)
+    reports = [*reports_among(evidence), *local_reports(digest, context.cache)]
     if lasting := failures_after_a_pass(need, need.strength, digest, reports):
         raise CheckFailed(f"{digest} could not be released even if it passed the gate now", details=lasting)
 
 
 def publish(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
-    image, kind, need = recorded.require_ours().image, str(recorded.label("kind")), need_of(recorded)
+    image = recorded.require_ours().image
+    kind = str(recorded.label("kind"))
+    need = need_of(recorded)
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
     target = asked.tagged(tag_for(tag, CANDIDATE) if options.candidate else tag)
     is_release = kind == "complete" and not is_candidate(target)

@@ -4,17 +4,17 @@ import io
 import tarfile
 from collections.abc import Iterator
 
-from builder.contents.image_recipe import recipe_in, sound_record
-from builder.contents.layer_kind import layer_kinds
-from builder.errors import BadInput, CheckFailed, Unavailable
-from builder.gate.report import Check
+from builder.image.contents.image_recipe import recipe_in, sound_record
+from builder.image.contents.layer_kind import layer_kinds
 from builder.image.layer_files import layer_entries
 from builder.image.recorded import Recorded, files_in
 from builder.image.scripts import SCRIPT_PATHS, is_known
 from builder.oci.layer import gzip_stored, packed, write_tar
 from builder.oci.model import Image, digest_of
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.inputs import Inputs
+from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.shorten import first_names
+from builder.support.verdicts import Check
 
 _SHOWN_FILES = 5
 
@@ -29,7 +29,8 @@ def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes
 
 def files_that_differ(recorded: Recorded, rebuilt: bytes) -> list[str]:
     with tarfile.open(fileobj=io.BytesIO(rebuilt)) as archive:
-        ours, theirs = files_in(archive), recorded.files
+        ours = files_in(archive)
+        theirs = recorded.files
     return sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
 
 

@@ -5,27 +5,26 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from builder.errors import BadInput, CheckFailed
-from builder.gate.image_need import need_of
-from builder.gate.report import Check, judged
-from builder.gate.standing import standing_of
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
 from builder.oci.reference import Reference, RegistryReference, parse_reference
 from builder.oci.registry import RegistryStore
 from builder.oci.stores import open_image
-from builder.proofs.model import Verdict, overall
 from builder.recipe.accept import Accept
-from builder.records.attached import PROVENANCE_TYPE, SBOM_TYPE, Evidence, attached_evidence, reports_among
-from builder.records.reports import local_reports
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.release.attached import PROVENANCE_TYPE, SBOM_TYPE, Evidence, attached_evidence, reports_among
 from builder.release.base_checks import check_base, check_config, find_base
 from builder.release.cosign import Cosign, access_to, has_signature
 from builder.release.evidence import subject_of
 from builder.release.protection import is_candidate
 from builder.release.rebuilt_layer import check_layer
-from builder.sources.inputs import Inputs
-from builder.sources.opened_recipe import Recipe
+from builder.release.status import standing_of
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed
+from builder.support.reports import local_reports
+from builder.support.verdicts import Check, Verdict, judged, overall
 
 SIGNATURE = "signature"
 # This alone leaves the verdict to the other checks: there is nothing that could have been checked.
@@ -55,7 +54,8 @@ def verify_image(
     transparency_log: bool | None = None,
 ) -> Verification:
     """Check an image's signature and evidence, and make its layer again. The recipe supplies what is not public."""
-    identity, issuer = certificate_identity, certificate_oidc_issuer
+    identity = certificate_identity
+    issuer = certificate_oidc_issuer
     if bool(identity) != bool(issuer) or (key and identity):
         raise BadInput(
             "the signer is not clear", hint="give --key, or --certificate-identity with --certificate-oidc-issuer"
@@ -83,7 +83,8 @@ def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cos
             check_config(recorded, base, inputs.manifest.env),
             check_layer(recorded, inputs),
         ]
-    digest, store = recorded.image.digest, RegistryStore(reference, inputs.context)
+    digest = recorded.image.digest
+    store = RegistryStore(reference, inputs.context)
     evidence = attached = attached_evidence(store, digest)
     if signer:
         access = access_to(reference, inputs.context)

@@ -15,30 +15,36 @@ from typing import Any
 import docker.errors
 from docker.types import Mount
 
-from builder.engine.client import Engine
-from builder.engine.connection import SDK_ERRORS
-from builder.engine.nodes import Node, shell_of
-from builder.errors import BadInput, Unavailable
+from builder.oci.engine.client import Engine
+from builder.oci.engine.connection import SDK_ERRORS
 from builder.runners.file_owners import node_time, return_to_owners
 from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.runners.interface import OWN_WARNING, Job, Running, filled, lost_if_unreachable
 from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, with_kernels_in
 from builder.runners.kernel_volumes import kernel_volume
 from builder.runners.mounts import locate
+from builder.runners.nodes import Node, shell_of
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import write_atomic
 from builder.support.lifelines import tied
 
-_LOG_LAG_SECONDS, _FETCH_SECONDS = 0.3, 30
-_REMOVAL_SECONDS, _CREATION_SECONDS = 600, 120
+_LOG_LAG_SECONDS = 0.3
+_FETCH_SECONDS = 30
+_REMOVAL_SECONDS = 600
+_CREATION_SECONDS = 120
 DEVICES = ("/dev/kfd", "/dev/dri")
-_WORK, _MODEL_CACHE, _HUB_CACHE, _PORT = "/dayzero-work", "/dayzero-models", "/dayzero-hub", 30000
+_WORK = "/dayzero-work"
+_MODEL_CACHE = "/dayzero-models"
+_HUB_CACHE = "/dayzero-hub"
+_PORT = 30000
 # They reach the container's environment and nothing else: no report and no log of ours.
 _PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", *VISIBLE_DEVICES)
 
 
 def remove_container(engine: Engine, name: str) -> bool:
     """Returns once it is gone, and says whether it was there."""
-    deadline, was_there = time.monotonic() + _REMOVAL_SECONDS, False
+    deadline = time.monotonic() + _REMOVAL_SECONDS
+    was_there = False
     with engine.failing_as(Unavailable, f"remove the container {name}"):
         while True:
             try:
@@ -55,7 +61,8 @@ def remove_container(engine: Engine, name: str) -> bool:
 
 def _remove_orphan(host: str, name: str, image: str, since: str, *folders: str) -> None:
     """For the watcher. The engine goes on creating a container whose client has died, so it may be yet to appear."""
-    engine, deadline = Engine(host), time.monotonic() + _CREATION_SECONDS
+    engine = Engine(host)
+    deadline = time.monotonic() + _CREATION_SECONDS
     while not remove_container(engine, name) and time.monotonic() < deadline:
         time.sleep(0.5)
     return_to_owners(engine, image, folders, int(since))
@@ -65,11 +72,15 @@ class ContainerRunner:
     """A remote engine cannot mount the job's folder, so it is sent there and the job's outputs are fetched."""
 
     def __init__(self, engine: Engine, node: Node, image: str, kernels: KernelCaches | None = None) -> None:
-        self._engine, self._node, self._image, self._kernels = engine, node, image, kernels
+        self._engine = engine
+        self._node = node
+        self._image = image
+        self._kernels = kernels
 
     def _reads(self, job: Job) -> tuple[list[Mount], list[str]]:
         """The mounts for what the job reads, and its command with those paths as the container has them."""
-        real, sources = {}, set()
+        real = {}
+        sources = set()
         for path in map(str, job.reads):
             with lost_if_unreachable():
                 found = locate(path, shell_of(self._engine.link))
@@ -92,7 +103,8 @@ class ContainerRunner:
         }
 
     def _create(self, job: Job, name: str, volume: str | None) -> None:
-        api, node = self._engine.api, self._node
+        api = self._engine.api
+        node = self._node
         mounts, command = self._reads(job)
         env = {"HF_HOME": _MODEL_CACHE, "PYTHONUNBUFFERED": "1"}
         env |= {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
@@ -155,8 +167,11 @@ class ContainerRunner:
 
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
-        engine, name, fetched = self._engine, f"dayzero-{uuid.uuid4().hex[:12]}", time.monotonic()
-        creating, stopped = threading.Lock(), threading.Event()
+        engine = self._engine
+        name = f"dayzero-{uuid.uuid4().hex[:12]}"
+        fetched = time.monotonic()
+        creating = threading.Lock()
+        stopped = threading.Event()
 
         def create(volume: str | None) -> None:
             with creating:

@@ -2,26 +2,24 @@
 
 from typing import TYPE_CHECKING
 
-from builder.engine.gpus import amd_gpus
-from builder.engine.nodes import describe_node, shell_of
-from builder.engine.ssh import parse_ssh
-from builder.errors import DayzeroError
+from builder.oci.engine.ssh import parse_ssh
 from builder.oci.model import Image
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
-from builder.recipe.manifest import Served
-from builder.records.builds import runnable_image
 from builder.runners.gpu_memory import WhenGpusAreFree
+from builder.runners.gpus import amd_gpus
 from builder.runners.interface import lost_if_unreachable
 from builder.runners.kernel_caches import KernelCaches
 from builder.runners.local import LocalRunner
-from builder.runners.site import CommandPlace, Site, Target, why_no_gpu
+from builder.runners.nodes import describe_node, shell_of
+from builder.runners.site import CommandPlace, ImageToRun, Site, Target, why_no_gpu
 from builder.runners.workers import Where, Worker
 from builder.support.context import Context
+from builder.support.errors import DayzeroError
 from builder.support.settings import engine_host
 
 if TYPE_CHECKING:
-    from builder.engine.client import Engine
+    from builder.oci.engine.client import Engine
 
 
 class EngineSite(Site):
@@ -35,8 +33,8 @@ class EngineSite(Site):
         parse_ssh(host)
         return Worker(kind, host)
 
-    def open(self, recipe: Served, ref: str | None, context: Context, needs_gpu: bool) -> Target:
-        no_gpu = None if self.worker.host else why_no_gpu(amd_gpus(), recipe, "this machine")
+    def open(self, wanted: ImageToRun, context: Context, needs_gpu: bool) -> Target:
+        no_gpu = None if self.worker.host else why_no_gpu(amd_gpus(), wanted.gpu, "this machine")
         if no_gpu and needs_gpu:
             raise no_gpu
         from builder.runners.container import ContainerRunner
@@ -44,26 +42,27 @@ class EngineSite(Site):
         engine = connect(self.worker)
         with lost_if_unreachable():
             node = describe_node(engine.link)
-        no_gpu = no_gpu or why_no_gpu(node.gpus, recipe, engine.host)
+        no_gpu = no_gpu or why_no_gpu(node.gpus, wanted.gpu, engine.host)
         if no_gpu and needs_gpu:
             raise no_gpu
-        image, ref = runnable_image(recipe, ref, context)
-        name = into_engine(engine, image, ref, recipe, context)
+        image, ref = wanted.open(False)
+        name = into_engine(engine, image, ref, wanted.name, context)
         containers = ContainerRunner(engine, node, name, KernelCaches(context.cache, image.digest))
         runner = WhenGpusAreFree(containers, shell_of(engine.link), context.progress)
         return Target(runner, image.digest, node.gpus, no_gpu, image)
 
-    def holds(self, recipe: Served, ref: str | None, context: Context) -> bool:
+    def holds(self, wanted: ImageToRun, context: Context) -> bool:
         try:
-            return self.is_this_machine and connect(self.worker).holds(runnable_image(recipe, ref, context)[0])
+            return self.is_this_machine and connect(self.worker).holds(wanted.open(False)[0])
         except DayzeroError:
             return False
 
-    def for_command(self, recipe: Served, ref: str | None, context: Context) -> CommandPlace:
+    def for_command(self, wanted: ImageToRun, context: Context) -> CommandPlace:
         engine = connect(self.worker)
         env = {"DOCKER_HOST": self.worker.host or engine.host}
-        if ref:
-            env["DAYZERO_IMAGE"] = into_engine(engine, open_image(parse_reference(ref), context), ref, recipe, context)
+        if wanted.ref:
+            image = open_image(parse_reference(wanted.ref), context)
+            env["DAYZERO_IMAGE"] = into_engine(engine, image, wanted.ref, wanted.name, context)
 
         def confirm() -> None:
             with lost_if_unreachable():  # or the command failed for the want of its engine
@@ -73,7 +72,7 @@ class EngineSite(Site):
 
 
 def connect(worker: Worker) -> "Engine":
-    from builder.engine.client import Engine
+    from builder.oci.engine.client import Engine
 
     if not worker.host:
         return Engine()
@@ -81,7 +80,7 @@ def connect(worker: Worker) -> "Engine":
         return Engine(worker.host)
 
 
-def into_engine(engine: "Engine", image: Image, ref: str, manifest: Served, context: Context) -> str:
+def into_engine(engine: "Engine", image: Image, ref: str, recipe_name: str, context: Context) -> str:
     """Pull or load the image unless the engine has it. Returns its name there."""
     reference = parse_reference(ref)
     if isinstance(reference, RegistryReference):
@@ -91,5 +90,5 @@ def into_engine(engine: "Engine", image: Image, ref: str, manifest: Served, cont
         return str(pinned)
     name = f"localhost/dayzero:sha256-{image.digest[7:39]}"
     if engine.inspect(name) is None:
-        engine.load(image, name, context.progress, [f"localhost/dayzero:{manifest.name}"])
+        engine.load(image, name, context.progress, [f"localhost/dayzero:{recipe_name}"])
     return name

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from builder.oci.model import hex_of
 from builder.oci.reference import RegistryReference
 from builder.runners.interface import Job, JobLost, Runner, last_lines
 from builder.runners.slurm_containers import enroot_name
 from builder.support.context import Context
+from builder.support.files import hex_of
 
 
 def squashfs_of(image: RegistryReference, runner: Runner, context: Context) -> Path:

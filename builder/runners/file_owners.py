@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from docker.types import Mount
 
-from builder.engine.client import Engine
-from builder.engine.nodes import shell_of
-from builder.errors import Unavailable
+from builder.oci.engine.client import Engine
+from builder.runners.nodes import shell_of
+from builder.support.errors import Unavailable
 
 # In a container, since only root can do it. A file with several names may have one outside the folder.
 _CHOWN = """
@@ -45,7 +45,8 @@ def return_to_owners(engine: Engine, image: str, folders: Sequence[str], since: 
     if not affected:
         return
     mounts = [Mount(f"/owned-{place}", folder, "bind") for place, folder in enumerate(affected)]
-    api, name = engine.api, f"dayzero-{uuid.uuid4().hex[:12]}"
+    api = engine.api
+    name = f"dayzero-{uuid.uuid4().hex[:12]}"
     with engine.failing_as(Unavailable, f"give {affected[0]} back to its owner"):
         api.create_container(
             image,

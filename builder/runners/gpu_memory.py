@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from builder.engine import gpus
-from builder.engine.nodes import Shell
+from builder.runners import gpus
 from builder.runners.interface import Job, JobLost, Runner, Running, lost_if_unreachable
+from builder.runners.nodes import Shell
 from builder.support.progress import Progress
 from builder.support.settings import gpu_wait
 
@@ -57,11 +57,14 @@ class WhenGpusAreFree:
     """A runner whose servers wait for their GPUs."""
 
     def __init__(self, runner: Runner, shell: Shell, progress: Progress) -> None:
-        self._runner, self._shell, self._progress = runner, shell, progress
+        self._runner = runner
+        self._shell = shell
+        self._progress = progress
 
     def _wait(self, job: Job) -> None:
         command = busy_gpus_command(job.gpus, {**dict.fromkeys(VISIBLE_DEVICES, ""), **os.environ, **job.env})
-        started, patience = time.monotonic(), gpu_wait()
+        started = time.monotonic()
+        patience = gpu_wait()
         busy = self._shell(command).strip()
         if busy not in ("", UNKNOWN):
             self._progress.say(f"{busy}; waiting up to {patience:g} s for the GPUs to be free")

@@ -14,7 +14,8 @@ def warn(message: str) -> None:
 
 def keep_kernels(kept: Path) -> None:
     """A cache starts as a copy of the image's own, so that what the image has built ahead is still used."""
-    home, spec = Path.home(), importlib.util.find_spec("aiter")
+    home = Path.home()
+    spec = importlib.util.find_spec("aiter")
     jit = Path(spec.origin).with_name("jit") if spec and spec.origin else None
     built_ahead = jit / "flydsl_cache" if jit and (jit / "flydsl_cache").is_dir() else None
     usual_places = {
@@ -30,7 +31,8 @@ def keep_kernels(kept: Path) -> None:
     for variable, usual in usual_places.items():
         if variable in os.environ:  # the image or the profile has chosen
             continue
-        folder, unfinished = kept / variable, kept / "unfinished"
+        folder = kept / variable
+        unfinished = kept / "unfinished"
         if usual and usual.is_dir() and not folder.exists():
             shutil.rmtree(unfinished, ignore_errors=True)
             shutil.copytree(usual, unfinished, symlinks=True)
@@ -50,7 +52,8 @@ def keep_kernels(kept: Path) -> None:
 
 def allow_for_fewer_cpus() -> None:
     """sglang pins each rank to a share of all the node's CPUs, and stops if it may not use one of them."""
-    ours, every = len(os.sched_getaffinity(0)), os.cpu_count() or 0
+    ours = len(os.sched_getaffinity(0))
+    every = os.cpu_count() or 0
     if ours < every and os.environ.get("SGLANG_SET_CPU_AFFINITY", "").lower() in ("1", "true"):
         os.environ["SGLANG_SET_CPU_AFFINITY"] = "0"
         warn(f"the job has {ours} of the node's {every} CPUs, so SGLANG_SET_CPU_AFFINITY is off; speeds may differ")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from builder.errors import Unavailable
+from builder.support.errors import Unavailable
 from builder.support.files import text_lines
 from builder.support.secrets import redact
 
@@ -68,7 +68,8 @@ class LogReader:
     """The whole lines that a growing log has gained since the last call, less the runner's own."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
+        self._path = path
+        self._position = 0
 
     def new_lines(self) -> list[str]:
         with self._path.open("rb") as stream:

@@ -6,10 +6,9 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.errors import Unavailable
-from builder.oci.model import hex_of
 from builder.support.cache import Cache
-from builder.support.files import content_key
+from builder.support.errors import Unavailable
+from builder.support.files import content_key, hex_of
 
 KERNELS_AT = "/dayzero-kernels"
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 
 import docker.errors
 
-from builder.engine.client import Engine
-from builder.errors import Unavailable
+from builder.oci.engine.client import Engine
 from builder.runners.interface import lost_if_unreachable
 from builder.runners.kernel_caches import KernelCaches
+from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
 LABEL = "dayzero.kernels"

@@ -5,8 +5,8 @@ import shlex
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from builder.engine.nodes import Shell
-from builder.errors import BadInput
+from builder.runners.nodes import Shell
+from builder.support.errors import BadInput
 
 MAX_MOUNTS = 1000
 _LINKS_IN = r"""find -H "$1" -mindepth 1 -type l -exec sh -c '

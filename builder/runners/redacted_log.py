@@ -15,8 +15,10 @@ _COPY_SECONDS = 0.2
 
 class _LogCopy:
     def __init__(self, source: Path, target: Path) -> None:
-        self._source, self._target = source, target
-        self._position, self._lock = 0, threading.Lock()
+        self._source = source
+        self._target = target
+        self._position = 0
+        self._lock = threading.Lock()
         source.write_bytes(b"")
         target.write_bytes(b"")
 
@@ -38,12 +40,14 @@ class WithRedactedLog:
     """A runner whose jobs write to a private file, which is copied to `job.log` as it grows."""
 
     def __init__(self, runner: Runner, cache: Cache) -> None:
-        self._runner, self._cache = runner, cache
+        self._runner = runner
+        self._cache = cache
 
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
         with self._cache.scratch() as folder:
-            copy, has_ended = _LogCopy(folder / "log", job.log), threading.Event()
+            copy = _LogCopy(folder / "log", job.log)
+            has_ended = threading.Event()
 
             def follow() -> None:
                 while not has_ended.wait(_COPY_SECONDS):

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from builder.errors import Unavailable
 from builder.oci.model import Image
-from builder.recipe.manifest import Served
 from builder.runners.interface import Runner
 from builder.runners.local import LocalRunner
 from builder.runners.workers import Where, Worker
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,15 @@ class Target:
     gpus: list[str] | None  # None until Slurm has chosen a node
     no_gpu: Unavailable | None = None  # why the job cannot have the recipe's GPU
     image: Image | None = None
+
+
+class ImageToRun(NamedTuple):
+    """What a worker is to run. The image is opened only if the worker needs it."""
+
+    name: str  # of its recipe
+    gpu: str
+    ref: str | None  # as the user named it
+    open: Callable[[bool], tuple[Image, str]]  # gives it with its reference; with True, a pushed copy is preferred
 
 
 class CommandPlace(NamedTuple):
@@ -56,21 +64,21 @@ class Site(ABC):
         return not (self.worker.host or self.queues_jobs)
 
     @abstractmethod
-    def open(self, recipe: Served, ref: str | None, context: Context, needs_gpu: bool) -> Target:
-        """Bring the image there: `ref`, or the recipe's latest build."""
+    def open(self, wanted: ImageToRun, context: Context, needs_gpu: bool) -> Target:
+        """Bring the image there."""
 
-    def holds(self, recipe: Served, ref: str | None, context: Context) -> bool:
+    def holds(self, wanted: ImageToRun, context: Context) -> bool:
         """Whether it could run the image on this machine, with nothing to fetch."""
         return False
 
-    def for_command(self, recipe: Served, ref: str | None, context: Context) -> CommandPlace:
+    def for_command(self, wanted: ImageToRun, context: Context) -> CommandPlace:
         """For `bisect --run`, whose command finds the image in DAYZERO_IMAGE."""
         return CommandPlace(LocalRunner(), {})
 
 
-def why_no_gpu(gpus: list[str], recipe: Served, where: str) -> Unavailable | None:
+def why_no_gpu(gpus: list[str], wanted_gpu: str, where: str) -> Unavailable | None:
     if not gpus:
         return Unavailable(f"{where} has no AMD GPU", hint="run it on the GPU node, or name one with --runner")
-    if recipe.gpu not in gpus:
-        return Unavailable(f"{where} has no {recipe.gpu} GPU, only {gpus[0]}", hint="use the manifest for this GPU")
+    if wanted_gpu not in gpus:
+        return Unavailable(f"{where} has no {wanted_gpu} GPU, only {gpus[0]}", hint="use the manifest for this GPU")
     return None

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from builder.errors import BadInput, Unavailable
 from builder.runners.gpu_memory import CANNOT_TELL, STILL_BUSY_ADVICE, UNKNOWN, busy_gpus_command
 from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, JobLost, Running, last_lines, own_lines
 from builder.runners.kernel_caches import KernelCaches
 from builder.runners.slurm_containers import Container
 from builder.support import process
+from builder.support.errors import BadInput, Unavailable
 from builder.support.lifelines import tied
 from builder.support.progress import Progress
 from builder.support.settings import gpu_wait
@@ -30,9 +30,12 @@ _LOST = {
     "SUSPENDED",
     "TIMEOUT",
 }
-_CONTROLLER_PATIENCE, _SHARED_FILE_PATIENCE, _COMMAND_SECONDS = 600, 60, 120
+_CONTROLLER_PATIENCE = 600
+_SHARED_FILE_PATIENCE = 60
+_COMMAND_SECONDS = 120
 _CONTAINER_PATIENCE = 7200  # Apptainer converts tens of gigabytes on first use
-_FIRST_PORT, _PORTS = 20000, 10000
+_FIRST_PORT = 20000
+_PORTS = 10000
 _CONTROLLER_AWAY = re.compile(r"Unable to contact|Socket timed out|temporarily unavailable", re.IGNORECASE)
 _GPU_OPTIONS = ("--gres", "--gpus", "-G")
 _SHARE_OPTIONS = ("--oversubscribe", "--cpus-per-", "--mincpus", "-c", "-s")
@@ -84,7 +87,8 @@ def _fields(text: str) -> dict[str, str]:
 
 class _Submitted:
     def __init__(self, number: str, job: Job) -> None:
-        self._number, self._job = number, job
+        self._number = number
+        self._job = job
         self._began = self._heard = time.monotonic()
         self._ask_at = 0.0
         self._code: int | None = None
@@ -164,7 +168,10 @@ class SlurmRunner:
     def __init__(
         self, options: Sequence[str], container: Container, progress: Progress, kernels: KernelCaches | None = None
     ) -> None:
-        self._options, self._container, self._progress, self._kernels = options, container, progress, kernels
+        self._options = options
+        self._container = container
+        self._progress = progress
+        self._kernels = kernels
 
     @contextmanager
     def _container_for(self, job: Job) -> Iterator[Container]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder.engine.nodes import run_here
-from builder.errors import BadInput, Unavailable
 from builder.oci.reference import DOCKER_HUB, Reference, RegistryReference
 from builder.runners.interface import Job
 from builder.runners.kernel_caches import with_kernels_in
 from builder.runners.mounts import MountedPath, locate
+from builder.runners.nodes import run_here
 from builder.support import process
+from builder.support.errors import BadInput, Unavailable
 from builder.support.settings import hub_cache, model_cache
 
 

@@ -2,19 +2,17 @@
 
 import shlex
 
-from builder.errors import BadInput
 from builder.oci.layout import LayoutStore, write_layout
-from builder.oci.model import hex_of
 from builder.oci.reference import EngineReference, LocalReference, RegistryReference, parse_reference
-from builder.recipe.manifest import Served
-from builder.records.builds import runnable_image
 from builder.runners.enroot import squashfs_of
 from builder.runners.kernel_caches import KernelCaches
-from builder.runners.site import CommandPlace, Site, Target
+from builder.runners.site import CommandPlace, ImageToRun, Site, Target
 from builder.runners.slurm import SlurmRunner, whole_node
 from builder.runners.slurm_containers import Container, available_container
 from builder.runners.workers import Where, Worker
 from builder.support.context import Context
+from builder.support.errors import BadInput
+from builder.support.files import hex_of
 
 
 class SlurmSite(Site):
@@ -32,16 +30,18 @@ class SlurmSite(Site):
     def uses_image(self) -> bool:
         return self.worker.container != "none"
 
-    def for_command(self, recipe: Served, ref: str | None, context: Context) -> CommandPlace:
+    def for_command(self, wanted: ImageToRun, context: Context) -> CommandPlace:
         return CommandPlace(SlurmRunner(self.worker.slurm_options, Container(), context.progress), {})
 
-    def open(self, recipe: Served, ref: str | None, context: Context, needs_gpu: bool) -> Target:
-        options, progress = self.worker.slurm_options, context.progress
+    def open(self, wanted: ImageToRun, context: Context, needs_gpu: bool) -> Target:
+        options = self.worker.slurm_options
+        progress = context.progress
         if not self.uses_image:
             return Target(SlurmRunner(options, Container(), progress), None, None)
         kind = available_container() if self.worker.container == "auto" else self.worker.container
-        image, ref = runnable_image(recipe, ref, context, prefer_pushed=True)
-        reference, squashfs = parse_reference(ref), None
+        image, ref = wanted.open(True)
+        reference = parse_reference(ref)
+        squashfs = None
         is_thin = isinstance(image.store, LayoutStore) and not all(map(image.store.holds, image.layers))
         if isinstance(reference, RegistryReference):
             reference = reference.pinned(image.digest)

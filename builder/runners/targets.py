@@ -1,26 +1,21 @@
-"""From the names of runners to workers, and from a worker to a place where a job can start."""
+"""From the names of runners to workers."""
 
-from dataclasses import replace
-
-from builder import registry
-from builder.errors import BadInput
-from builder.recipe.manifest import Served
-from builder.runners.redacted_log import WithRedactedLog
-from builder.runners.site import Site, Target
+from builder.runners.site import Site
 from builder.runners.workers import MAX_WORKERS, Where, Worker
-from builder.support.context import Context
+from builder.support import plugins
+from builder.support.errors import BadInput
 
 
 def site_of(worker: Worker) -> Site:
-    site: Site = registry.runner_class(worker.kind)(worker)
+    site: Site = plugins.runner_class(worker.kind)(worker)
     return site
 
 
 def _worker(name: str, where: Where) -> Worker:
-    if name in registry.RUNNERS:
-        named: Worker = registry.runner_class(name).worker_for(name, None, where)
+    if name in plugins.RUNNERS:
+        named: Worker = plugins.runner_class(name).worker_for(name, None, where)
         return named
-    sites: dict[str, type[Site]] = {kind: registry.runner_class(kind) for kind in registry.RUNNERS}
+    sites: dict[str, type[Site]] = {kind: plugins.runner_class(kind) for kind in plugins.RUNNERS}
     for kind, site in sites.items():
         if site.scheme and name.startswith(f"{site.scheme}://"):
             return site.worker_for(kind, name, where)
@@ -46,17 +41,3 @@ def workers_for(where: Where, default: str = "engine", *, may_share_machine: boo
             hint="leave it out and give --runner ssh://HOST for each node, or use --runner slurm",
         )
     return workers * where.workers
-
-
-def open_target(
-    manifest: Served, ref: str | None, worker: Worker, context: Context, *, needs_gpu: bool = True
-) -> Target:
-    site = site_of(worker)
-    if ref and not site.uses_image:
-        raise BadInput("this runner uses what the machine has installed, not an image", hint="leave out --image")
-    target = site.open(manifest, ref, context, needs_gpu)
-    return replace(target, runner=WithRedactedLog(target.runner, context.cache))
-
-
-def is_loaded_here(manifest: Served, ref: str | None, worker: Worker, context: Context) -> bool:
-    return site_of(worker).holds(manifest, ref, context)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
-from builder.registry import runner_class
 from builder.runners.interface import JobLost
 from builder.support.lifelines import stop_jobs_of
+from builder.support.plugins import runner_class
 from builder.support.progress import Progress
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ HERE = Where()
 class Worker:
     """It takes one job at a time."""
 
-    kind: str = "engine"  # a name in builder.registry.RUNNERS
+    kind: str = "engine"  # a name in builder.support.plugins.RUNNERS
     host: str | None = None  # its address, such as ssh://...
     container: SlurmContainer = "auto"
     slurm_options: tuple[str, ...] = ()
@@ -54,7 +54,8 @@ class Pool:
     """A task whose job is lost goes back into the queue. A worker that keeps losing jobs is given up."""
 
     def __init__(self, workers: Sequence[Worker], progress: Progress) -> None:
-        self._workers, self._progress = list(workers), progress
+        self._workers = list(workers)
+        self._progress = progress
         self._losses = [0] * len(workers)
 
     def _usable(self) -> list[int]:
@@ -66,7 +67,9 @@ class Pool:
 
     def run(self, tasks: Sequence[Callable[[Worker], T]]) -> list[T]:
         """The results in the tasks' order. An error or an interrupt cancels the other jobs."""
-        waiting, results, errors = deque(enumerate(tasks)), dict[int, T](), list[BaseException]()
+        waiting = deque(enumerate(tasks))
+        results: dict[int, T] = {}
+        errors: list[BaseException] = []
 
         def is_over() -> bool:
             return len(results) == len(tasks) or bool(errors)

@@ -1,1 +1,1 @@
-"""Files, cache, HTTP, subprocesses and progress: what every stage needs."""
+"""Errors, files, the cache, HTTP, subprocesses and stored reports: what every stage needs."""

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from builder.errors import BadInput
 from builder.support.cache import Cache
+from builder.support.errors import BadInput
 from builder.support.files import MB, decode_text, read_limited, sha256
 
 _CERTS_D = ("~/.config/containers/certs.d", "/etc/containers/certs.d", "/etc/docker/certs.d")
@@ -47,7 +47,8 @@ def bundle_for(registry: str, cache: Cache) -> Path | None:
 
     A registry's own authorities add to the others, since its token service and its storage may be public.
     """
-    own, named = _kept_for(registry), named_bundle()
+    own = _kept_for(registry)
+    named = named_bundle()
     if not own and not (named and named.is_dir()):
         return named
     from requests.utils import DEFAULT_CA_BUNDLE_PATH

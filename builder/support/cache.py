@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builder.errors import BadInput, DayzeroError
+from builder.support.errors import BadInput, DayzeroError
 from builder.support.files import atomic_folder, canonical_json, content_key, naming, sha256_file, write_atomic
 from builder.support.streams import verified
 

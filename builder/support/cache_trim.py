@@ -40,7 +40,8 @@ def _remove(entry: Path) -> None:
 def clean(days: float = 30, *, context: Context | None = None) -> Cleaned:
     """Remove from the cache what dayzero made, has not used for so many days, and can make again."""
     context = context or Context.from_environment()
-    cache, cutoff = context.cache, time.time() - days * 86400
+    cache = context.cache
+    cutoff = time.time() - days * 86400
     is_all_ours = cache.root == platform_cache_root()
     removed = freed = foreign = 0
     for kind in _DISPOSABLE:

@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-BLUE, ORANGE, GREY = "#0b62a4", "#c2570c", "#666"
-_TOP, _RIGHT, _HEIGHT = 36, 16, 230
+BLUE = "#0b62a4"
+ORANGE = "#c2570c"
+GREY = "#666"
+_TOP = 36
+_RIGHT = 16
+_HEIGHT = 230
 Point = tuple[float, float]
 
 
@@ -22,7 +26,11 @@ class Chart:
     """x runs from 0 to `x_end`, and y over `levels`, which are ruled. `left` and `below` are the room for labels."""
 
     def __init__(self, title: str, x_end: float, levels: Sequence[float], *, width: int, left: int, below: int) -> None:
-        self._x_end, self._levels, self._width, self._left, self._below = x_end, levels, width, left, below
+        self._x_end = x_end
+        self._levels = levels
+        self._width = width
+        self._left = left
+        self._below = below
         self._parts = [
             '<rect width="100%" height="100%" fill="#fff"/>',
             f'<text x="12" y="18" font-weight="bold">{escape(title)}</text>',
@@ -35,7 +43,8 @@ class Chart:
         return round(self._left + x / self._x_end * (self._width - self._left - _RIGHT), 1)
 
     def _y(self, y: float) -> float:
-        low, high = self._levels[0], self._levels[-1]
+        low = self._levels[0]
+        high = self._levels[-1]
         return round(_TOP + _HEIGHT * (high - y) / (high - low), 1)
 
     def rule(self, y: float, colour: str, *, dashed: bool = False) -> None:

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from builder.errors import BadInput, Unavailable
 from builder.support.cache import Cache, default_cache_root
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import sha256_file
 from builder.support.progress import Progress
 

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.errors import Unavailable
 from builder.support import process
+from builder.support.errors import Unavailable
 from builder.support.progress import Progress
 
 _CONDAS = ("micromamba", "mamba", "conda")

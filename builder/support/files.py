@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import webencodings
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 
 MB = 1024 * 1024
 CHUNK_SIZE = MB
@@ -196,5 +196,13 @@ def text_lines(path: Path) -> Iterator[str]:
 @cache
 def code_hash(*packages: str) -> str:
     """A hash of our own subpackages, for cache keys of what they compute."""
-    files = [file for name in packages for file in sorted((Path(__file__).parent.parent / name).glob("*.py"))]
-    return content_key([sha256(file.read_bytes()) for file in files])
+    hashes = []
+    for name in packages:
+        files = sorted((Path(__file__).parent.parent / name).glob("*.py"))
+        assert files, f"there is no package {name}"
+        hashes += [sha256(file.read_bytes()) for file in files]
+    return content_key(hashes)
+
+
+def hex_of(digest: str) -> str:
+    return digest.removeprefix("sha256:")

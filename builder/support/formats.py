@@ -21,7 +21,7 @@ from typing import (
 import msgspec
 from msgspec import Meta, Struct
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.support.files import MB, read_versioned_json
 from builder.support.secrets import redact
 from builder.support.suggest import did_you_mean
@@ -85,7 +85,8 @@ def _inside(key: str, name: object) -> str:
 
 def _members(value: Any, kind: Any, key: str) -> Iterator[tuple[Any, Any, str]]:
     """Each member of a list or table, with its type and its key."""
-    origin, inner = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    inner = get_args(kind)
     if isinstance(value, list) and origin in (list, tuple, frozenset, Sequence):
         yield from ((item, inner[0], f"{key}[{index}]") for index, item in enumerate(value))
     elif isinstance(value, dict) and origin in (dict, Mapping):

@@ -12,8 +12,8 @@ from urllib3.exceptions import InvalidHeader, MaxRetryError
 from urllib3.util import Retry
 
 from builder import __version__
-from builder.errors import BadInput, NotFound, Unavailable
 from builder.support.authorities import named_bundle
+from builder.support.errors import BadInput, NotFound, Unavailable
 from builder.support.files import CHUNK_SIZE
 from builder.support.secrets import redact, redact_userinfo
 from builder.support.settings import connect_timeout, stall_timeout
@@ -117,7 +117,8 @@ def send(
     # An adapter with this policy would not repeat a request whose body breaks off, so it is driven from here.
     retry = _RETRY
     while True:
-        response, broke = None, None
+        response = None
+        broke = None
         try:
             response = send_once(session, method, url, **options)
             if not retry.is_retry(method, response.status_code):

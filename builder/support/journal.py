@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from builder.errors import BadInput, CheckFailed, DayzeroError, Unavailable
+from builder.support.errors import BadInput, CheckFailed, DayzeroError, Unavailable
 from builder.support.files import canonical_json, naming, sha256, write_atomic
 from builder.support.formats import read_stored
 
@@ -107,7 +107,8 @@ def _write(files: Files) -> None:
 
 def commit_files(journal: Path, files: Mapping[Path, bytes | None]) -> None:
     """Write each file, or remove it where its content is None."""
-    after, before = {str(path): data for path, data in files.items()}, {str(path): _content(path) for path in files}
+    after = {str(path): data for path, data in files.items()}
+    before = {str(path): _content(path) for path in files}
     write_atomic(journal, canonical_json(msgspec.to_builtins(_JournalFile(JOURNAL_FORMAT, after, before))))
     writer = subprocess.Popen([sys.executable, "-m", __name__, journal], start_new_session=True, stderr=subprocess.PIPE)
     complaint = writer.communicate()[1].decode(errors="replace").strip().splitlines()[-1:]
@@ -147,7 +148,8 @@ def recover(journal: Path, *, undo: bool) -> Recovered | None:
     with _pending(journal) as change:
         if change is None:
             return None
-        edited, unwritten = change.edited(), change.unwritten()
+        edited = change.edited()
+        unwritten = change.unwritten()
         aside: dict[Path, bytes | None] = {}
         if not undo:
             files = {path: change.after[path] for path in unwritten if path not in edited}

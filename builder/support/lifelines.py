@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from builder.errors import DayzeroError
+from builder.support.errors import DayzeroError
 
 _stops: set[Callable[[], None]] = set()
 _stopping = threading.Event()

@@ -13,7 +13,7 @@ from pathlib import Path
 from selectors import EVENT_READ, DefaultSelector
 from typing import NamedTuple
 
-from builder.errors import Unavailable
+from builder.support.errors import Unavailable
 from builder.support.secrets import redact
 
 Command = Sequence[str | Path]
@@ -81,7 +81,9 @@ def run(
         try:
             stdout, stderr = process.communicate(stdin, timeout)
         except subprocess.TimeoutExpired as expired:
-            stdout, stderr, timed_out = expired.stdout or b"", expired.stderr or b"", True
+            stdout = expired.stdout or b""
+            stderr = expired.stderr or b""
+            timed_out = True
     return Finished(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out)
 
 
@@ -91,7 +93,9 @@ def run_while_heard(
     """Run for as long as it takes, if stderr matches `answer` in time and the output then never stays silent."""
     with _started(command, None, env, subprocess.DEVNULL, subprocess.PIPE) as process, DefaultSelector() as selector:
         assert process.stdout and process.stderr
-        stdout, stderr, has_answered = bytearray(), bytearray(), False
+        stdout = bytearray()
+        stderr = bytearray()
+        has_answered = False
         selector.register(process.stdout, EVENT_READ, stdout)
         selector.register(process.stderr, EVENT_READ, stderr)
         deadline = time.monotonic() + first_seconds

@@ -54,7 +54,8 @@ def _seal_path(context: Context, kind: str, key: str) -> Path:
 
 def find_sealed(context: Context, kind: str, key: str) -> Path | None:
     """The folder, if it is there and holds what it was filled with."""
-    folder, seal = context.cache.find_folder(kind, key), _seal_path(context, kind, key)
+    folder = context.cache.find_folder(kind, key)
+    seal = _seal_path(context, kind, key)
     if folder is None:
         return None
     try:

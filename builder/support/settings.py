@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 
 
 def _seconds(variable: str, default: float) -> float:

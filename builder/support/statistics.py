@@ -16,7 +16,8 @@ class Interval:
 def _t_within(t: float, freedom: int) -> float:
     """P(|T| < t) for Student's t, by its finite series."""
     angle = math.atan(t / math.sqrt(freedom))
-    term, total = math.cos(angle) if freedom % 2 else 1.0, 0.0
+    term = math.cos(angle) if freedom % 2 else 1.0
+    total = 0.0
     for k in range(2 + freedom % 2, freedom + 1, 2):
         total += term
         term *= math.cos(angle) ** 2 * (k - 1) / k
@@ -24,7 +25,8 @@ def _t_within(t: float, freedom: int) -> float:
 
 
 def t_quantile(confidence: float, freedom: int) -> float:
-    low, high = 0.0, 1e6
+    low = 0.0
+    high = 1e6
     for _ in range(60):
         middle = (low + high) / 2
         low, high = (middle, high) if _t_within(middle, min(freedom, 500)) < confidence else (low, middle)
@@ -83,6 +85,8 @@ def binomial_tail(successes: int, trials: int, probability: float) -> float:
 def percentile(values: Sequence[float], percent: float) -> float | None:
     if not values:
         return None
-    ordered, place = sorted(values), (len(values) - 1) * percent / 100
-    below, above = ordered[math.floor(place)], ordered[math.ceil(place)]
+    ordered = sorted(values)
+    place = (len(values) - 1) * percent / 100
+    below = ordered[math.floor(place)]
+    above = ordered[math.ceil(place)]
     return below + (above - below) * (place % 1)

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from builder.errors import CheckFailed
+from builder.support.errors import CheckFailed
 
 
 def verified(chunks: Iterable[bytes], expected_sha256: str, name: str) -> Iterator[bytes]:

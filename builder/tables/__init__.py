@@ -1,1 +1,1 @@
-"""aiter's tuned MoE tables."""
+"""The kinds of tuned table: reading, checking, looking up and baking their rows."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from builder.oci.filesystem import LayerStack
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.recipe.upstreams import AITER
 
 Changes = Mapping[str, bytes | None]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.support.files import content_key, sha256
 from builder.tables.aiter_files import AiterFiles
 from builder.tables.columns import number_in
@@ -36,7 +36,9 @@ def _as_it_is(kind: TableKind, name: str, data: bytes) -> Table:
 
 class AiterTables:
     def __init__(self, files: AiterFiles, gpu: str, compute_units: int) -> None:
-        self.files, self.gpu, self.compute_units = files, gpu, compute_units
+        self.files = files
+        self.gpu = gpu
+        self.compute_units = compute_units
         self._merge = files.text(MERGE_SOURCE)
         self._tables: dict[tuple[str, bytes], Table] = {}
         self._definitions: dict[str, dict[str, str]] = {}
@@ -151,7 +153,8 @@ class AiterTables:
         return libtype in kind.also_runs or f"'{libtype}'" in code
 
     def keys_tried(self, kind: TableKind, key: Key) -> Iterator[Key]:
-        cells, pads = kind.cells_of(key), self.pads(kind)
+        cells = kind.cells_of(key)
+        pads = self.pads(kind)
         if pads is None:
             pads = "B" not in cells
         for size in batch_sizes_tried(int(cells["M"]), int(cells["N"])) if pads else [int(cells["M"])]:

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from builder.errors import CheckFailed
 from builder.recipe.manifest import Manifest, TablePin
-from builder.sources.fetch import fetch_table
-from builder.sources.remotes import local_folder
+from builder.recipe.sources.fetch import fetch_table
+from builder.recipe.sources.remotes import local_folder
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 from builder.support.files import sha256
 from builder.support.shorten import first_lines
 from builder.tables.checks import duplicate_of
@@ -33,7 +33,8 @@ class LoadedTable(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """Where the table is from, in words that are the same on every machine."""
-        pin, kind = self.pin, {} if self.table.kind == MOE else {"kind": self.table.kind.name}
+        pin = self.pin
+        kind = {} if self.table.kind == MOE else {"kind": self.table.kind.name}
         if pin.file:  # the hash is of the rows, so that a spreadsheet's way of saving them changes nothing
             plain = write_table((row.cells for row in self.table.rows), sorted(self.table.columns))
             return {"name": pin.name, **kind, "rows_sha256": sha256(plain)}
@@ -63,7 +64,8 @@ class Baked(NamedTuple):
 
 
 def load_table(pin: TablePin, context: Context) -> LoadedTable:
-    file, kind = fetch_table(pin, context), kind_named(pin.kind) if pin.kind else None
+    file = fetch_table(pin, context)
+    kind = kind_named(pin.kind) if pin.kind else None
     name, place = (str(file), os.path.abspath(file)) if pin.file else (pin.name, str(pin.path))
     if kind == TRITON or (kind is None and place.lower().endswith(".json")):
         return LoadedTable(pin, read_config(file, place, name))
@@ -85,7 +87,8 @@ def sort_out(
             continue
         fatal += [*loaded.table.problems, *judge.of_header(loaded.table)]
         for number, row in enumerate(loaded.table.rows, 1):
-            problems, holder = list(judge.of_row(row)), judge.holder(row)
+            problems = list(judge.of_row(row))
+            holder = judge.holder(row)
             if not problems and (first := kept.get(judge.identity(row))):
                 problems = [duplicate_of(first[0], row)]
             if row.tag in loaded.pin.drop_tags:

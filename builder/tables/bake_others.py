@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from builder.errors import BadInput, CheckFailed
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
+from builder.support.errors import BadInput, CheckFailed
 from builder.tables.bake import Kept, LoadedTable, some_problems, sort_out
 from builder.tables.facts import MODEL_TABLES
 from builder.tables.judges import GemmJudge, TritonJudge
@@ -120,7 +120,8 @@ def bake_others(
         elif kind.is_gemm:
             judge = gemm_judge(kind, facts, manifest, needs_built=bool(facts and facts.knows_builds))
             kept, dropped = sort_out(tables, kind, judge, manifest)
-            rows, left_out = [row for row, _ in kept], left_out + dropped
+            rows = [row for row, _ in kept]
+            left_out = left_out + dropped
             given = [name for name in dict.fromkeys(name for row in rows for name in row.cells) if name != "origin"]
             data = gemm_csv(rows, judge.facts.columns if judge.facts else given, manifest.gpu)
             files |= (

@@ -36,7 +36,8 @@ def gpu_problems(row: Row, gpu: str, compute_units: int) -> Iterator[Problem]:
 
 
 def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> Iterator[Problem]:
-    cells, problem = row.cells, row.problem
+    cells = row.cells
+    problem = row.problem
     yield from gpu_problems(row, gpu, compute_units)
     if "0" in row.key[:6]:
         yield problem("bad-value", "a size in the key is 0")

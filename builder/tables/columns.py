@@ -11,7 +11,8 @@ KEY_COLUMNS = MOE_KEY_COLUMNS
 # What aiter reads from a row that it has found.
 RUNTIME_COLUMNS = ("block_m", "ksplit", "kernelName1", "kernelName2")
 KERNEL_COLUMNS = ("kernelName1", "kernelName2")
-TOKEN, ACT_TYPE = KEY_COLUMNS.index("token"), KEY_COLUMNS.index("act_type")
+TOKEN = KEY_COLUMNS.index("token")
+ACT_TYPE = KEY_COLUMNS.index("act_type")
 
 _ACTIVATIONS = tuple(f"ActivationType.{name}" for name in ("No", "Silu", "Gelu", "Swiglu"))
 _QUANT_TYPES = tuple(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from builder.errors import CheckFailed
 from builder.support import process
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 from builder.support.files import content_key, sha256
 from builder.tables.columns import TOKEN
 from builder.tables.kinds import MOE
@@ -57,7 +57,8 @@ class AiterFacts:
     def to_json(self) -> dict[str, Any]:
         keys: dict[str, dict[str, str]] = {}
         for key, table in sorted((self.own_keys or {}).items(), key=lambda item: int(item[0][TOKEN])):
-            shapes, shape = keys.setdefault(table, {}), ",".join((*key[:TOKEN], *key[TOKEN + 1 :]))
+            shapes = keys.setdefault(table, {})
+            shape = ",".join((*key[:TOKEN], *key[TOKEN + 1 :]))
             shapes[shape] = f"{shapes.get(shape, '')} {key[TOKEN]}".strip()
         return {
             "columns": None if self.columns is None else list(self.columns),
@@ -150,7 +151,8 @@ def read_facts(
         for row in table.rows
         if row.key[0] == str(compute_units) and (gpu is None or row.cells.get("gfx", "") in ("", "0", gpu))
     }
-    missing, lookup = None, read(LOOKUP_SOURCE) or b""
+    missing = None
+    lookup = read(LOOKUP_SOURCE) or b""
     if registry := read(KERNEL_REGISTRY):
         missing = missing_kernels(registry, names, context, read(KERNEL_NAME_PARSERS) or b"")
     elif b"def get_2stage_cfgs" in lookup and b"flydsl" not in lookup:

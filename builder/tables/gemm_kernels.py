@@ -62,7 +62,9 @@ class Generator(NamedTuple):
 
 class GemmKernels:
     def __init__(self, aiter: AiterTables, context: Context) -> None:
-        self._aiter, self._files, self._context = aiter, aiter.files, context
+        self._aiter = aiter
+        self._files = aiter.files
+        self._context = context
         self.not_checked: dict[str, None] = {}
         self.unconfirmed: set[KernelChoice] = set()
         self._generator = cache(self._read_generator)
@@ -151,7 +153,8 @@ class GemmKernels:
     def _of_module(
         self, kind: TableKind, module: str, choices: list[KernelChoice]
     ) -> dict[KernelChoice, KernelRefusal]:
-        generator, prebuilt = self._generator(module), self._files.prebuilt
+        generator = self._generator(module)
+        prebuilt = self._files.prebuilt
         if generator is None:
             found = self._cannot_check(choices, f"names of the kernels of {module}: its generator is not understood")
         elif generator.goes_by_id:

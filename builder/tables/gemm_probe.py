@@ -30,7 +30,8 @@ def _catalogue(code: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     question = json.load(sys.stdin)
-    file, gpu = Path(question["file"]), question["gpu"]
+    file = Path(question["file"])
+    gpu = question["gpu"]
     known = dict.fromkeys(("get_gfx", "get_gfx_runtime", "get_rocm_arch"), lambda: gpu) | {
         "SMEM_CAPACITY_MAP": defaultdict(lambda: _LDS_BYTES[gpu]),
         "get_shared_memory_per_block": lambda *_, **__: _LDS_BYTES[gpu],

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from builder.errors import Unavailable
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.image_files import ImageFilesystem
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.installed import locate_packages
 from builder.recipe.upstreams import AITER
-from builder.sources.image_files import ImageFilesystem
-from builder.sources.inputs import Inputs
-from builder.sources.installed import locate_packages
+from builder.support.errors import Unavailable
 from builder.tables.aiter_files import AiterFiles, changes_in, files_in_image, files_in_source
 from builder.tables.aiter_tables import AiterTables
 from builder.tables.pinned_aiter import aiter_table_source
@@ -35,8 +35,10 @@ def _in_source(inputs: Inputs, patched: PatchedTree | None) -> Reached:
 
 def is_the_bases(inputs: Inputs) -> bool:
     """Whether a build has looked at the base, and found the aiter that is pinned now."""
-    survey, pin = inputs.lock.images["base"].survey or {}, inputs.manifest.pins[AITER.name]
-    installed, locked = survey.get("packages", {}).get(AITER.name), inputs.lock.sources.get(AITER.name)
+    survey = inputs.lock.images["base"].survey or {}
+    pin = inputs.manifest.pins[AITER.name]
+    installed = survey.get("packages", {}).get(AITER.name)
+    locked = inputs.lock.sources.get(AITER.name)
     if not installed or inputs.manifest.is_overlaid(AITER.name) or pin.image:
         return False
     return locked is None or installed["commit"] in (None, locked.commit)

@@ -74,7 +74,8 @@ class GemmJudge(NamedTuple):
         return None if found and found.kind == "not-built" and self.holder(row) else found
 
     def of_row(self, row: Row) -> Iterator[Problem]:
-        cells, choice = row.cells, KernelChoice.of(row)
+        cells = row.cells
+        choice = KernelChoice.of(row)
         yield from gpu_problems(row, self.gpu, self.compute_units)
         if "0" in (cells.get(size) for size in "BMNK"):
             yield row.problem("bad-value", "a size in the key is 0")

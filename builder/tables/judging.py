@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from builder.patching.patched_tree import PatchedTree
-from builder.sources.inputs import Inputs
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.inputs import Inputs
 from builder.tables.bake_others import gemm_judge, triton_judge
 from builder.tables.facts import AiterFacts
 from builder.tables.judges import MoeJudge, RowJudge
@@ -18,7 +18,10 @@ class Judges:
     def __init__(
         self, inputs: Inputs, tables: Sequence[Table], *, needs_built: bool = True, rebuilding: Sequence[Table] = ()
     ) -> None:
-        self._inputs, self._tables, self._needs_built, self._rebuilding = inputs, tables, needs_built, rebuilding
+        self._inputs = inputs
+        self._tables = tables
+        self._needs_built = needs_built
+        self._rebuilding = rebuilding
         self.not_checked: list[str] = []
         self.origins: dict[str, None] = {}
 
@@ -36,7 +39,8 @@ class Judges:
 
     @cached_property
     def _gemms(self) -> SetFacts | None:
-        manifest, gemms = self._inputs.manifest, [table for table in self._tables if table.kind.is_gemm]
+        manifest = self._inputs.manifest
+        gemms = [table for table in self._tables if table.kind.is_gemm]
         asked = Asked(manifest.gpu, manifest.compute_units, gemms, self._rebuilding)
         facts, unchecked = set_facts(self._inputs, asked, patched_aiter(self._inputs), whole=False)
         self._note(facts.origin if facts else "", [*unchecked, *(facts.not_checked if facts else ())])

@@ -19,7 +19,8 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """For every module but the `real` ones. Any of them has the `known` values."""
 
     def __init__(self, known: Mapping[str, Any], real: Collection[str] = ()) -> None:
-        self._known, self._real = known, real
+        self._known = known
+        self._real = real
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         if fullname.split(".")[0] in sys.stdlib_module_names or fullname in self._real:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from builder.errors import BadInput
 from builder.recipe.upstreams import MOE_KEY_COLUMNS, MOE_KIND, TRITON_KIND
+from builder.support.errors import BadInput
 from builder.support.suggest import did_you_mean
 
 GEMM_KEY = ("cu_num", "M", "N", "K")

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from builder.recipe.manifest import Manifest, MoeShape, Profile
+from builder.recipe.manifest import Manifest, MoeShape
+from builder.runners.server.profile import Profile
 from builder.tables.columns import ACT_TYPE, TOKEN
 from builder.tables.rules import LookupRules, round_up
 from builder.tables.table import Key
@@ -16,11 +17,14 @@ def lookup_key(shape: MoeShape, profile: Profile, gpu: str, compute_units: int, 
     """The key on one GPU of the layout."""
     fused = 0 if "--disable-shared-experts-fusion" in profile.args else shape.fused_shared_experts
     if shape.quant == "mxfp4":
-        weights, q_type = "torch.float4_e2m1fn_x2", "per_1x32"
+        weights = "torch.float4_e2m1fn_x2"
+        q_type = "per_1x32"
     elif shape.quant == "none":
-        weights, q_type = f"torch.{shape.dtype}", "No"
+        weights = f"torch.{shape.dtype}"
+        q_type = "No"
     else:
-        weights, q_type = _FP8[gpu], _FP8_QUANT_TYPES[shape.quant]
+        weights = _FP8[gpu]
+        q_type = _FP8_QUANT_TYPES[shape.quant]
     sizes = (
         compute_units,
         rules.bucket(tokens),

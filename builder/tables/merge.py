@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.tables.columns import number_in
 from builder.tables.facts import AiterFacts
 from builder.tables.judges import MoeJudge, RowJudge

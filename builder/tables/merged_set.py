@@ -70,7 +70,9 @@ class SetFacts:
 
 class SetExaminer:
     def __init__(self, aiter: AiterTables, asked: Asked, context: Context) -> None:
-        self.aiter, self.asked, self.context = aiter, asked, context
+        self.aiter = aiter
+        self.asked = asked
+        self.context = context
         self.kernels = GemmKernels(aiter, context)
         self.rebuilt = sorted(
             {
@@ -93,7 +95,8 @@ class SetExaminer:
 
     def facts_of(self, kind: TableKind) -> KindFacts:
         rows = [row for table in self.asked.ours if table.kind.name == kind.name for row in table.rows]
-        own, keys = self.aiter.own_rows(kind), sorted({kind.key_of(row.cells) for row in rows})
+        own = self.aiter.own_rows(kind)
+        keys = sorted({kind.key_of(row.cells) for row in rows})
         choices = {KernelChoice.of(row) for row in rows if self.aiter.is_for_this_gpu(row)}
         refusals = self._refusals(kind, choices)
         return KindFacts(
@@ -132,11 +135,13 @@ class SetExaminer:
             yield from duplicate_problems((row for table in tables for row in table.rows), identity)
 
     def of_patches(self, kind: TableKind) -> Iterator[Problem]:
-        files, header = self.aiter.files, self.aiter.header(kind)
+        files = self.aiter.files
+        header = self.aiter.header(kind)
         for path in self.aiter.paths(kind):
             if not (data := files.patched.get(path)):
                 continue
-            table, before = self.aiter.table(kind, path, data), files.read_stock(path)
+            table = self.aiter.table(kind, path, data)
+            before = files.read_stock(path)
             old = self.aiter.table(kind, path, before) if before else Table("", 0, (), (), (), 0)
             yield from (each for each in table.problems if each.message not in {p.message for p in old.problems})
             if kind.is_gemm and table.rows:  # aiter fills a missing column with 0, which no lookup finds
@@ -154,8 +159,10 @@ class SetExaminer:
 
 def examine(files: AiterFiles, asked: Asked, context: Context, *, whole: bool = True) -> SetFacts:
     """Unless `whole`, only the kinds that we add to."""
-    aiter, ours = AiterTables(files, asked.gpu, asked.compute_units), {table.kind.name for table in asked.ours}
-    examiner, kinds = SetExaminer(aiter, asked, context), [k for k in aiter.kinds.values() if whole or k.name in ours]
+    aiter = AiterTables(files, asked.gpu, asked.compute_units)
+    ours = {table.kind.name for table in asked.ours}
+    examiner = SetExaminer(aiter, asked, context)
+    kinds = [k for k in aiter.kinds.values() if whole or k.name in ours]
     unread = {kind.name: [path for path in aiter.paths(kind) if files.read(path) is None] for kind in kinds}
     listed = [kind for kind in kinds if files.env.get(kind.variable) and unread[kind.name] and kind != MOE]
     facts: Mapping[str, KindFacts] = {kind.name: examiner.facts_of(kind) for kind in kinds if kind.name in ours}

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from builder.errors import Unavailable
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.remotes import fetch_commit
+from builder.recipe.sources.tree import SourceTree
 from builder.recipe.upstreams import AITER
-from builder.sources.inputs import Inputs
-from builder.sources.remotes import fetch_commit
-from builder.sources.tree import SourceTree
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.tables.aiter_files import AiterFiles, files_in_source
 from builder.tables.facts import (
     KERNEL_NAME_PARSERS,
@@ -66,7 +66,8 @@ def _commit_of(inputs: Inputs) -> str | None:
 
 
 def _part_of_aiter(inputs: Inputs, files: tuple[str, ...]) -> SourceTree:
-    pin, commit = inputs.manifest.pins["aiter"], str(_commit_of(inputs))
+    pin = inputs.manifest.pins["aiter"]
+    commit = str(_commit_of(inputs))
     root = fetch_commit(pin.git, commit, inputs.context, only=files)
     return SourceTree(AITER, root, "git", root.name, pin.label, commit)
 
@@ -88,7 +89,8 @@ def facts_from_files(
 def pinned_facts(inputs: Inputs, names: list[str], patched: PatchedTree | None = None) -> tuple[AiterFacts, str | None]:
     """The facts as far as they can be had, and why aiter's source was out of reach if it was."""
     locked = inputs.lock.sources.get("aiter")
-    facts, obstacle = AiterFacts(""), None
+    facts = AiterFacts("")
+    obstacle = None
     try:
         aiter = patched or PatchedTree(aiter_moe_source(inputs))
         facts = facts_from_source(aiter, names, inputs.manifest.compute_units, inputs.context, inputs.manifest.gpu)

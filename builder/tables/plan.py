@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from builder.errors import Unavailable
-from builder.patching.patched_tree import PatchedTree, apply_series
-from builder.patching.series import load_series
+from builder.patches.patched_tree import PatchedTree, apply_series
+from builder.patches.series import load_series
 from builder.recipe.manifest import TablePin
-from builder.sources.inputs import Inputs
+from builder.recipe.sources.inputs import Inputs
+from builder.support.errors import Unavailable
 from builder.tables.bake import Baked, LoadedTable, bake, load_table
 from builder.tables.bake_others import OtherTables, asked_of, bake_others
 from builder.tables.facts import AiterFacts, completed_from_record, flydsl_names
@@ -47,8 +47,11 @@ def runnable_aiter(inputs: Inputs, *, stock: bool = False) -> PatchedTree | Unav
 def _learn_facts(
     inputs: Inputs, tables: Sequence[Table], aiter: PatchedTree | None, survey: Surveyed | None = None
 ) -> tuple[AiterFacts, list[str]]:
-    names, obstacle, unchecked = flydsl_names(tables), None, []
-    manifest, locked = inputs.manifest, inputs.lock.sources.get("aiter")
+    names = flydsl_names(tables)
+    obstacle = None
+    unchecked = []
+    manifest = inputs.manifest
+    locked = inputs.lock.sources.get("aiter")
     commit = locked.commit if locked else None
     reached = image_aiter(inputs, aiter) if not survey and is_the_bases(inputs) else Reached(None)
     if survey:
@@ -105,7 +108,8 @@ class Planned:
 
 def tables_in_reach(inputs: Inputs) -> tuple[list[LoadedTable], list[tuple[TablePin, Unavailable]]]:
     """The recipe's tables, and those that cannot be had."""
-    tables, out_of_reach = [], []
+    tables = []
+    out_of_reach = []
     for pin in inputs.manifest.tables:
         try:
             tables.append(load_table(pin, inputs.context))
@@ -131,7 +135,9 @@ def planned_tables(inputs: Inputs, *, stock: bool = False) -> Planned:
 
 def planned_others(inputs: Inputs, sglang: PatchedTree | None, aiter: PatchedTree | None = None) -> OtherTables:
     """The GEMM tables as they would be baked, and with `sglang` the Triton configs too."""
-    tables, facts, unchecked = tables_in_reach(inputs)[0], None, list[str]()
+    tables = tables_in_reach(inputs)[0]
+    facts = None
+    unchecked: list[str] = []
     if (asked := asked_of(inputs.manifest, tables, None)).ours:
         facts, unchecked = set_facts(inputs, asked, aiter or patched_aiter(inputs), whole=False)
     baked = bake_others(tables, facts, inputs.manifest, sglang)

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from builder.errors import BadInput
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
+from builder.support.errors import BadInput
 from builder.tables.kinds import KINDS
 from builder.tables.table import Table, parse_table
 
-_INSTALLER, _ROWS = "srt/utils/aiter_tuned_tables.py", "srt/utils/aiter_tuned_configs"
+_INSTALLER = "srt/utils/aiter_tuned_tables.py"
+_ROWS = "srt/utils/aiter_tuned_configs"
 _FOLDER_AND_VARIABLE = re.compile(rb'name="(\w+)",\s*env="(\w+)"')
 
 
@@ -28,7 +29,8 @@ def rows_for_aiter(sglang: PatchedTree) -> Iterator[Table]:
     by_variable = {kind.variable: kind for kind in KINDS.values()}
     for folder, variable in _FOLDER_AND_VARIABLE.findall(installer.data if installer else b""):
         for name, path in files_under(sglang, f"{_ROWS}/{folder.decode()}").items():
-            state, kind = sglang.read(path), by_variable.get(variable.decode())
+            state = sglang.read(path)
+            kind = by_variable.get(variable.decode())
             if not (state and kind and name.endswith(".csv")):
                 continue
             try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder.errors import BadInput, Unavailable
+from builder.support.errors import BadInput, Unavailable
 from builder.support.files import MB, human_size, read_limited
 from builder.tables.columns import (
     GEMM_READERS,

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from builder.errors import BadInput
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
+from builder.support.errors import BadInput
 from builder.support.files import MB, parse_json_object, read_limited
 from builder.tables.kinds import TRITON
 from builder.tables.table import Problem, Row, Table
@@ -28,13 +28,15 @@ def read_config(file: Path, place: str, name: str) -> Table:
 
 def parse_config(data: bytes, place: str, name: str) -> Table:
     """`place` is its path, whose last two parts say what it was tuned for. A row's line is its place in the file."""
-    folder, config = posixpath.basename(posixpath.dirname(place)), posixpath.basename(place)
+    folder = posixpath.basename(posixpath.dirname(place))
+    config = posixpath.basename(place)
     if not _NAME.fullmatch(config):
         raise BadInput(
             f"{name} is not named as sglang looks a Triton MoE config up",
             hint="keep the tuner's name, such as E=8,N=4096,device_name=AMD_Instinct_MI300X.json",
         )
-    rows, problems = [], []
+    rows = []
+    problems = []
     entries = parse_json_object(data, name, "give the file that sglang's tuner wrote")
     for number, (size, settings) in enumerate(entries.items(), 1):
         if not re.fullmatch(r"[0-9]{1,12}", size):
@@ -74,7 +76,8 @@ def without_device(config: str) -> str:
 
 
 def config_problems(row: Row, gpu: str) -> Iterator[Problem]:
-    cells, named = row.cells, _NAME.fullmatch(row.cells["config"])
+    cells = row.cells
+    named = _NAME.fullmatch(row.cells["config"])
     if named and not re.fullmatch(_DEVICES[gpu], named["device"]):
         yield row.problem("other-gpu", f"the config is for another GPU ({named['device']}), not {gpu}")
     if missing := [name for name in _NEEDED if name not in cells]:

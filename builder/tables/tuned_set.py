@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from builder.patching.patched_tree import PatchedTree
-from builder.sources.inputs import Inputs
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.inputs import Inputs
 from builder.tables.aiter_tables import AiterTables
 from builder.tables.bake_others import OtherTables
 from builder.tables.columns import GEMM_READERS
@@ -36,7 +36,8 @@ class TunedSet:
 
     def __init__(self, inputs: Inputs, sglang: PatchedTree, *, stock: bool = False) -> None:
         self._inputs = inputs.with_manifest(replace(inputs.manifest, moe_shape=None))
-        self._sglang, self._stock = sglang, stock
+        self._sglang = sglang
+        self._stock = stock
         self._rows: dict[str, dict[Key, Row]] = {}
         self._problems: dict[tuple[str, Key], Problem | None] = {}
 
@@ -54,7 +55,8 @@ class TunedSet:
 
     @cached_property
     def aiter(self) -> AiterTables | None:
-        files, manifest = self.reached.files, self._inputs.manifest
+        files = self.reached.files
+        manifest = self._inputs.manifest
         return AiterTables(files, manifest.gpu, manifest.compute_units) if files else None
 
     @cached_property
@@ -72,7 +74,8 @@ class TunedSet:
         return [*self.others.files, *files_under(self._sglang, configs_folder(self._sglang))]
 
     def _of_sglang(self, kind: TableKind) -> list[Row]:
-        manifest, tables = self._inputs.manifest, [each for each in self._sglangs_tables if each.kind.name == kind.name]
+        manifest = self._inputs.manifest
+        tables = [each for each in self._sglangs_tables if each.kind.name == kind.name]
         if not tables or kind.variable in manifest.env or (self.aiter and self.aiter.files.env.get(kind.variable)):
             return []
         ours = (str(manifest.compute_units), manifest.gpu)

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from builder.errors import BadInput, Unavailable
-from builder.sources.checkpoint import load_checkpoint
+from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.support.cache import Cache
 from builder.support.context import Context
+from builder.support.errors import BadInput, Unavailable
 from tests.helpers import models
 from tests.helpers.cli import dayzero_process
 from tests.helpers.repos import write_files

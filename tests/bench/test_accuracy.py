@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from builder.bench.prompts import TextPrompts, read_text
-from builder.errors import BadInput
+from builder.measure.prompts import TextPrompts, read_text
 from builder.recipe.evaluation import Evaluation
-from builder.serving.client import Server
-from builder.sources.questions import questions_for
+from builder.recipe.sources.questions import questions_for
+from builder.runners.server.client import Server
+from builder.support.errors import BadInput
 from builder.support.statistics import paired_shares_interval
 from tests.helpers import releases
 from tests.helpers.cli import dayzero

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from builder.bench.load import knee_of
-from builder.serving.client import Reply
+from builder.measure.load import knee_of
+from builder.runners.server.client import Reply
 from builder.support.statistics import ratio_interval, t_quantile
 from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files

@@ -4,7 +4,7 @@ from collections import Counter
 
 from builder.gate.agreement import noise_of
 from builder.gate.workload import ON_A_GPU
-from builder.proofs.model import overall
+from builder.support.verdicts import overall
 from tests.benchmarks.measuring import show
 from tests.helpers.noisy_model import SAMPLING_FAULTS, NoisyModel
 

@@ -3,10 +3,10 @@
 import json
 import os
 
-from builder.bench.prompts import read_text
+from builder.measure.prompts import read_text
 from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import QUARK_VERSION
-from builder.sources.hub import snapshot_of
+from builder.recipe.sources.hub import snapshot_of
 from tests.benchmarks.measuring import command, show, time_and_peak_megabytes
 from tests.helpers import dry_runs
 from tests.helpers.tools import sh, tool

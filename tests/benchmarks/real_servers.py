@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from builder.gate import full
 from builder.gate.chat import check_chat
-from builder.gate.servings import Serving
+from builder.image.requirements.servers import Serving
 from builder.recipe.manifest import Limits
-from builder.serving.client import Server
+from builder.runners.server.client import Server
 from tests.road.road import road_in
 
 _LIMITS = Limits(long_context_words=80)

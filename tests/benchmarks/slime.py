@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from builder import api
-from builder.patching.patched_tree import PatchedTree
-from builder.rebase.python_file import PythonFile, header_shape
-from builder.rebase.series_inputs import at_ref, series_inputs
-from builder.rebase.series_merge import carry
+from builder.patches.merge.python_file import PythonFile, header_shape
+from builder.patches.merge.series_merge import carry
+from builder.patches.merge.text_merge import merged_cleanly
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.series_inputs import at_ref, series_inputs
 from builder.rebase.status import job_for
-from builder.rebase.textmerge import merged_cleanly
 from tests.benchmarks.measuring import show
 from tests.helpers.repos import write_files
 from tests.helpers.tools import sh

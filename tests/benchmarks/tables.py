@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from builder.errors import Unavailable
 from builder.recipe.manifest_writer import manifest_text
+from builder.recipe.sources.remotes import fetch_commit
 from builder.recipe.workspace import find_workspace, init
-from builder.sources.remotes import fetch_commit
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.tables.kinds import KINDS
 from tests.benchmarks.measuring import show
 from tests.helpers.cli import dayzero

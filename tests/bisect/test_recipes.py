@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.recipe.manifest import Profile, Speculation, profile_from
+from builder.runners.server.profile import Profile, Speculation, profile_from
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, SOURCE, add_patch, bisect, grow, pin, snapshot
 from tests.helpers.cli import dayzero
@@ -198,7 +198,7 @@ def compiled(toy):
 
 
 def test_a_candidate_that_needs_a_source_build_says_so_where_none_can_be_made(toy, compiled, monkeypatch):
-    monkeypatch.setattr("builder.engine.buildah.shutil.which", lambda name: None)
+    monkeypatch.setattr("builder.oci.engine.buildah.shutil.which", lambda name: None)
     said = toy.run("bisect", "--good", compiled[0], "--bad", compiled[4], "--run", NO_FAULT, code=1).err
     assert "a source build, since sgl-kernel/a.cu differs" in said and "needs Docker" in said
 

@@ -6,7 +6,7 @@ from builder.bisect.search.bayesian import Search
 from builder.bisect.search.graph import MAX_STEPS, Graph
 from builder.bisect.search.noise import Exact, Flaky, Tally
 from builder.bisect.search.rounds import locate
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from tests.helpers.histories import git_bisect, make_history
 from tests.helpers.simulations import World, ours, search_history
 

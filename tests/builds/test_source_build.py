@@ -11,7 +11,7 @@ from builder.image.layer_files import FileSwap, Item
 from builder.image.source_context import Extras, write_context
 from builder.image.survey import Question, assumed_survey
 from builder.recipe.constraints import Constraints
-from builder.sources.tree import FileState
+from builder.recipe.sources.tree import FileState
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND
 from tests.helpers.images import AITER_AT

@@ -21,7 +21,7 @@ import contextlib, json, sys
 from builder.cli.main import main
 from builder.gate.report import Check
 from builder.pipeline import smoking, targets
-from builder.serving.client import Server
+from builder.runners.server.client import Server
 sys.path.append({project!r})
 from tests.helpers.scripted_server import scripted
 

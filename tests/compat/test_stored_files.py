@@ -9,8 +9,8 @@ from urllib.parse import urljoin
 import pytest
 import requests
 
-from builder.gate.standing import standing_of
 from builder.rebase.state import Pending
+from builder.release.status import standing_of
 from builder.support.files import content_key
 from tests.compat.stored import BISECT, ROOT, bisect_folder, restore_first_workspace
 from tests.helpers.bisecting import tried

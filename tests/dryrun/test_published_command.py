@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from builder.audit.published_command import MAX_SIZE, profiles_from_command
-from builder.errors import BadInput
-from builder.recipe.manifest import Profile, Speculation
+from builder.runners.server.profile import Profile, Speculation
+from builder.support.errors import BadInput
 
 SCRIPT = """#!/bin/bash
 export SGLANG_USE_AITER=1 HIP_VISIBLE_DEVICES=0,1 HF_TOKEN=hf_abcdefghijklmnopqrstuvwxyz01234567

@@ -11,8 +11,8 @@ from builder.dryrun.gpus import GIB, IMAGE_ENV
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
-from builder.recipe.manifest import Profile
-from builder.sources.checkpoint import load_checkpoint
+from builder.recipe.sources.checkpoint import load_checkpoint
+from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models
 from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from builder.errors import BadInput
 from builder.oci.reference import EngineReference, parse_reference
+from builder.support.errors import BadInput
 from tests.helpers.bisecting import add_patch, bisect, grow
 from tests.helpers.images import SGLANG_AT, Built, make_layout
 from tests.helpers.tools import tool

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from builder.engine.gpus import amd_gpus
 from builder.oci.archive import stream_archive
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
+from builder.runners.gpus import amd_gpus
 from builder.support.files import write_atomic
 from tests.helpers.images import SGLANG_AT, Built, make_layout
 from tests.helpers.repos import write_files

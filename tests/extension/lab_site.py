@@ -4,7 +4,6 @@ import contextlib
 import sys
 from dataclasses import replace
 
-from builder.records.builds import runnable_image
 from builder.runners.local import LocalRunner
 from builder.runners.site import CommandPlace, Site, Target
 from tests.helpers.tools import PROJECT
@@ -22,9 +21,9 @@ class LabRunner:
 class LabSite(Site):
     scheme = "lab"
 
-    def open(self, recipe, ref, context, needs_gpu):
-        image, _ = runnable_image(recipe, ref, context)
-        return Target(LabRunner(), image.digest, [recipe.gpu], image=image)
+    def open(self, wanted, context, needs_gpu):
+        image, _ = wanted.open(False)
+        return Target(LabRunner(), image.digest, [wanted.gpu], image=image)
 
-    def for_command(self, recipe, ref, context):
+    def for_command(self, wanted, context):
         return CommandPlace(LocalRunner(), {"LAB": self.worker.name})

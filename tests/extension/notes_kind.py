@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from builder.contents.kind import ContentKind
+from builder.image.contents.kind import ContentKind
 from builder.image.layer_files import FileSwap, Item
-from builder.sources.tree import FileState
+from builder.recipe.sources.tree import FileState
 from builder.support.files import write_atomic
 from builder.support.formats import Section
 

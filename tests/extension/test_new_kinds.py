@@ -1,10 +1,10 @@
-"""A new content kind or runner is one file and one line of `builder.registry`."""
+"""A new content kind or runner is one file and one line of `builder.support.plugins`."""
 
 from pathlib import Path
 
 import pytest
 
-from builder import registry as kinds
+from builder.support import plugins as kinds
 from tests.helpers.bisecting import NO_FAULT, bisect, grow, snapshot
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT

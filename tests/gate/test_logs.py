@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from builder.gate.logcheck import Excuses, examine_log
-from builder.gate.signatures import load_signatures
+from builder.image.requirements.signatures import load_signatures
 from builder.recipe.accept import accept_from
 from builder.recipe.workspace import Workspace
 from builder.tables.columns import key_json

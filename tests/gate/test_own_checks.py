@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from builder.gate.quick import write_job
-from builder.gate.standing import standing_of
 from builder.recipe.shipped import shipped_root
 from builder.recipe.workspace import Workspace
+from builder.release.status import standing_of
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT
 from tests.helpers.reports import need_in, report_on

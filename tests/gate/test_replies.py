@@ -2,7 +2,7 @@ import pytest
 
 from builder.gate import prompts
 from builder.gate.replies import flaws_in
-from builder.serving.client import Reply
+from builder.runners.server.client import Reply
 
 SOUND = " ".join(map(str, range(100, 200)))
 

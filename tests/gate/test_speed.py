@@ -7,7 +7,7 @@ from builder.gate import speed
 from builder.gate.acceptance import check_accepts
 from builder.gate.replies import flaw_of
 from builder.recipe.manifest import Limits
-from builder.serving.client import Reply, Server, request_body
+from builder.runners.server.client import Reply, Server, request_body
 from tests.helpers.scripted_server import scripted
 
 

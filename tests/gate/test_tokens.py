@@ -10,8 +10,8 @@ from builder.gate.acceptance import check_accepts
 from builder.gate.agreement import check_agreement, noise_of
 from builder.gate.open_ended import OpenEndedReply, OpenEndedRequest
 from builder.recipe.manifest import Limits
-from builder.serving.client import Reply
-from builder.serving.logprobs import GREEDY, Completion
+from builder.runners.server.client import Reply
+from builder.runners.server.logprobs import GREEDY, Completion
 from builder.support.statistics import binomial_tail
 from tests.helpers.noisy_model import SAMPLING_FAULTS, NoisyModel
 

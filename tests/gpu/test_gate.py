@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from builder.engine.gpus import amd_gpus
+from builder.runners.gpus import amd_gpus
 from tests.helpers.cli import dayzero
 from tests.helpers.tools import PROJECT
 

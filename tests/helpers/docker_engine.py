@@ -12,13 +12,13 @@ from pathlib import Path
 
 import docker.errors
 
-from builder.engine.client import Engine
-from builder.errors import Unavailable
+from builder.oci.engine.client import Engine
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.runners.kernel_volumes import LABEL as KERNELS_LABEL
 from builder.support.cache import Cache
 from builder.support.context import Context
+from builder.support.errors import Unavailable
 from builder.support.files import content_key
 from builder.support.progress import Progress
 from tests.helpers.proxy import relay

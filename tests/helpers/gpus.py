@@ -20,6 +20,6 @@ def write_gpus(folder, percents_used):
 def use_idle_gpu(folder, monkeypatch):
     """An idle MI355X as the driver lists it. Containers get a harmless device in the place of its own."""
     write_gpus(folder, [1])
-    monkeypatch.setattr("builder.engine.gpus.KFD_TOPOLOGY", folder / "kfd")
-    monkeypatch.setattr("builder.engine.gpus.DRM_DEVICES", folder / "drm")
+    monkeypatch.setattr("builder.runners.gpus.KFD_TOPOLOGY", folder / "kfd")
+    monkeypatch.setattr("builder.runners.gpus.DRM_DEVICES", folder / "drm")
     monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/full",))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from builder.errors import Unavailable
-from builder.gate.need import quick_checks
-from builder.gate.report import Check
-from builder.gate.servings import own_depth, server_id
 from builder.gate.workload import ON_A_CPU
-from builder.records.builds import image_to_use
+from builder.image.build_records import image_to_use
+from builder.image.requirements.requirements import quick_checks
+from builder.image.requirements.servers import own_depth, server_id
+from builder.runners.server.client import Reply
 from builder.runners.site import Target
-from builder.serving.client import Reply
+from builder.support.errors import Unavailable
+from builder.support.verdicts import Check
 from tests.helpers.scripted_chat import chat_response
 from tests.helpers.scripted_model import ScriptedModel
 from tests.helpers.scripted_server import ANSWERS

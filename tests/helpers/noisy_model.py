@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from builder.gate.agreement import check_agreement, noise_of
 from builder.gate.open_ended import SAMPLINGS, OpenEndedReply, OpenEndedRequest
 from builder.gate.sampling import check_sampling
-from builder.serving.logprobs import GREEDY, Completion, ScoredToken
+from builder.runners.server.logprobs import GREEDY, Completion, ScoredToken
 from tests.helpers.scripted_model import draw
 
 _VOCABULARY = 8

@@ -14,9 +14,9 @@ from unittest.mock import MagicMock
 
 import pandas
 
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
+from builder.recipe.sources.tree import folder_tree
 from builder.recipe.upstreams import AITER
-from builder.sources.tree import folder_tree
 from builder.tables.aiter_files import files_in_source
 from builder.tables.aiter_tables import AiterTables
 from builder.tables.kinds import BF16, KINDS, MOE

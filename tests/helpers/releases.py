@@ -4,8 +4,8 @@ import re
 import zipfile
 
 from builder.recipe.lock import Wheel
+from builder.recipe.sources.wheels import fetch_wheel, wheel_tree
 from builder.recipe.upstreams import AITER, SGLANG
-from builder.sources.wheels import fetch_wheel, wheel_tree
 from builder.support.cache import Cache
 from builder.support.context import Context
 from builder.support.files import content_key

@@ -3,13 +3,14 @@
 import json
 from pathlib import Path
 
-from builder.gate.image_need import need_of
-from builder.gate.report import Check, Report, now
+from builder.gate.report import Report, now
+from builder.image.build_records import record_of
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.records.builds import record_of
 from builder.support.context import Context
+from builder.support.verdicts import Check
 
 
 def built_image(digest):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import requests
 
-from builder.serving.client import Server
+from builder.runners.server.client import Server
 
 
 def use_scripted_clock(monkeypatch):
@@ -33,4 +33,6 @@ def use_scripted_clock(monkeypatch):
 
     monkeypatch.setattr(Server, "_send", sending)
     monkeypatch.setattr(requests.Response, "iter_content", chunks)
-    monkeypatch.setattr("builder.serving.client.time", SimpleNamespace(perf_counter=perf_counter, sleep=time.sleep))
+    monkeypatch.setattr(
+        "builder.runners.server.client.time", SimpleNamespace(perf_counter=perf_counter, sleep=time.sleep)
+    )

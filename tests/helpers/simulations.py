@@ -7,7 +7,7 @@ from builder.bisect.search.bayesian import Search
 from builder.bisect.search.graph import Graph
 from builder.bisect.search.noise import Exact, Metric, Tally, tally
 from builder.bisect.search.rounds import compare_ends, locate
-from builder.sources.history import History
+from builder.recipe.sources.history import History
 
 COMMITS, ERROR = 256, 0.05
 _CHAIN = Graph.chain(COMMITS)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from builder.audit.includes import IncludeScanner
 from builder.audit.kernels import jit_folder, kernel_files, package_reader
-from builder.patching.patched_tree import PatchedTree
+from builder.patches.patched_tree import PatchedTree
 from builder.proofs.hip import cuda_headers_reached
 from builder.proofs.toolchain import set_up_toolchain
 from tests.helpers import releases

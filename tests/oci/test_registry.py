@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from builder.errors import BadInput
 from builder.oci.credentials import Credentials, find_credentials
 from builder.oci.reference import parse_reference
+from builder.support.errors import BadInput
 from tests.helpers.images import Built
 from tests.helpers.registry import BASIC, PASSWORD, USER, log_in, real_registry
 from tests.helpers.repos import write_files

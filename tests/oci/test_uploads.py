@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from builder.errors import Unavailable
 from builder.oci.model import Descriptor
 from builder.oci.push import Pusher
 from builder.oci.reference import parse_reference
 from builder.support import http
+from builder.support.errors import Unavailable
 from tests.helpers.servers import serving
 
 DATA = random.Random(0).randbytes(5_000_000)

@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
-from builder.errors import BadInput, DayzeroError
-from builder.patching.parser import parse_patch, read_patch
-from builder.patching.patched_tree import DoesNotApply, apply_series
-from builder.patching.series import load_series
+from builder.patches.parser import parse_patch, read_patch
+from builder.patches.patched_tree import DoesNotApply, apply_series
+from builder.patches.series import load_series
 from builder.recipe.manifest import SeriesChoice
+from builder.recipe.sources.tree import EXECUTABLE, folder_tree
 from builder.recipe.upstreams import SGLANG
-from builder.sources.tree import EXECUTABLE, folder_tree
+from builder.support.errors import BadInput, DayzeroError
 from tests.helpers.repos import Repo, read_files, write_files
 from tests.helpers.toy import MODEL, PATCHED_MODEL
 

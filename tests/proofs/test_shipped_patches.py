@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from builder.patching.patched_tree import apply_series
-from builder.patching.series import load_series
+from builder.patches.patched_tree import apply_series
+from builder.patches.series import load_series
 from builder.proofs.glm_config import glm_config
 from builder.proofs.quark import MXFP4
 from builder.recipe.manifest import SeriesChoice

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from builder.errors import Unavailable
 from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import QUARK_VERSION
-from builder.sources import hub
+from builder.recipe.sources import hub
+from builder.support.errors import Unavailable
 from builder.support.files import sha256
 from tests.helpers import checkpoints, dry_runs, models, weights
 from tests.helpers.cli import COMMAND, dayzero

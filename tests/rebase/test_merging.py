@@ -1,8 +1,8 @@
 import pytest
 
-from builder.rebase.additions import merge_additions
-from builder.rebase.tree_merge import merge_python
-from builder.rebase.upstream_changes import Surroundings
+from builder.patches.merge.additions import merge_additions
+from builder.patches.merge.tree_merge import merge_python
+from builder.patches.merge.upstream_changes import Surroundings
 
 
 def merge(template, upstream, patch, path="a.py"):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from builder.patching.patched_tree import apply_series
-from builder.patching.series import load_series
+from builder.patches.patched_tree import apply_series
+from builder.patches.series import load_series
 from builder.recipe.manifest import SeriesChoice
+from builder.recipe.sources.tree import folder_tree
 from builder.recipe.upstreams import SGLANG as UPSTREAM
-from builder.sources.tree import folder_tree
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND
 from tests.helpers.images import make_layout, under

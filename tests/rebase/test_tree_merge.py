@@ -4,7 +4,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from builder.rebase.own_merges import merge_beyond_git
+from builder.patches.merge.beyond_git import merge_beyond_git
 
 
 class Others:

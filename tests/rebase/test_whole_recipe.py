@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import tomlkit
 
+from builder.rebase.flags import _by_advice, _options
 from builder.rebase.state import Pending
 from builder.recipe.manifest_writer import edited_manifest
-from builder.sources.tree import FileState
+from builder.recipe.sources.tree import FileState
 from builder.support.files import content_key, sha256
-from builder.upgrade.flags import _by_advice, _options
 from tests.helpers import checkpoints, dry_runs
 from tests.helpers.cli import dayzero
 from tests.helpers.repos import Repo, read_files, write_files

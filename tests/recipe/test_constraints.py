@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from builder.errors import BadInput
 from builder.recipe.constraints import constraints_for
 from builder.recipe.workspace import Workspace
+from builder.support.errors import BadInput
 from tests.helpers.repos import write_files
 from tests.helpers.rocm_base import dockerfile_pins
 from tests.helpers.tools import PROJECT

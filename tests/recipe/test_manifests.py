@@ -5,11 +5,11 @@ import random
 import pytest
 import tomlkit
 
-from builder.errors import BadInput
-from builder.gate.need import NEED_LABEL, Need, label_of, need_of_recipe
-from builder.gate.strength import Strength
+from builder.image.requirements.requirements import NEED_LABEL, Need, label_of, need_of_recipe
+from builder.image.requirements.settings import Strength
 from builder.recipe.manifest_writer import manifest_text
 from builder.recipe.workspace import Workspace, find_workspace
+from builder.support.errors import BadInput
 from builder.tables.lookup import required_keys
 from builder.tables.rules import JUNE_2026_RULES
 from tests.helpers.cli import dayzero

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from builder.errors import Unavailable
 from builder.oci.reference import parse_reference
 from builder.oci.registry import RegistryStore
+from builder.support.errors import Unavailable
 from tests.helpers.proxy import tunnelling_proxy
 from tests.helpers.registry import BASIC, BEHIND_PROXY, PASSWORD, USER, log_in, real_registry, tls_in
 from tests.helpers.repos import read_files

@@ -15,7 +15,7 @@ from builder.oci.reference import parse_reference
 from builder.oci.referrers import Attachment, attach, fallback_tag
 from builder.oci.registry import RegistryStore
 from builder.oci.stores import open_image
-from builder.records.attached import REPORT_TYPE, attached_evidence
+from builder.release.attached import REPORT_TYPE, attached_evidence
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.proxy import faulty_proxy, with_referrers_api

@@ -15,7 +15,6 @@ from google.protobuf import json_format
 from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenance
 from in_toto_attestation.v1 import statement, statement_pb2
 
-from builder.errors import Unavailable
 from builder.image.recorded import Recorded
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.model import append_layer, digest_of
@@ -24,7 +23,8 @@ from builder.oci.reference import parse_reference
 from builder.oci.referrers import Attachment, attach, fallback_tag, list_referrers
 from builder.oci.registry import ACCEPT_MANIFESTS, RegistryStore
 from builder.oci.stores import open_image
-from builder.records.attached import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE, attached_evidence
+from builder.release.attached import PROVENANCE_TYPE, REPORT_TYPE, SBOM_TYPE, attached_evidence
+from builder.support.errors import Unavailable
 from tests.helpers import tables
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.images import SGLANG_AT, make_layout

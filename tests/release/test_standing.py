@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from builder.gate.image_need import need_of
-from builder.gate.need import NEED_LABEL
-from builder.gate.standing import standing_of
 from builder.image import scripts
 from builder.image.config_label import CONFIG_LABEL
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
+from builder.image.requirements.requirements import NEED_LABEL
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.layout import write_layout
 from builder.oci.model import append_layer, digest_of
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.records.reports import report_id
+from builder.release.status import standing_of
+from builder.support.reports import report_id
 from tests.helpers.cli import dayzero
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.reports import as_option, built_image, need_in, report_on

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from docker import APIClient
 
-from builder.engine.client import Engine
+from builder.oci.engine.client import Engine
 from builder.runners.container import remove_container
 from builder.runners.kernel_caches import with_kernels_in
 from builder.support.parallel import in_parallel

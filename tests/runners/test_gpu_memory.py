@@ -1,7 +1,7 @@
 import pytest
 
-from builder.engine.nodes import run_here
 from builder.runners.gpu_memory import busy_gpus_command
+from builder.runners.nodes import run_here
 from tests.helpers.gpus import write_gpus
 
 # Nine, so that the driver's node 10 must sort after its node 2.

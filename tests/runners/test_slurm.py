@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import requests
 
+from builder.runners.server import launch
 from builder.runners.slurm import whole_node
-from builder.serving import launch
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, NOTE, bisect, grow, tried
 from tests.helpers.cli import COMMAND

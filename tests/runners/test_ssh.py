@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.engine.ssh import parse_ssh
+from builder.oci.engine.ssh import parse_ssh
 from tests.helpers.bisecting import bisect, grow
 from tests.helpers.cli import COMMAND
 from tests.helpers.repos import write_files

@@ -5,14 +5,14 @@ import zipfile
 
 import pytest
 
-from builder.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.recipe.lock import LockedSource
 from builder.recipe.manifest import Pin, TablePin
+from builder.recipe.sources.fetch import fetch_remote, fetch_table
+from builder.recipe.sources.index import list_releases
+from builder.recipe.sources.remotes import fetch_commit, list_refs
 from builder.recipe.upstreams import SGLANG
-from builder.sources.fetch import fetch_remote, fetch_table
-from builder.sources.index import list_releases
-from builder.sources.remotes import fetch_commit, list_refs
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed, NotFound, Unavailable
 from tests.helpers.repos import Repo, git_over_http, read_files, write_files
 from tests.helpers.tools import free_port
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.tables.kinds import KINDS
 from builder.tables.table import parse_table, write_table
 from builder.tables.triton_configs import parse_config, write_config

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from builder.recipe.manifest import MoeShape, Profile
-from builder.sources.wheels import fetch_wheel, unpack_wheel
+from builder.recipe.manifest import MoeShape
+from builder.recipe.sources.wheels import fetch_wheel, unpack_wheel
+from builder.runners.server.profile import Profile
 from builder.tables.columns import KEY_COLUMNS, TOKEN
 from builder.tables.facts import merged_tables, read_facts
 from builder.tables.lookup import TunedKeys, lookup_key

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from builder.recipe.manifest import Profile
+from builder.runners.server.profile import Profile
 from builder.tables.kinds import BF16 as BF16_KIND
 from builder.tables.kinds import KINDS
-from builder.tuning.gaps import _shares
-from builder.tuning.shapes import Shape
+from builder.tune.gaps import _shares
+from builder.tune.shapes import Shape
 from tests.helpers import releases
 from tests.helpers.gemm_aiter import (
     BF16,

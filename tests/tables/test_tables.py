@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 from builder.tables.checks import check_tables
 from builder.tables.facts import AiterFacts, missing_kernels
 from builder.tables.recorded import RECORDED

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from packaging.version import Version
 
 from builder.bisect.candidates.candidate import Base
-from builder.errors import CheckFailed
 from builder.image.safety import compare_with_pin
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.registry import RegistryStore
 from builder.oci.stores import open_image
 from builder.recipe.manifest import Pin
-from builder.sources.image_files import UPSTREAM_FILES, ImageFilesystem
-from builder.sources.installed import Installed, locate_packages
-from builder.sources.remotes import resolve_ref
+from builder.recipe.sources.image_files import UPSTREAM_FILES, ImageFilesystem
+from builder.recipe.sources.installed import Installed, locate_packages
+from builder.recipe.sources.remotes import resolve_ref
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 
 _DATE = re.compile(r"(?<!\d)20\d\d[-.]?[01]\d[-.]?[0-3]\d(?!\d)")
 _RELEASE = re.compile(r"^v?(\d+\.\d+\.\d+(?:rc\d+)?(?:\.post\d+)?)")
@@ -30,7 +30,8 @@ class Tag:
 
     @classmethod
     def of(cls, text: str) -> "Tag":
-        date, undated = _DATE.search(text), _DATE.sub("<date>", text)
+        date = _DATE.search(text)
+        undated = _DATE.sub("<date>", text)
         release = _RELEASE.search(undated)
         return cls(
             text,
@@ -51,13 +52,15 @@ def _tagged(ref: str) -> tuple[RegistryReference, Tag] | None:
 
 def on_one_line(one: str, other: str) -> bool:
     """Whether two references differ in nothing but the date or the release in their tags."""
-    a, b = _tagged(one), _tagged(other)
+    a = _tagged(one)
+    b = _tagged(other)
     return bool(a and b and (a[0].name, a[1].family) == (b[0].name, b[1].family) and a[1].place != b[1].place)
 
 
 def tags_from(one: str, other: str, context: Context) -> list[tuple[str, Tag]]:
     """References from the first to the second, both included, which may be backwards in time."""
-    a, b = _tagged(one), _tagged(other)
+    a = _tagged(one)
+    b = _tagged(other)
     assert a and b
     low, high = sorted([a[1].place, b[1].place])
     tags = map(Tag.of, RegistryStore(a[0], context).list_tags())
@@ -92,7 +95,8 @@ class Holdings:
     def holds(self, base: Base, pin: Pin) -> bool:
         if not pin.is_remote:
             return pin.from_base
-        installed, presumed = self._installed(base, pin), base.presumed.get(pin.upstream.name)
+        installed = self._installed(base, pin)
+        presumed = base.presumed.get(pin.upstream.name)
         verdict = compare_with_pin(installed, pin, pin.commit) if installed else None
         if verdict is None and presumed:
             return pin.commit == presumed.commit if pin.commit else pin.release == presumed.release
@@ -100,7 +104,8 @@ class Holdings:
 
     def held(self, base: Base, like: Pin) -> Pin | None:
         """The commit or release of this upstream that the base holds, if that can be known."""
-        installed, presumed = self._installed(base, like), base.presumed.get(like.upstream.name)
+        installed = self._installed(base, like)
+        presumed = base.presumed.get(like.upstream.name)
         if installed and installed.commit:
             release = _RELEASE.match(installed.version or "")
             return Pin(like.upstream, like.git, installed.commit, version=release[1] if release else None)

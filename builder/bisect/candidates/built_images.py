@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from builder.contents.image_recipe import recipe_in, sound_record
-from builder.errors import BadInput, Unavailable
-from builder.gate.image_need import need_of
+from builder.image.build_records import record_of
+from builder.image.contents.image_recipe import recipe_in, sound_record
 from builder.image.labels import BASE_DIGEST_LABEL
 from builder.image.recorded import Recorded
+from builder.image.requirements.from_image import need_of
 from builder.oci.layout import write_layout
-from builder.oci.model import Image, hex_of, manifest_for
+from builder.oci.model import Image, manifest_for
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import Pin
-from builder.records.builds import record_of
-from builder.sources.inputs import Inputs
-from builder.sources.installed import image_tree
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.installed import image_tree
 from builder.support.context import Context
-from builder.support.files import canonical_json
+from builder.support.errors import BadInput, Unavailable
+from builder.support.files import canonical_json, hex_of
 from builder.tables.kinds import KINDS
 
 
@@ -55,7 +55,8 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
 
 
 def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
-    pin, name = recorded.pin(own), own.upstream.name
+    pin = recorded.pin(own)
+    name = own.upstream.name
     if recorded.label(f"{name}.from") and f"{name}-overlay" in recorded.lower_layers:  # only the image has it now
         told = {package: held.path for package, held in recorded.survey.packages.items()}
         below = recorded.below_top_layer()
@@ -85,7 +86,8 @@ def _base(recorded: Recorded, other: Recorded | None, context: Context) -> tuple
             if (image := open_image(reference, context)).digest == digest:
                 return str(reference), image.environment
     context.progress.say(f"the name of the base of {recorded.name} is not known here; using the layers under ours")
-    env, twin = _environment(recorded), recorded
+    env = _environment(recorded)
+    twin = recorded
     if other and other.image.labels.get(BASE_DIGEST_LABEL) == digest:  # then what differs is the recipes' doing
         env = {name: value for name, value in env.items() if _environment(other).get(name) == value}
         twin = min(recorded, other, key=lambda each: each.image.digest)

@@ -19,7 +19,9 @@ class Slot(NamedTuple):
     name: str = ""
 
 
-BASE, METHOD, WHOLE_TABLES = Slot("base"), Slot("method"), Slot("tables")
+BASE = Slot("base")
+METHOD = Slot("method")
+WHOLE_TABLES = Slot("tables")
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from builder.bisect.candidates.built_images import recipe_of
-from builder.errors import BadInput
+from builder.image.labels import KIND_LABEL
 from builder.image.recorded import Recorded
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.rebase.recipe import base_for
 from builder.recipe.lock import LockFile, fit_lock, read_lock
 from builder.recipe.manifest import Pin
+from builder.recipe.sources.fetch import exact_pin
+from builder.recipe.sources.image_files import UPSTREAM_FILES
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.release_images import base_for
 from builder.recipe.upstreams import UPSTREAMS
 from builder.recipe.workspace import Workspace, find_workspace
-from builder.records.builds import KIND_LABEL
-from builder.sources.fetch import exact_pin
-from builder.sources.image_files import UPSTREAM_FILES
-from builder.sources.inputs import Inputs
 from builder.support.context import Context
+from builder.support.errors import BadInput
 
 _LOCK_SUFFIX = ".lock.json"
 
@@ -36,7 +36,9 @@ class EndReader:
     """`recipe` opens the workspace's own, which supplies whatever an end does not say."""
 
     def __init__(self, recipe: Callable[[], Inputs], workspace: Workspace, context: Context) -> None:
-        self._recipe, self._workspace, self._context = recipe, workspace, context
+        self._recipe = recipe
+        self._workspace = workspace
+        self._context = context
 
     def read(self, good: str, bad: str) -> tuple[End, End]:
         images = [self._image(text) for text in (good, bad)]
@@ -83,7 +85,8 @@ class EndReader:
 
     def _from_lock(self, path: Path) -> End:
         """A lock holds the pins and the base. The rest is from the manifest beside it, or else the workspace's."""
-        lock, beside = read_lock(path), path.with_name(path.name.removesuffix(_LOCK_SUFFIX) + ".toml")
+        lock = read_lock(path)
+        beside = path.with_name(path.name.removesuffix(_LOCK_SUFFIX) + ".toml")
         own = self._from_manifest(str(beside)).inputs if beside.is_file() else self._recipe()
         pins = {
             name: Pin(

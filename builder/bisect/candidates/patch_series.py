@@ -7,14 +7,14 @@ from itertools import groupby
 
 from builder.bisect.candidates.candidate import Candidate, Part, Slot
 from builder.bisect.candidates.recipe_slots import OwnPatch
-from builder.errors import CheckFailed
-from builder.patching.model import Patch
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.series import Series
+from builder.patches.merge.series_merge import CarryJob, PatchOutcome, series_on
+from builder.patches.model import Patch
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.series import Series
 from builder.proofs.runner import Prover
-from builder.rebase.series_merge import CarryJob, PatchOutcome, series_on
-from builder.sources.tree import SourceTree
+from builder.recipe.sources.tree import SourceTree
 from builder.support.context import Context
+from builder.support.errors import CheckFailed
 
 
 @dataclass
@@ -40,7 +40,10 @@ def _origin(tree: SourceTree, part: Part) -> SourceTree:
 
 class Carrier:
     def __init__(self, good: Candidate, bad: Candidate, gpu: str, prover: Prover | None, context: Context) -> None:
-        self._ends, self._gpu, self._prover, self._context = (good, bad), gpu, prover, context
+        self._ends = (good, bad)
+        self._gpu = gpu
+        self._prover = prover
+        self._context = context
         self._good, self._bad = ([slot for slot in end.parts if slot.component == "patches"] for end in (good, bad))
 
     def patches_of(self, candidate: Candidate, upstream: str) -> dict[Slot, Part]:
@@ -51,7 +54,9 @@ class Carrier:
 
     def carry(self, candidate: Candidate, tree: SourceTree) -> CarriedSource:
         """A patch that conflicts was rebased or dropped by hand between the ends, so the other end's way is tried."""
-        upstream, notes, switched = tree.upstream.name, list[str](), set[Slot]()
+        upstream = tree.upstream.name
+        notes: list[str] = []
+        switched: set[Slot] = set()
         while True:
             parts = self.patches_of(candidate, upstream)
             result, conflict = self._carry_all(parts, tree)

@@ -9,18 +9,18 @@ from packaging.utils import canonicalize_name
 from builder.bisect.candidates.base_images import Holdings, on_one_line
 from builder.bisect.candidates.candidate import BASE, WHOLE_TABLES, Base, Candidate, Part, Slot, source_part
 from builder.bisect.candidates.good_and_bad import End
-from builder.build.stages import resolve_moving_refs
-from builder.errors import CheckFailed, Unavailable
+from builder.image.build.stages import resolve_moving_refs
 from builder.oci.reference import RegistryReference, parse_reference
-from builder.patching.model import Patch
-from builder.patching.series import holds_patches, load_series, without_number
+from builder.patches.model import Patch
+from builder.patches.series import holds_patches, load_series, without_number
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.python_section import PythonSection
-from builder.registry import content_kind
-from builder.sources.base_python import requirements_in
-from builder.sources.inputs import Inputs
-from builder.sources.package_wheels import text_in, wheel_file
+from builder.recipe.sources.base_python import requirements_in
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.package_wheels import text_in, wheel_file
+from builder.support.errors import CheckFailed, Unavailable
 from builder.support.files import content_key, read_limited, sha256
+from builder.support.plugins import content_kind
 from builder.tables.bake import LoadedTable, load_table
 from builder.tables.table import MAX_TABLE_SIZE, MEASURES, Row, row_name
 
@@ -98,7 +98,8 @@ def _has_series(inputs: Inputs, name: str, images: bool) -> bool:
 
 def _packages(inputs: Inputs) -> Parts:
     """Each wheel by itself, and before those that require it: one that only came along can then be tried alone."""
-    waiting, parts = {wheel.name: wheel for wheel in inputs.wheels()}, dict[Slot, Part]()
+    waiting = {wheel.name: wheel for wheel in inputs.wheels()}
+    parts: dict[Slot, Part] = {}
 
     def add(name: str) -> None:
         if wheel := waiting.pop(name, None):
@@ -158,7 +159,8 @@ def _rows(inputs: Inputs) -> Iterator[tuple[Slot, Part]]:
             if row.tag not in loaded.pin.drop_tags:
                 by_key[row_name(loaded.table.kind, row)].append((loaded, row))
     for key, rows in by_key.items():
-        identity, row = content_key([_choices(row) for _, row in rows]), rows[-1][1]
+        identity = content_key([_choices(row) for _, row in rows])
+        row = rows[-1][1]
         what = f"{row.cells['token']} tokens at inter_dim {row.cells['inter_dim']}" if "token" in row.cells else key
         label = f"the row for {what}" + (f" ({', '.join(row.kernels)})" if row.kernels else "")
         yield Slot("tables", key), Part(identity, label, rows, f"{row.table}:{row.line}")

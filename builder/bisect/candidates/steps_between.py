@@ -9,8 +9,8 @@ from builder.bisect.candidates.base_images import tags_from
 from builder.bisect.candidates.candidate import BASE, Base, Candidate, Part, Slot, Swap, source_part
 from builder.bisect.search.graph import Graph
 from builder.recipe.manifest import Pin
-from builder.sources.history import History
-from builder.sources.index import list_releases
+from builder.recipe.sources.history import History
+from builder.recipe.sources.index import list_releases
 from builder.support.context import Context
 
 
@@ -52,7 +52,8 @@ def _source_step(kind: str, name: str, title: str, pin: Pin) -> Step:
 def release_line(name: str, good: Candidate, bad: Candidate, context: Context) -> Line:
     fixes = Version(str(bad.pin(name).release)) < Version(str(good.pin(name).release))
     older, newer = (bad, good) if fixes else (good, bad)
-    first, last = older.pin(name), newer.pin(name)
+    first = older.pin(name)
+    last = newer.pin(name)
     listed = list_releases(first.upstream.distribution, context)
     between = [each for each in listed if Version(str(first.release)) < Version(each) < Version(str(last.release))]
     steps = [

@@ -4,12 +4,12 @@ import os
 
 from builder.bisect.candidates.base_images import Holdings, commit_of
 from builder.bisect.candidates.candidate import Base
-from builder.patching.reach import reach_of
+from builder.patches.reach import reach_of
 from builder.recipe.manifest import Pin
-from builder.sources.history import History
-from builder.sources.inputs import Inputs
-from builder.sources.repos import git_in
-from builder.sources.tree import SourceTree, write_state
+from builder.recipe.sources.history import History
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.repos import git_in
+from builder.recipe.sources.tree import SourceTree, write_state
 from builder.support.context import Context
 
 
@@ -19,10 +19,12 @@ class NeedsSourceBuild(Exception):
 
 def upstream_patch(inputs: Inputs, base: Base, pin: Pin, holdings: Holdings) -> bytes:
     """It is empty if the commits differ in nothing that a server reads."""
-    context, name = inputs.context, pin.upstream.name
+    context = inputs.context
+    name = pin.upstream.name
     if (held := holdings.held(base, pin)) is None:
         raise NeedsSourceBuild(f"the base does not say which {name} commit it holds")
-    old, new = str(commit_of(held, context)), str(commit_of(pin, context))
+    old = str(commit_of(held, context))
+    new = str(commit_of(pin, context))
     paths = History(pin.git, [old, new], context).changed_paths(old, new)
     if compiled := [path for path in paths if reach_of(pin.upstream, path) == "compiled"]:
         raise NeedsSourceBuild(f"{compiled[0]} differs from the base's")
@@ -34,7 +36,8 @@ def upstream_patch(inputs: Inputs, base: Base, pin: Pin, holdings: Holdings) -> 
 
 def _diff(before: SourceTree, after: SourceTree, paths: list[str], context: Context) -> bytes:
     with context.cache.scratch() as folder:
-        git, trees = git_in(folder), []
+        git = git_in(folder)
+        trees = []
         git.init("--quiet", "--template=")
         for tree in (before, after):
             states = {path: tree.read(path) for path in paths}

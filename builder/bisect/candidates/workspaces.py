@@ -13,25 +13,26 @@ from builder.bisect.candidates.candidate import METHOD, Candidate
 from builder.bisect.candidates.patch_series import CarriedSource, Carrier
 from builder.bisect.candidates.recipe_slots import TableRow
 from builder.bisect.candidates.upstream_diff import NeedsSourceBuild, upstream_patch
-from builder.build.image import build_image
-from builder.build.lower_layers import wanted_layers
-from builder.build.results import BuildOptions
-from builder.build.source_method import choose_builder
-from builder.errors import BadInput, CheckFailed, NotFound, Unavailable
+from builder.image.build.lower_layers import wanted_layers
+from builder.image.build.pipeline import build_image
+from builder.image.build.results import BuildOptions, Push
+from builder.image.build.source_method import choose_builder
 from builder.image.layer_files import BAKED_FILE
 from builder.image.safety import refuse_compiled_changes
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
-from builder.patching.patched_tree import PatchedTree
-from builder.patching.series import write_series
-from builder.rebase.refresh import file_bytes
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.refresh import file_bytes
+from builder.patches.series import write_series
 from builder.recipe.lock import Lock, fit_lock
 from builder.recipe.manifest import Manifest, SeriesChoice, TablePin
 from builder.recipe.python_section import PythonSection
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.tree import FileState
 from builder.recipe.workspace import Workspace
-from builder.sources.inputs import Inputs
-from builder.sources.tree import FileState
+from builder.release.protection import refuse_to_move_a_release
 from builder.support.context import Context
+from builder.support.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.support.files import write_atomic
 from builder.tables.kinds import TRITON
 from builder.tables.plan import planned_others, planned_tables
@@ -92,10 +93,12 @@ class Preparer:
         inputs = self._inputs(candidate, root)
         sources = {name: source for name in inputs.manifest.series if (source := self._source(candidate, inputs, name))}
         notes = [note for source in sources.values() for note in source.notes]
-        method, leading = "none", dict[str, bytes]()
+        method = "none"
+        leading: dict[str, bytes] = {}
         if self.wanted.image:
             try:
-                method, leading = "layer", self._upstream_patches(candidate, inputs, sources)
+                method = "layer"
+                leading = self._upstream_patches(candidate, inputs, sources)
             except NeedsSourceBuild as reason:
                 method = "source"
                 notes.append(f"a source build, since {reason}")
@@ -125,7 +128,9 @@ class Preparer:
         return Prepared(inputs, self._with_table(trees, inputs), method, tuple(notes))
 
     def _inputs(self, candidate: Candidate, root: Path) -> Inputs:
-        template, settings, base = self.template, candidate.of("settings"), candidate.base
+        template = self.template
+        settings = candidate.of("settings")
+        base = candidate.base
         named = defaultdict[str, dict[str, Any]](dict)
         for name, value in settings.items():
             named[name.partition(".")[0]][name.partition(".")[2]] = value
@@ -217,7 +222,9 @@ class Preparer:
             if method == "source" and not push
             else None
         )
-        options = BuildOptions(method, out=out, push=push, proofs=False)
+        options = BuildOptions(
+            method, out=out, push=Push(push, refuse_to_move_a_release) if push else None, proofs=False
+        )
         if method == "source":
             try:
                 choose_builder(options, self.context.progress)

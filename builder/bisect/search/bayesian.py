@@ -27,7 +27,10 @@ class Search:
     """With `fixes`, the older end has the fault, and the step that removes it is sought."""
 
     def __init__(self, graph: Graph, noise: Noise, good: Tally, bad: Tally, error: float, fixes: bool = False) -> None:
-        self._graph, self._noise, self._error, self._fixes = graph, noise, error, fixes
+        self._graph = graph
+        self._noise = noise
+        self._error = error
+        self._fixes = fixes
         self._ends = [good, bad]
         self._tallies: dict[int, Tally] = {}
         self._skips: Counter[int] = Counter()
@@ -81,9 +84,13 @@ class Search:
             "reversed",
         ):
             return Located((), 0.0, True)
-        chance, steps, cells = 0.0, 0, 0
+        chance = 0.0
+        steps = 0
+        cells = 0
         for own, cell in self._likeliest():
-            chance, steps, cells = chance + own, steps | cell, cells + 1
+            chance = chance + own
+            steps = steps | cell
+            cells = cells + 1
             if chance >= 1 - self._error:
                 break
         contains = self._graph.contains

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from builder.errors import BadInput
+from builder.support.errors import BadInput
 
 MAX_STEPS = 20_000
 

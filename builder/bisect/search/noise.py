@@ -121,7 +121,8 @@ class Flaky:
         return self._log_marginal(good) + self._log_marginal(bad) + _log_chance_below(gap / spread)
 
     def bits_a_trial(self, good: Tally, bad: Tally) -> float:
-        low, high = self._rate(good), self._rate(bad)
+        low = self._rate(good)
+        high = self._rate(bad)
         middle = (low + high) / 2
         return entropy(middle, 1 - middle) - (entropy(low, 1 - low) + entropy(high, 1 - high)) / 2
 
@@ -156,7 +157,8 @@ class Metric:
         if min(good.size, bad.size) < 2:
             return None
         gap, spread = self._gap(good, bad)
-        weight, within = good.size * bad.size / size, good.scatter + bad.scatter + self._LEAST_SCATTER
+        weight = good.size * bad.size / size
+        within = good.scatter + bad.scatter + self._LEAST_SCATTER
         between = weight * gap * gap
         # The Bayes factor of a t test. Without a change, the chance that it ever reaches 1/error is at most error.
         factor = sum(

@@ -6,7 +6,8 @@ from builder.bisect.search.bayesian import Located, Search
 from builder.bisect.search.noise import Ends, Noise, tally
 
 Measure = Callable[[Sequence[int]], Sequence[float | None]]  # one round: a value for each step, or None for a skip
-GOOD_END, BAD_END = 0, 1
+GOOD_END = 0
+BAD_END = 1
 _MOST_END_TRIALS_A_ROUND = 8
 
 

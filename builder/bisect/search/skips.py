@@ -26,7 +26,8 @@ def chance_to_run(graph: Graph, ran: Iterable[int], skipped: Sequence[int]) -> C
     def chance(step: int) -> float:
         place = place_of(step)
         index = bisect_left(known, place)
-        below, above = known[index - 1], known[index]
+        below = known[index - 1]
+        above = known[index]
         if above == place:
             return _IN_A_STRETCH if place in broken else 1.0
         runs = 1.0

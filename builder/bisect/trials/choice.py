@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from builder.bench.load import SWEEP_RATES
 from builder.bisect.candidates.good_and_bad import End
 from builder.bisect.search.noise import Exact, Flaky, Metric, Noise
 from builder.bisect.trials.gpu_judges import BENCH_METRICS, BenchJudge, SmokeJudge
 from builder.bisect.trials.judges import CommandJudge, Judge, ProofJudge
-from builder.errors import BadInput, Unavailable
 from builder.gate.smoke import SmokeOptions
-from builder.patching.series import load_series, number_of
-from builder.proofs.model import Proof, find_proof, read_proof
-from builder.rebase.series_inputs import prover_for
+from builder.measure.load import SWEEP_RATES
+from builder.patches.proof_files import Proof, find_proof, read_proof
+from builder.patches.series import load_series, number_of
+from builder.proofs.runner import prover_for
 from builder.recipe.manifest import profiles_named
 from builder.recipe.upstreams import UPSTREAMS
+from builder.support.errors import BadInput, Unavailable
 from builder.support.suggest import did_you_mean
 
 
@@ -112,7 +112,8 @@ def proof_named(name: str, *ends: End) -> tuple[Proof, str]:
 
 
 def test_between(test: TrialTest, good: End, bad: End) -> Test:
-    manifest, noise = good.inputs.manifest, _noise(test)
+    manifest = good.inputs.manifest
+    noise = _noise(test)
     if test.command:
         words = re.findall(r"[^\s'\";|&<>]+", test.command)
         scripts = [

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builder.bench import load
-from builder.bench.load import SINGLE_STREAM, SWEEP
-from builder.bench.prompts import TextPrompts, read_text
 from builder.bisect.candidates.workspaces import Prepared
 from builder.bisect.search.noise import Noise
 from builder.bisect.trials.judges import FAIL, PASS, Reading, measured
 from builder.gate.smoke import SmokeOptions, run_smoke
+from builder.image.on_workers import open_target
+from builder.measure import load
+from builder.measure.load import SINGLE_STREAM, SWEEP
+from builder.measure.prompts import TextPrompts, read_text
 from builder.recipe.manifest import Manifest, default_profile
-from builder.runners.targets import open_target
+from builder.runners.server.client import RequestFailed
+from builder.runners.server.launch import NeverReady, launched
 from builder.runners.workers import Worker
-from builder.serving.client import RequestFailed
-from builder.serving.launch import NeverReady, launched
 from builder.support.files import readable_json, write_atomic
 
 
@@ -77,16 +77,19 @@ class BenchJudge:
     random_prompts: bool = False
 
     def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
-        manifest, context = prepared.inputs.manifest, prepared.inputs.context
+        manifest = prepared.inputs.manifest
+        context = prepared.inputs.context
         if skipped := _lacks(manifest, self.profile):
             return skipped
         name = self.profile or ("throughput" if self.metric.under_load else "")
         profile = manifest.profiles.get(name) or default_profile(manifest)
         usual = SWEEP if self.metric.under_load else SINGLE_STREAM
-        workload, serving = usual.sized(self.input_tokens, self.output_tokens), self.serving
+        workload = usual.sized(self.input_tokens, self.output_tokens)
+        serving = self.serving
         text = read_text(None, workload.input_tokens)  # on random tokens, speculation has another speed
         runner = open_target(manifest, prepared.image, worker, context, needs_gpu=not profile.on_cpu).runner
-        model, log = serving.model or manifest.model, folder / "server.log"
+        model = serving.model or manifest.model
+        log = folder / "server.log"
         try:
             with launched(
                 runner, profile, model, log, serving.ready_seconds, serving.patience, context.progress

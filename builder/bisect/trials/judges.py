@@ -8,19 +8,22 @@ from typing import Protocol
 
 from builder.bisect.candidates.workspaces import Prepared
 from builder.bisect.search.noise import Metric, Noise
-from builder.errors import CheckFailed
-from builder.proofs.model import Proof
+from builder.image.on_workers import image_to_run
+from builder.patches.proof_files import Proof
 from builder.proofs.runner import Prover
 from builder.recipe.upstreams import UPSTREAMS
 from builder.runners.interface import OWN_LINE, Job
 from builder.runners.redacted_log import WithRedactedLog
 from builder.runners.targets import site_of
 from builder.runners.workers import Worker
+from builder.support.errors import CheckFailed
 from builder.support.files import text_lines, write_atomic
 
 Reading = tuple[float | None, str]  # a value, or None for a skip; and the evidence
-PASS, FAIL = 0.0, 1.0
-SKIP_STATUS, LAST_BAD_STATUS = 125, 127
+PASS = 0.0
+FAIL = 1.0
+SKIP_STATUS = 125
+LAST_BAD_STATUS = 127
 _NUMBER = r"([-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d+)?|[-+]?\.\d+)(?!,?\d)"
 
 
@@ -39,10 +42,12 @@ def measured(value: float, what: str) -> Reading:
 def metric_in(log: Path, name: str) -> float | None:
     """The last `NAME=N`, `NAME: N` or `"NAME": N`; failing that, a last line that is only a number."""
     named = re.compile(rf"(?<![\w-]){re.escape(name)}[\"']?\s*[:=]\s*[\"']?{_NUMBER}", re.IGNORECASE)
-    found, last = None, ""
+    found = None
+    last = ""
     for line in text_lines(log):
         if (plain := re.sub(r"\x1b\[[0-9;]*m", "", line).strip()) and not plain.startswith(OWN_LINE):
-            found, last = [found, *named.findall(plain)][-1], plain
+            found = [found, *named.findall(plain)][-1]
+            last = plain
     if found is None and re.fullmatch(_NUMBER, last):
         found = last
     return None if found is None else float(found.replace(",", ""))
@@ -57,9 +62,10 @@ class CommandJudge:
     seconds: float | None
 
     def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
-        context, log = prepared.inputs.context, folder / "output.log"
+        context = prepared.inputs.context
+        log = folder / "output.log"
         env = {"DAYZERO_IMAGE": prepared.image or "", **{f"DAYZERO_{name.upper()}_DIR": "" for name in UPSTREAMS}}
-        place = site_of(worker).for_command(prepared.inputs.manifest, prepared.image, context)
+        place = site_of(worker).for_command(image_to_run(prepared.inputs.manifest, prepared.image, context), context)
         env |= place.env
         with context.cache.scratch() as scratch:
             for name, source in prepared.trees.items():

@@ -25,8 +25,12 @@ class Trials:
     def __init__(
         self, state: State, preparer: Preparer, judge: Judge, pool: Pool, most: int, progress: Progress
     ) -> None:
-        self._state, self._preparer, self._judge, self._pool = state, preparer, judge, pool
-        self._most, self._progress = most, progress
+        self._state = state
+        self._preparer = preparer
+        self._judge = judge
+        self._pool = pool
+        self._most = most
+        self._progress = progress
         self.workers = pool.size
         self._seen: dict[str, list[Trial]] = defaultdict(list)
         self._stored: dict[str, deque[Trial]] = defaultdict(deque)
@@ -64,7 +68,8 @@ class Trials:
             self._progress.say(status)
         tasks: dict[int, partial[Trial]] = {}
         for index in fresh:
-            candidate, label = candidates[index], labels[index]
+            candidate = candidates[index]
+            label = labels[index]
             try:
                 built = next((trial.image for trial in self._state.trials if trial.candidate == candidate.key), None)
                 prepared = self._preparer.prepare(candidate, built)
@@ -80,7 +85,8 @@ class Trials:
         return [results[index].value for index in range(len(candidates))]
 
     def _recall(self, candidate: Candidate) -> Trial | None:
-        seen, stored = self.of(candidate), self._stored[candidate.key]
+        seen = self.of(candidate)
+        stored = self._stored[candidate.key]
         if seen and (self._judge.noise.is_exact or seen[0].log is None):
             return seen[0]
         return stored.popleft() if stored else None

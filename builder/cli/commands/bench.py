@@ -2,11 +2,11 @@ import argparse
 from typing import Any
 
 from builder import api
-from builder.bench.speed import points_of
 from builder.cli.options import add_common, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.server_options import add_server_options, server_of
 from builder.cli.workload_options import add_workload_options, workload_of
+from builder.measure.speed import points_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

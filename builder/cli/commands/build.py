@@ -2,9 +2,9 @@ import argparse
 import shlex
 
 from builder import api
-from builder.build.results import Build
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import Outcome, columns, exit_code_of
+from builder.image.build.results import Build
 
 DOCKER_RUN = (
     "docker run --rm --device /dev/kfd --device /dev/dri --group-add video --ipc host --security-opt seccomp=unconfined"

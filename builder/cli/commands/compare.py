@@ -2,10 +2,10 @@ import argparse
 from pathlib import Path
 
 from builder import api
-from builder.bench.comparison import HEADINGS, MARGIN
 from builder.cli.options import add_common
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.server_options import positive
+from builder.measure.comparison import HEADINGS, MARGIN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

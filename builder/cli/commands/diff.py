@@ -12,7 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    found, lines = api.diff(args.old, args.new, context=context_of(args)), []
+    found = api.diff(args.old, args.new, context=context_of(args))
+    lines = []
     for section, entries in found.differences.items():
         lines.append(section)
         for entry in entries:

@@ -7,7 +7,7 @@ from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.runner_options import add_runner_options, where_of
 from builder.cli.table_options import check_outcome, merge_outcome, not_checked, recipe_after_tables
 from builder.recipe.upstreams import COMPUTE_UNITS
-from builder.tables.results import problem_lines
+from builder.tune.results import problem_lines
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

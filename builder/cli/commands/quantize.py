@@ -6,9 +6,9 @@ from builder import api
 from builder.cli.options import add_common, given, open_recipe
 from builder.cli.output import Outcome, columns
 from builder.cli.runner_options import add_worker_options, where_of
-from builder.errors import BadInput
 from builder.quantize.source import RECORD
 from builder.recipe.quantize_section import SCHEMES
+from builder.support.errors import BadInput
 from builder.support.files import human_size
 from builder.support.shorten import first_lines
 
@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> Outcome:
         **given(args, "out", "scheme", "template", "exclude", "include", "dry_run", "trust_remote_code"),
         **given(args, "device", "python", "check_python", "image"),
     )
-    record, sizes = done.record, done.record["bytes"]
+    record = done.record
+    sizes = done.record["bytes"]
     lines = [
         f"{record['tensors']} tensors in {record['scheme']}, by Quark {record['quark']}: "
         f"{human_size(sizes['source'])} become {human_size(sizes['output'])}",

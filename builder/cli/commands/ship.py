@@ -9,7 +9,7 @@ from builder.cli.runner_options import add_worker_options, where_of
 from builder.cli.server_options import add_model_options
 from builder.cli.table_options import duration
 from builder.cli.workload_options import add_workload_options, workload_of
-from builder.shipping.plan import SKIPPABLE
+from builder.ship.plan import SKIPPABLE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

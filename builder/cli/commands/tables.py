@@ -9,7 +9,7 @@ from builder.cli.runner_options import add_runner_options, where_of
 from builder.cli.table_options import check_outcome, duration, merge_outcome, not_checked, recipe_after_tables
 from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.tables.kinds import KINDS
-from builder.tables.results import problem_lines
+from builder.tune.results import problem_lines
 
 _SHOWN_GAPS = 10
 
@@ -89,7 +89,8 @@ def run_coverage(args: argparse.Namespace) -> Outcome:
     )
     grid = [["profile", "of", "table", "shape", "untuned batch sizes"]]
     for each in found.layouts:
-        shape, sizes = each.shape, [str(size) for size in each.fixed.values() if isinstance(size, int)]
+        shape = each.shape
+        sizes = [str(size) for size in each.fixed.values() if isinstance(size, int)]
         types = [str(each.fixed[name]).removeprefix("torch.") for name in ("q_dtype_w", "config") if name in each.fixed]
         words = " ".join(filter(None, ["x".join(sizes[:4]), *types]))
         accepted = "" if not each.accepted else " (accepted)" if each.accepted == each.untuned else " (some accepted)"

@@ -45,7 +45,9 @@ def _tensor(file: Path, name: str) -> Any:
 
 def _plain_pieces(source: Path, shard: Job, job: Job, scratch: Path) -> Iterator[Path]:
     """An FP8 shard is four times as large in float32, so it goes in pieces."""
-    file, piece, size = source / shard["file"], {}, 0
+    file = source / shard["file"]
+    piece = {}
+    size = 0
     if not shard["is_fp8"]:
         yield file
         return
@@ -58,7 +60,8 @@ def _plain_pieces(source: Path, shard: Job, job: Job, scratch: Path) -> Iterator
         size += piece[name].nbytes
         if size >= _PIECE_BYTES or place == len(shard["inputs"]):
             save_file(piece, scratch / "piece.safetensors")
-            piece, size = {}, 0
+            piece = {}
+            size = 0
             yield scratch / "piece.safetensors"
 
 
@@ -78,7 +81,8 @@ def _errors(plain: Path, made: Path, shard: Job, job: Job) -> Iterator[dict[str,
         for origin in sorted({*inputs.keys()} & {*shard["origins"].values()}):
             for name, original in _originals(plain, origin, job).items():
                 if name in shard["origins"]:
-                    stored, scale = outputs.get_tensor(name), outputs.get_tensor(f"{name}_scale")
+                    stored = outputs.get_tensor(name)
+                    scale = outputs.get_tensor(f"{name}_scale")
                     found = error_of(original, stored, scale, job["element"])
                     if not math.isfinite(found["error"]):
                         sys.exit(f"{origin} of {shard['file']} holds a value that is not a finite number")
@@ -112,7 +116,8 @@ def _put(file: Path, place: Path) -> None:
 
 
 def _quantize(source: Path, shard: Job, job: Job, scratch: Path) -> None:
-    pieces, errors = list[Path](), list[dict[str, Any]]()
+    pieces: list[Path] = []
+    errors: list[dict[str, Any]] = []
     for plain in _plain_pieces(source, shard, job, scratch):
         pieces.append(run_quark(plain, scratch / str(len(pieces)), job, shard["exclude"]))
         errors += _errors(plain, pieces[-1], shard, job)

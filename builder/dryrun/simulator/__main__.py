@@ -1,0 +1,87 @@
+import gc
+import importlib.util
+import json
+import os
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import events
+
+_KEPT = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+# Slow to import, and wanted by each of sglang's processes.
+_SHARED = (
+    *("transformers.modeling_utils", "transformers.processing_utils", "transformers.models.auto.modeling_auto"),
+    *("openai.types.responses", "fastapi", "xgrammar", "compressed_tensors", "zmq", "aiohttp"),
+)
+
+
+def _stay_on_this_machine() -> None:
+    connect = socket.socket.connect
+
+    def connect_here(self: socket.socket, address: Any) -> None:
+        if isinstance(address, tuple) and address[0] not in ("127.0.0.1", "::1", "localhost"):
+            raise OSError(f"a dry run does not connect to {address[0]}")
+        connect(self, address)
+
+    socket.socket.connect = connect_here  # type: ignore[method-assign, assignment]
+
+
+def _settle_in(folder: Path) -> dict[str, Any]:
+    job: dict[str, Any] = json.loads((folder / "job.json").read_bytes())
+    events.state.job = job
+    job["folder"] = str(folder)
+    events.open_channel(str(folder / "events.jsonl"))
+    for name, path in job["packages"].items():
+        if path is None:  # the image's own
+            spec = importlib.util.find_spec(name)
+            job["packages"][name] = os.path.dirname(spec.origin) if spec and spec.origin else f"/no/{name}"
+    sys.path[1:1] = job["sites"]
+    os.chdir(tempfile.mkdtemp())
+    if not job["keeps_environment"]:
+        kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
+        os.environ.clear()
+        os.environ.update(kept)
+    os.environ.update(job["env"], HOME=os.getcwd(), TMPDIR=os.getcwd(), AITER_JIT_DIR=os.getcwd())
+    return job
+
+
+def main() -> None:
+    job = _settle_in(Path.cwd())
+    _stay_on_this_machine()
+    gc.disable()  # it would take a quarter of the time, and find little
+    try:
+        # Before the GPU is imagined, since these ask the real one when they are imported.
+        import torch
+        import torch._dynamo
+        import torchvision  # noqa: F401
+    except ImportError as error:
+        events.report(error)
+        return
+
+    from . import device, libraries, processes, results, tensors
+
+    events.emit("torch", version=torch.__version__)
+    torch.set_num_threads(1)
+    for part in (libraries, device, tensors, results):
+        part.install()
+    if "aiter" in job["packages"]:
+        from . import aiter_keys
+
+        processes.run_in_turn(aiter_keys.run)
+        return
+    from . import aiter_calls, configs, registry, sampling, server
+
+    for part in (aiter_calls, configs, registry, sampling, server):
+        part.install()
+    for name in _SHARED:
+        with suppress(Exception):  # sglang's own import of it will say so
+            importlib.import_module(name)
+    processes.run_in_turn(server.import_each if "imports" in job else server.launch)
+
+
+main()
+events.leave()

@@ -1,0 +1,166 @@
+"""What torch and ROCm's tools answer about the imagined node. This process is its first rank."""
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .events import state
+from .recorder import Unknown, named
+from .tensors import GPU, bytes_of
+
+_handles = itertools.count(1)
+models: list[torch.nn.Module] = []
+_ROCM = "7.2.0"
+_CAPABILITIES = {"gfx942": (9, 4), "gfx950": (9, 5)}
+_NO_EFFECT = (
+    *("set_device", "synchronize", "empty_cache", "init", "_lazy_init", "set_stream", "manual_seed", "manual_seed_all"),
+    *("reset_peak_memory_stats", "ipc_collect", "set_rng_state", "set_sync_debug_mode"),
+)
+_COLLECTIVES = ("all_reduce", "broadcast", "barrier", "monitored_barrier", "broadcast_object_list", "reduce")
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _always(value: Any) -> Any:
+    return lambda *_, **__: value
+
+
+class _Idle:
+    """A stream, an event, a graph or a pool, whose work is always done."""
+
+    device = GPU
+    device_index = 0
+    priority = 0
+    id = (0, 0)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.cuda_stream = self.stream_id = next(_handles)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _always({"query": True, "elapsed_time": 1.0, "is_completed": True, "record_event": self}.get(name))
+
+    def __enter__(self) -> "_Idle":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1
+
+
+def weight_bytes() -> int:
+    return sum({storage: size for model in models for storage, size in bytes_of(model).items()}.values())
+
+
+def _imagine_cuda() -> None:
+    gpu = state.job["gpu"]
+    cuda = torch.cuda
+    stream = _Idle()
+    major, minor = _CAPABILITIES[gpu["arch"]]
+    properties = SimpleNamespace(
+        name=gpu["name"],
+        gcnArchName=f"{gpu['arch']}:sramecc+:xnack-",
+        major=major,
+        minor=minor,
+        total_memory=gpu["memory"],
+        multi_processor_count=gpu["compute_units"],
+        warp_size=64,
+        max_threads_per_multi_processor=2048,
+        shared_memory_per_block=65536,
+        uuid="imagined",
+        is_integrated=False,
+    )
+    answers = {
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported", "can_device_access_peer"), True),
+        **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved", "max_memory_allocated"), 0),
+        **dict.fromkeys(("current_stream", "default_stream"), stream),
+        **dict.fromkeys(_NO_EFFECT),
+        "device_count": gpu["count"],
+        "get_device_name": gpu["name"],
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+        "is_current_stream_capturing": False,
+        "graph_pool_handle": (0, 0),
+        "memory_stats": {},
+    }
+    for name, value in answers.items():
+        setattr(cuda, name, _always(value))
+    for name in ("Stream", "ExternalStream", "Event", "CUDAGraph", "MemPool", "StreamContext", "graph", "device"):
+        setattr(cuda, name, type(name, (_Idle,), {}))
+    cuda.stream = cuda.use_mem_pool = cuda.nvtx.range = lambda *_, **__: contextlib.nullcontext()
+    cuda.mem_get_info = lambda *_: (max(gpu["memory"] - weight_bytes(), 0), gpu["memory"])
+    torch.Tensor.record_stream = _nothing
+    torch.from_dlpack = torch.utils.dlpack.from_dlpack = _always(Unknown())
+    torch.version.hip = _ROCM
+    torch.version.cuda = None
+    torch.get_device_module = _always(cuda)
+    torch.compile = lambda function=None, **_: function or (lambda function: function)
+    generator = torch.Generator
+    torch.Generator = type("Generator", (generator,), {"__new__": lambda *_, **__: generator()})
+    torch.library.register_fake = lambda _, function=None, **__: function or (lambda function: function)
+    torch.ops.sgl_kernel = named("sgl_kernel.ops")
+
+
+def _imagine_ranks() -> None:
+    """Every other rank is taken to hold what this one holds."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    start = dist.init_process_group
+    new_group = dist.new_group
+
+    def gather_objects(into: list[Any], value: Any, *_: Any, **__: Any) -> None:
+        into[:] = [value] * len(into)
+
+    def gather_tensors(into: list[Any], tensor: Any, *_: Any, **__: Any) -> None:
+        for part in into:
+            part.copy_(tensor)
+
+    def gather(tensor: Any, gather_list: list[Any] | None = None, *_: Any, **__: Any) -> None:
+        gather_tensors(gather_list or [], tensor)
+
+    def gather_into(output_tensor: Any, input_tensor: Any, *_: Any, **__: Any) -> None:
+        if isinstance(input_tensor, torch.Tensor) and input_tensor.numel():
+            output_tensor.view(-1, input_tensor.numel()).copy_(input_tensor.reshape(1, -1))
+
+    dist.init_process_group = lambda *_, world_size=1, rank=0, **__: start(
+        "fake", store=FakeStore(), world_size=world_size, rank=rank
+    )
+    dist.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+    for name in (*_COLLECTIVES, "reduce_scatter", "reduce_scatter_tensor", "all_to_all_single", "all_to_all"):
+        setattr(dist, name, _always(_Idle()))
+    dist.all_gather_object = gather_objects
+    dist.all_gather = gather_tensors
+    dist.gather = gather
+    dist.all_gather_into_tensor = dist.all_gather_single = gather_into
+
+
+def _imagine_tools() -> None:
+    gpu = state.job["gpu"]
+    agent = (
+        f"Agent 2\n  Name: {gpu['arch']}\n  Marketing Name: {gpu['name']}\n  Device Type: GPU\n"
+        f"  Compute Unit: {gpu['compute_units']}\n  Pool Info:\n    Pool 1\n      Size: {gpu['memory'] // 1024}(0x0) KB\n"
+    )
+    folder = Path("rocm", "bin").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    for tool, output in {"rocminfo": agent, "hipconfig": f"{_ROCM}\n"}.items():
+        (folder / tool).write_text(f"#!/bin/sh\ncat <<'END'\n{output}END\n")
+        (folder / tool).chmod(0o755)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+def install() -> None:
+    _imagine_cuda()
+    _imagine_ranks()
+    _imagine_tools()

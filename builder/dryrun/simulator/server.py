@@ -1,0 +1,328 @@
+"""Starting sglang's server as its launcher does, and sending it a greedy request and, if it speculates, a sampled one."""
+
+import argparse
+import array
+import importlib
+import inspect
+import itertools
+import os
+import re
+import runpy
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from . import device, layers, processes, switches, weights
+from .events import emit, enter, here, place_of, state
+from .libraries import hooks
+from .recorder import Unknown
+from .tensors import bytes_of
+
+_PROMPT_TOKENS = 48
+_ROUNDS = 5  # of the scheduler, for each request
+_AITERS_VARIABLES = r"AITER_(?!JIT_DIR|CONFIG_)|GPTOSS_"
+_watched: list[layers.Watched] = []
+
+
+def _free_port() -> int:
+    """Below the ports that the system hands out, since sglang takes others at fixed distances above it."""
+    for port in itertools.count(10000 + os.getpid() % 1000 * 20):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)):
+                break
+    return port
+
+
+def launch() -> None:
+    enter("import")
+    argparse.ArgumentParser.error = _refuse_flags  # type: ignore[method-assign, assignment]
+    words = [word.replace("{folder}", state.job["folder"]) for word in state.job["args"]]
+    sys.argv = ["sglang.launch_server", *words, "--host", "127.0.0.1", "--port", str(_free_port())]
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def _refuse_flags(parser: Any, message: str) -> None:
+    emit("error", kind="refusal", stage="flags", role="target", message=message, module=None, by_parser=True, **here())
+    processes.finish()
+
+
+def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    def prepared(*args: Any, **kwargs: Any) -> Any:
+        enter("flags")
+        parse = argparse.ArgumentParser.parse_args
+
+        def parse_and_list(parser: Any, *args: Any, **kwargs: Any) -> Any:
+            flags = {flag: action.dest for action in parser._actions for flag in action.option_strings}
+            emit("flags", names=flags, **_about_flags(parser._actions))
+            parsed = parse(parser, *args, **kwargs)
+            _list_files(parsed)
+            if state.job["until"] == "parsed":
+                emit("finished")
+                processes.finish()
+            return parsed
+
+        argparse.ArgumentParser.parse_args = parse_and_list  # type: ignore[method-assign, assignment]
+        try:
+            server_args = prepare(*args, **kwargs)
+        finally:
+            argparse.ArgumentParser.parse_args = parse  # type: ignore[method-assign]
+        processes.before_the_next.append(lambda: _describe_settings(server_args))
+        return server_args
+
+    return prepared
+
+
+def _about_flags(actions: list[Any]) -> dict[str, Any]:
+    """What sglang says to use in place of each retired flag, those that it refuses, and the others' defaults."""
+    retired: dict[str, str] = {}
+    refused: list[str] = []
+    defaults = {}
+    for action in actions:
+        if "Deprecated" in type(action).__name__:
+            refusal = getattr(action, "error_message", None)
+            new = getattr(action, "new_flag", None)
+            retired |= dict.fromkeys(
+                action.option_strings, refusal or (f"use {new}" if new else action.help or "it is deprecated")
+            )
+            refused += action.option_strings if refusal else []
+        elif isinstance(action.default, bool | int | float | str | None):
+            defaults[action.dest] = action.default
+    return {"retired": retired, "refused": refused, "defaults": defaults}
+
+
+def import_each() -> None:
+    enter("import")
+    for module in state.job["imports"]:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            place = place_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+            emit("not-imported", module=module, message=f"{type(error).__name__}: {error}"[:300], file=place["file"])
+    emit("finished")
+
+
+def _list_files(parsed: argparse.Namespace) -> None:
+    if template := getattr(parsed, "chat_template", None):
+        from sglang.srt.parser.conversation import chat_template_exists
+
+        emit("template", name=template, is_built_in=bool(chat_template_exists(template)))
+    emit("files", present=[path for path in state.job["paths"] if os.path.exists(path)])
+
+
+def _describe_settings(server_args: Any) -> None:
+    resolved = getattr(server_args, "resolved_dict", None)
+    values = resolved() if resolved else vars(server_args)
+    plain = {name: value for name, value in values.items() if isinstance(value, bool | int | float | str | None)}
+    emit("settings", values=plain)
+    if state.job["until"] == "resolved":
+        emit("finished")
+        processes.finish()
+
+
+def _initialize_model(initialize: Callable[..., Any]) -> Callable[..., Any]:
+    def initialized(model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        model = initialize(model_config, *args, **kwargs)
+        layers.describe(model)
+        device.models.append(model)
+        emit("weights", role=state.role, bytes=sum(bytes_of(model).values()))
+        enter("prepare")
+        if state.job["tensors"]:
+            weights.watch_loading(model)
+        return model
+
+    return initialized
+
+
+def _loader(loader: Any) -> Any:
+    load = loader.load_model
+
+    def load_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state.role = "draft" if device.models else "target"
+        enter("build")
+        model = load(self, *args, **kwargs)
+        emit("weights", role=state.role, bytes=sum(bytes_of(model).values()))
+        _watched.append(layers.Watched(model, kwargs["model_config"]))
+        enter("start-up")
+        return model
+
+    loader.load_model = load_model
+    loader._get_all_weights = weights.stored
+    return loader
+
+
+def _dummy_loader(loader: Any) -> Any:
+    """It stands in for the profile's loader, whose options it would refuse."""
+    loader.__init__ = loader.__base__.__init__
+    return _loader(loader)
+
+
+def _scheduler(scheduler: Any) -> Any:
+    start = scheduler.__init__
+    process = scheduler.process_input_requests
+    rounds = itertools.count()
+    sampled: list[Any] = []
+
+    def started(self: Any, *args: Any, **kwargs: Any) -> None:
+        enter("start-up")
+        processes.last_words.append(_conclude)
+        start(self, *args, **kwargs)
+        emit("started", kv_tokens=getattr(self, "max_total_num_tokens", None))
+
+    def process_input_requests(self: Any, received: Any, *args: Any, **kwargs: Any) -> Any:
+        state.stage = "forward"
+        count = next(rounds)
+        requests = []
+        speculates = not self.spec_algorithm.is_none()
+        if count == 0:  # it ends before the sampled one comes: in a batch of two, the simulator gets some strides wrong
+            requests = [_request("greedy", _ROUNDS - 2 if speculates else 256, temperature=0)]
+        elif count == _ROUNDS and speculates:
+            state.has_sampled_request = True
+            requests = [_request("sampled", 256, temperature=0.7, top_p=0.9)]
+        elif count % _ROUNDS == 0:
+            if any(request.spec_verify_ct for request in sampled):
+                emit("sampled-request-verified")
+            emit("finished")
+            processes.finish()
+        result = process(self, requests, *args, **kwargs)
+        sampled.extend(request for request in self.waiting_queue if request.rid == "sampled")
+        return result
+
+    scheduler.__init__ = started
+    scheduler.process_input_requests = process_input_requests
+    return scheduler
+
+
+def _request(name: str, length: int, **settings: float) -> Any:
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    sampling = SamplingParams(max_new_tokens=length, ignore_eos=True, **settings)
+    sampling.normalize(None)
+    fields = inspect.signature(TokenizedGenerateReqInput).parameters
+    ids = list(range(1, _PROMPT_TOKENS + 1))
+    values: dict[str, Any] = {key: None for key, field in fields.items() if field.default is field.empty}
+    values |= {
+        "rid": name,
+        "input_text": "",
+        "sampling_params": sampling,
+        "return_logprob": False,
+        "stream": False,
+    }
+    values |= {"logprob_start_len": -1, "top_logprobs_num": 0}
+    values["input_ids"] = (
+        ids
+        if str(fields["input_ids"].annotation).lower().lstrip("typing.").startswith("list")
+        else array.array("q", ids)
+    )
+    return TokenizedGenerateReqInput(**values)
+
+
+def _conclude() -> None:
+    for model in _watched:
+        model.call_the_rest()
+    emit("environment", values={name: value for name, value in os.environ.items() if re.match(_AITERS_VARIABLES, name)})
+    switches.describe()
+
+
+def _load_jit(_: Any) -> Callable[..., Any]:
+    def load_jit(*_: Any, **options: Any) -> Any:
+        wrappers = [pair[-1] for pair in options.get("cuda_wrappers") or ()]
+        emit("jit", files=options.get("cuda_files") or [], wrappers=wrappers, role=state.role, **here())
+        return Unknown()
+
+    return load_jit
+
+
+def _make_cpp_args(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Nothing is compiled, so any value serves for a template's argument that is not known."""
+    return lambda *args: make(*(1 if isinstance(value, Unknown) else value for value in args))
+
+
+def _get_moe_configs(find: Callable[..., Any]) -> Callable[..., Any]:
+    def get_moe_configs(*args: Any, **kwargs: Any) -> Any:
+        found = find(*args, **kwargs)
+        emit("triton-moe", file=_config_names[-1] if _config_names else "", found=found is not None, role=state.role)
+        return found
+
+    return get_moe_configs
+
+
+_config_names: list[str] = []
+
+
+def _get_config_file_name(name_of: Callable[..., str]) -> Callable[..., str]:
+    def get_config_file_name(*args: Any, **kwargs: Any) -> str:
+        _config_names.append(name_of(*args, **kwargs))
+        return _config_names[-1]
+
+    return get_config_file_name
+
+
+def _one_batch_size(sizes_of: Callable[..., Any]) -> Callable[..., Any]:
+    def get_batch_sizes_to_capture(*args: Any, **kwargs: Any) -> Any:
+        state.stage = "forward"
+        captured, _ = sizes_of(*args, **kwargs)
+        return captured[:1], []
+
+    return get_batch_sizes_to_capture
+
+
+def _attention_backend(base: Any) -> Any:
+    def made(kind: type, *_: Any, **__: Any) -> Any:
+        emit("backend", module=kind.__module__, name=kind.__name__)
+        return object.__new__(kind)
+
+    base.__new__ = made
+    return base
+
+
+def _quark_config(config: Any) -> Any:
+    choose = config.get_quant_method
+
+    def get_quant_method(self: Any, layer: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        parent, dot, last = prefix.rpartition(".")
+        layer.looked_up_as = [parent + dot + part for part in self.packed_modules_mapping.get(last) or [last]]
+        return choose(self, layer, prefix, *args, **kwargs)
+
+    config.get_quant_method = get_quant_method
+    return config
+
+
+def _without(*parts: str) -> Callable[[Any], Any]:
+    """A group of ranks, without the means of talking that need the others to be there."""
+
+    def hook(group: Any) -> Any:
+        start = group.__init__
+
+        def started(self: Any, *args: Any, **kwargs: Any) -> None:
+            named = inspect.signature(start).bind(self, *args, **kwargs).arguments
+            start(**{name: False if name in parts else value for name, value in named.items()})
+
+        group.__init__ = started
+        return group
+
+    return hook
+
+
+def install() -> None:
+    hooks.update(
+        prepare_server_args=_prepare_server_args,
+        _initialize_model=_initialize_model,
+        DefaultModelLoader=_loader,
+        DummyModelLoader=_dummy_loader,
+        Scheduler=_scheduler,
+        AttentionBackend=_attention_backend,
+        GroupCoordinator=_without("use_pynccl", "use_custom_allreduce", "use_message_queue_broadcaster"),
+        QuarkConfig=_quark_config,
+        load_jit=_load_jit,
+        make_cpp_args=_make_cpp_args,
+        get_moe_configs=_get_moe_configs,
+        get_config_file_name=_get_config_file_name,
+        get_batch_sizes_to_capture=_one_batch_size,
+    )
+    for name in ("initialize_dummy_weights", "set_gpu_proc_affinity", "kill_process_tree", "assert_pkg_version"):
+        hooks[name] = lambda _: lambda *_, **__: None
+    hooks["get_amdgpu_memory_capacity"] = lambda _: lambda: state.job["gpu"]["memory"] / 2**20  # it needs grep and awk
+    hooks["in_the_same_node_as"] = lambda _: lambda group, *_, **__: [True] * group.size()

@@ -1,0 +1,227 @@
+"""The stages that both build methods share, each adding its row to the report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from builder.image.build.results import Build, Missing
+from builder.image.contents.kind import Ingredients
+from builder.image.labels import labels_for
+from builder.image.layer_files import Item, record_of_items
+from builder.image.requirements.requirements import label_of, need_of_recipe
+from builder.image.survey import Survey
+from builder.patches.patched_tree import PatchedTree, apply_series
+from builder.patches.reach import reach_of
+from builder.patches.series import holds_patches, load_series
+from builder.recipe.lock import LockedSource
+from builder.recipe.python_section import python_section
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.remotes import resolve_ref
+from builder.support.errors import CheckFailed, Unavailable
+from builder.support.files import sha256
+from builder.tables.bake import Baked, LoadedTable, require_coverage
+from builder.tables.kinds import MOE
+from builder.tables.lookup import required_keys
+from builder.tables.plan import Surveyed, bake_tables, tables_in_reach
+from builder.tables.rules import JUNE_2026_RULES, LookupRules
+
+_HOW_FETCHED = {"wheel": "its wheel", "git": "git", "image": "the image", "folder": "the folder as it stands"}
+
+
+@contextmanager
+def optional(build: Build, what: str, allowed: bool) -> Iterator[None]:
+    """Under --partial, record what is out of reach and go on."""
+    try:
+        yield
+    except Unavailable as error:
+        if not allowed:
+            raise Unavailable(
+                f"{what} is out of reach: {error.message}",
+                details=error.details,
+                hint=error.hint or "check the network; `dayzero build --partial` goes as far as this machine allows",
+            ) from error
+        build.missing.append(Missing(what, error.message))
+
+
+def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = False) -> PatchedTree | None:
+    """The patched tree; None for an aiter that a layer has no need to fetch."""
+    manifest = inputs.manifest
+    series = load_series(manifest.series[name])
+    if not series.patches and name != "sglang" and not (whole and name in manifest.pins):
+        return None
+    tree = inputs.tree(name, whole=whole)
+    at_commit = f" ({tree.commit[:12]})" if tree.commit and not tree.commit.startswith(tree.label) else ""
+    build.add(name, "ok", f"{tree.label}{at_commit}, from {_HOW_FETCHED[tree.kind]}")
+    build.facts.setdefault("sources", {})[name] = {
+        "used": tree.kind,
+        "commit": tree.commit,
+        "version": tree.version,
+    }
+
+    patched = apply_series(tree, series.chosen(manifest.gpu, tree.version))
+    notes = []
+    for applied in patched.applied:
+        unused = [] if whole else [path for path in applied.paths if reach_of(tree.upstream, path) == "inert"]
+        notes.append(applied.patch.name + (f" (not in the image: {', '.join(unused)})" if unused else ""))
+        record = {
+            "upstream": name,
+            "name": applied.patch.name,
+            "sha256": sha256(applied.patch.text),
+            "left_out": unused,
+        }
+        build.facts.setdefault("patches", []).append(record)
+    for patch in series.patches:
+        if reason := series.why_not(patch, manifest.gpu, tree.version):
+            notes.append(f"{patch.name} is left out: {reason}")
+    notes += [f"{file} is left out: the series file does not list it" for file in series.unlisted]
+    build.add("patches", "ok", f"{len(patched.applied)} applied to {name}", *notes)
+    return patched
+
+
+def patch_packages(inputs: Inputs, build: Build, partial: bool) -> dict[str, PatchedTree]:
+    """A folder of patches/ that the manifest does not name may be something else than a package's series."""
+    manifest = inputs.manifest
+    patched = {}
+    is_named = python_section(manifest.sections).patches is not None
+    for name in (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder)):
+        with optional(build, f"the package {name}", partial):
+            if not is_named and inputs.package_tree(name) is None:
+                build.add("patches", "warning", f"patches/{name} is not applied: the image has no package of that name")
+            elif tree := patch_upstream(inputs, name, build):
+                patched[name] = tree
+    return patched
+
+
+def run_proofs(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build, wanted: bool) -> None:
+    """Run the proofs that this machine is ready for. One that fails with its patch fails the build."""
+    if not wanted:
+        build.facts["proofs"] = []
+        build.add("proofs", "not-run", "left out by --no-proofs")
+        return
+    from builder.proofs.runner import Prover
+
+    prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, inputs.context, set_up=False)
+    proofs = [proof for tree in patched.values() for proof in prover.prove(tree)]
+    if failed := [f"{proof.patch}: {proof.after.evidence}" for proof in proofs if proof.after.verdict == "fail"]:
+        raise CheckFailed(
+            "a fault is still there with the patches applied", details=failed, hint="mend the patch, or its proof"
+        )
+    build.facts["proofs"] = [proof.to_json() for proof in proofs]
+    notes = [f"{proof.patch}: {proof.in_words()}" for proof in proofs]
+    shown = sum((proof.before.verdict, proof.after.verdict) == ("fail", "pass") for proof in proofs)
+    if proofs:
+        build.add(
+            "proofs",
+            "ok" if shown == len(proofs) else "warning",
+            f"{shown} of {len(proofs)} fail without their patch and pass with it",
+            *notes,
+        )
+
+
+def pinned_commits(inputs: Inputs) -> dict[str, str | None]:
+    return {name: source.commit for name, source in inputs.lock.sources.items()}
+
+
+def resolve_moving_refs(inputs: Inputs) -> None:
+    """Lock the commit of a ref whose source was not fetched, so that the base can be checked against it."""
+    for name, source in inputs.lock.sources.items():
+        pin = inputs.manifest.pins[name]
+        if source.commit is None and pin.ref and not pin.release:
+            inputs.lock = inputs.lock.with_source(
+                name, LockedSource(source.asked, resolve_ref(pin.git, pin.ref, inputs.context))
+            )
+
+
+def load_tables(inputs: Inputs, build: Build, partial: bool) -> list[LoadedTable]:
+    tables, out_of_reach = tables_in_reach(inputs)
+    for pin, error in out_of_reach:
+        with optional(build, f"the tuned {'MoE ' * (pin.kind == MOE.name)}table {pin.name}", partial):
+            raise error
+    return tables
+
+
+def table_stage(
+    inputs: Inputs,
+    build: Build,
+    tables: Sequence[LoadedTable],
+    aiter: PatchedTree | None,
+    survey: Survey | None,
+    is_whole: bool,
+) -> Baked | None:
+    """`is_whole` says that no input is missing, so that the recipe's requirements can be judged."""
+    baked = None
+    # With no table of ours, only aiter's own can meet a requirement; with none of those either, nothing is fetched.
+    if tables or (is_whole and any(inputs.manifest.required_tokens.values())):
+        surveyed = Surveyed(survey.moe, survey.packages["aiter"].commit) if tables and survey and survey.moe else None
+        baked = bake_tables(inputs, tables, aiter, surveyed).baked
+    count = sum(loaded.table.kind == MOE for loaded in tables)
+    report_tables(build, baked if count else None, count)
+    if baked and is_whole:
+        require_coverage(baked, inputs.manifest)
+    return baked
+
+
+def labels_of(
+    build: Build, made_of: Ingredients, items: Sequence[Item], commits: Mapping[str, str | None], missing: Sequence[str]
+) -> dict[str, str]:
+    labels = labels_for(
+        build.manifest,
+        kind=build.kind,
+        method=build.method,
+        commits=commits,
+        patches=record_of_items(items)["patches"],
+        tables=[loaded.describe() for loaded in made_of.tables],
+        base_digest=(build.facts["base"] or {}).get("digest"),
+        missing=missing,
+    )
+    return labels | state_need(build, made_of.baked.facts.rules if made_of.baked else None)
+
+
+def token_list(tokens: list[int]) -> str:
+    return ", ".join(map(str, tokens)) or "none"
+
+
+def report_tables(build: Build, baked: Baked | None, table_count: int) -> None:
+    if baked is None:
+        lacking = any(pin.kind == MOE.name for pin in build.manifest.tables)
+        build.add(
+            "moe",
+            "missing" if lacking else "ok",
+            "no table baked" + (": tuned shapes fall to aiter's slow heuristic" if lacking else ""),
+        )
+        build.facts["moe"] = None
+        return
+    reasons = {
+        "tagged": "by tag",
+        "unknown-kernel": "name kernels that this aiter lacks",
+        "in-aiter": "have keys that aiter's own tables hold",
+    }
+    notes = [
+        f"left out: {count} rows {reasons.get(kind, f'({kind})')}" for kind, count in baked.left_out_counts.items()
+    ]
+    notes += [
+        f"{c.profile.name} ({c.profile.layout}) untuned token buckets: {token_list(c.untuned)}" for c in baked.coverage
+    ]
+    notes += [f"checked against {baked.facts.origin}"] if baked.facts.origin else []
+    notes += [f"not checked: {', '.join(baked.facts.not_checked)}"] if baked.facts.not_checked else []
+    is_clean = not baked.facts.not_checked and "in-aiter" not in baked.left_out_counts
+    summary = f"{len(baked.rows)} rows baked from {table_count} table{'s' * (table_count != 1)}"
+    build.add("moe", "ok" if is_clean else "warning", summary, *notes)
+    build.facts["moe"] = {
+        "rows": len(baked.rows),
+        "left_out": [{"table": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in baked.left_out],
+        "untuned": {layout.profile.name: layout.untuned for layout in baked.coverage},
+        "not_checked": baked.facts.not_checked,
+    }
+
+
+def state_need(build: Build, rules: LookupRules | None) -> dict[str, str]:
+    """The label that says what a release must show. `rules` are those of the image's aiter, if they could be read."""
+    keys = required_keys(build.manifest, rules or JUNE_2026_RULES)
+    need = need_of_recipe(build.manifest, keys, "read" if rules else "assumed")
+    build.facts["accepted"] = need.accept.to_json()
+    if names := [profile.name for profile in need.gated_profiles]:
+        summary = f"a release needs {len(need.checks)} checks on {need.gpu}, for {', '.join(names)}"
+        build.add("gate", "ok", summary, *need.accept.lines())
+    else:
+        build.add("gate", "warning", "it cannot be released: it has no profile for a GPU", *need.accept.lines())
+    return label_of(need)

@@ -1,0 +1,55 @@
+"""A kind of content that has a layer of its own, under the patches. Its record is in a label."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from builder.image.contents.kind import ContentKind, Ingredients, content_kinds
+from builder.image.layer_files import Item
+from builder.image.lower_layers import Laid
+from builder.image.recorded import Recorded
+from builder.image.secret_check import NamedFile, files_among
+from builder.oci.layer import LayerEntry
+from builder.oci.model import Image
+from builder.recipe.manifest import Manifest
+from builder.recipe.sources.inputs import Inputs
+
+LayerRecord = Mapping[str, Any]
+
+
+class LayerKind(ContentKind[LayerRecord]):
+    title: str  # of its row in a build's report
+
+    @abstractmethod
+    def is_wanted(self, manifest: Manifest) -> bool: ...
+
+    @abstractmethod
+    def lay(self, below: Image, inputs: Inputs) -> Laid: ...
+
+    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+        """Those to be checked for secrets. What upstream itself has published holds none of the user's."""
+        return files_among(laid.entries)
+
+    def made_of(self, inputs: Inputs) -> object:
+        """All that `lay` depends on but the image below, so that its result can be kept. None if that is not known."""
+        return None
+
+    @abstractmethod
+    def lay_again(
+        self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
+    ) -> Sequence[LayerEntry]:
+        """For `verify`. What it has to take on the image's word belongs in the notes."""
+
+    def item(self, made_of: Ingredients) -> None:
+        return None
+
+    def read(self, recorded: Recorded) -> LayerRecord | None:
+        return recorded.records.get(self.name)
+
+    def remake(self, record: LayerRecord, recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
+        return Item()
+
+
+def layer_kinds() -> list[LayerKind]:
+    """Lowest first."""
+    return [kind for kind in content_kinds() if isinstance(kind, LayerKind)]

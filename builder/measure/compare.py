@@ -1,0 +1,69 @@
+"""`dayzero compare`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from builder.measure.comparison import (
+    CONFIDENCE,
+    HEADINGS,
+    MARGIN,
+    TOO_FEW,
+    ComparedRow,
+    Report,
+    compare,
+    notes_on,
+    read_report,
+)
+from builder.measure.page import comparison_page
+from builder.support import markdown
+from builder.support.files import write_atomic
+from builder.support.reports import report_folder
+from builder.support.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    headline: str
+    labels: list[str]  # what A and B are
+    notes: list[str]
+    rows: list[ComparedRow]
+    markdown: Path
+    html: Path
+
+    def to_json(self) -> dict[str, Any]:
+        files = {"markdown": str(self.markdown), "html": str(self.html)}
+        return {"verdict": self.verdict, "notes": self.notes, "measures": list(map(asdict, self.rows)), **files}
+
+
+def _label(letter: str, path: Path, report: Report) -> str:
+    knee = report.get("knee")
+    at_knee = f"; knee: {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps" if knee else ""
+    return f"{letter}: {path} (image: {report.get('image_digest') or 'not known'}{at_knee})"
+
+
+def compare_reports(
+    old: str | Path, new: str | Path, *, tolerance: float = 3, margin: float = MARGIN, out: str | Path | None = None
+) -> Comparison:
+    """Put two bench or eval reports side by side.
+
+    `tolerance` is the change in speed, in percent, that does not matter, and `margin` the loss of a score.
+    """
+    paths = [Path(old), Path(new)]
+    before, after = reports = list(map(read_report, paths))
+    rows = compare(before, after, tolerance / 100, margin)
+    remarks = notes_on(before, after)
+    verdicts = [row.verdict for row in rows]
+    verdict: Verdict = "fail" if "regression" in verdicts else "not-run" if "not-run" in verdicts else "pass"
+    headline = f"{verdicts.count('regression')} of {len(rows)} measures regressed, at {CONFIDENCE:.0%} confidence"
+    if untold := sum(row.reading == TOO_FEW for row in rows):
+        headline += f"; for {untold} there are {TOO_FEW}"
+    labels = list(map(_label, "AB", paths, reports))
+    notes = [f"note: {remark}" for remark in remarks]
+    listed = "".join(f"- {markdown.escape(line)}\n" for line in [*labels, *notes])
+    table = markdown.table(HEADINGS, [row.cells() for row in rows])
+    folder = report_folder(Path(out) if out else None, "compare")
+    write_atomic(folder / "compare.md", f"# {headline}\n\n{listed}\n{table}".encode())
+    write_atomic(folder / "compare.html", comparison_page(headline, labels, reports, rows, notes).encode())
+    return Comparison(verdict, headline, labels, remarks, rows, folder / "compare.md", folder / "compare.html")

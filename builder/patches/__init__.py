@@ -1,0 +1,1 @@
+"""A series of patches: parsing, applying, editing and merging it."""

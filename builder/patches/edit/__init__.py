@@ -1,0 +1,1 @@
+"""Editing a series as git commits, and importing patches into it."""

@@ -1,0 +1,60 @@
+"""A recipe with other patches, or at another source, for the commands that compare a series with an upstream."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from builder.patches.series import holds_patches
+from builder.recipe.manifest import SeriesChoice
+from builder.recipe.python_section import check_packages, python_section, with_packages
+from builder.recipe.sources.fetch import exact_pin
+from builder.recipe.sources.inputs import Inputs
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.support.errors import BadInput
+
+
+def with_series(inputs: Inputs, name: str, folder: Path) -> Inputs:
+    """The recipe with someone else's patches for one upstream, and their proofs if they have any."""
+    if not folder.is_dir():
+        raise BadInput(
+            f"--patches names {folder}, which is not a folder", hint="name the folder that holds the patch files"
+        )
+    manifest = inputs.manifest
+    if folder == manifest.series[name].folder:
+        return inputs
+    proofs = next(
+        (place for place in (folder / "proofs", folder.parent / "proofs") if place.is_dir()), folder / "proofs"
+    )
+    return inputs.with_manifest(
+        replace(manifest, series={**manifest.series, name: SeriesChoice(folder)}, proofs=proofs)
+    )
+
+
+def series_inputs(recipe: Recipe, name: str, patches: str | Path | None, made_for: str | None) -> Inputs:
+    """The recipe at the source that the series was made for."""
+    inputs = with_series(recipe.inputs, name, Path(os.path.abspath(patches))) if patches else recipe.inputs
+    return at_ref(inputs, name, made_for)
+
+
+def at_packages(inputs: Inputs, lines: Sequence[str]) -> Inputs:
+    """The recipe with these lines in python.packages."""
+    if not lines:
+        return inputs
+    manifest = inputs.manifest
+    section = with_packages(python_section(manifest.sections), list(lines))
+    check_packages(section, manifest.path)
+    return inputs.with_manifest(replace(manifest, sections={**manifest.sections, "python": section}))
+
+
+def packages_with_patches(inputs: Inputs) -> list[str]:
+    manifest = inputs.manifest
+    names = (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder))
+    return [name for name in names if python_section(manifest.sections).patches or inputs.package_tree(name)]
+
+
+def at_ref(inputs: Inputs, name: str, ref: str | None) -> Inputs:
+    if ref and name not in inputs.manifest.pins:
+        return at_packages(inputs, [ref if re.search("[=<>@]", ref) else f"{name}=={ref}"])
+    return inputs.varied(exact_pin(inputs.manifest.pins[name], ref, inputs.context)) if ref else inputs

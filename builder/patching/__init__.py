@@ -1,1 +1,0 @@
-"""Reading a patch series and applying it."""

@@ -1,0 +1,1 @@
+"""Fetching what a recipe names: source trees, wheels, base images and models."""

@@ -1,0 +1,121 @@
+"""Starting a server through a runner, or attaching to one, and waiting until it is ready."""
+
+import os
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, Runner, Running, last_lines, own_lines
+from builder.runners.server.benchmark_switches import refuse_switches, switches_in
+from builder.runners.server.client import Server
+from builder.runners.server.profile import Profile
+from builder.support.errors import CheckFailed, DayzeroError, Unavailable
+from builder.support.files import text_lines
+from builder.support.progress import Progress
+from builder.support.secrets import redact
+from builder.support.settings import connect_timeout
+
+_POLL_SECONDS = 0.1
+EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
+
+
+class NeverReady(CheckFailed):
+    pass
+
+
+def wait_until_ready(server: Server, seconds: float, progress: Progress, running: Running | None = None) -> None:
+    started = time.monotonic()
+    has_answered = False
+    with progress.task(f"waiting for the server at {redact(server.url)}"):
+        while (status := server.health()) != 200:
+            waited = time.monotonic() - started
+            has_answered = has_answered or status is not None
+            if running and (code := running.exit_code()) is not None:
+                raise NeverReady(f"the server stopped with status {code} before it was ready")
+            if not running and not has_answered and waited > min(seconds, connect_timeout()):
+                raise Unavailable(f"nothing answers at {redact(server.url)}", hint="start the server, or check --url")
+            if waited > seconds:
+                raise NeverReady(
+                    f"the server was not ready within {seconds:g} s", hint="a large model may need a longer --timeout"
+                )
+            time.sleep(min(_POLL_SECONDS + waited / 20, 2))
+
+
+def is_folder_path(model: str) -> bool:
+    """Or else it is a hub id. The folder may be on another machine."""
+    return os.path.exists(model) or model.startswith(("/", ".", "~"))
+
+
+def _takes_a_key(profile: Profile) -> bool:
+    """sglang stops if it is given one with several tokenizer workers."""
+    return profile.value_of("--tokenizer-worker-num") in (None, "1")
+
+
+def _with_absolute_models(arguments: list[str]) -> tuple[list[str], list[Path]]:
+    """The arguments, and the folders among their models. A job has another working folder than ours."""
+    words = list(arguments)
+    folders = []
+    for place, (flag, model) in enumerate(pairwise(arguments), 1):
+        is_path = is_folder_path(model)
+        # A draft's path that is not here may be the image's own.
+        if (flag == "--model-path" and is_path) or (flag == "--speculative-draft-model-path" and os.path.exists(model)):
+            words[place] = os.path.abspath(os.path.expanduser(model))
+            folders.append(Path(words[place]))
+    return words, folders
+
+
+def _cause_in(log: Path) -> str:
+    """When a rank fails, sglang's last lines are only about stopping the others."""
+    raised = deque((line.strip() for line in text_lines(log) if EXCEPTION.match(line)), maxlen=1)
+    if raised:
+        return f"; the last exception in its log: {redact(raised[0])[:300]}"
+    return "".join(f"; its log ends: {line}" for line in last_lines(log, 1))
+
+
+@contextmanager
+def launched(
+    runner: Runner,
+    profile: Profile,
+    model: str,
+    log: Path,
+    ready_seconds: float,
+    patience: float,
+    progress: Progress,
+    before_stop: Callable[[], object] = lambda: None,
+) -> Iterator[Server]:
+    """`before_stop` sees the whole log, without what sglang says when it is stopped."""
+    refuse_switches(switches_in(profile), f"the profile {profile.name}")
+    arguments, reads = _with_absolute_models(profile.server_args(model))
+    command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
+    # A cluster's network, and the other containers of an engine, can reach the port.
+    key = f"sk-{secrets.token_hex(24)}" if _takes_a_key(profile) else None
+    command += ["--api-key", key] if key else []
+    # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
+    env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
+    gpus = 0 if profile.on_cpu else profile.gpus
+    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=gpus, loopback_only=key is None)
+    with runner.start(job) as running:
+        try:
+            if running.url is None:
+                raise NeverReady(f"the server stopped with status {running.exit_code()} before it was ready")
+            server = Server(running.url, patience, key)
+            wait_until_ready(server, ready_seconds, progress, running)
+        except NeverReady as error:
+            running.settle()
+            raise NeverReady(f"{error.message}{_cause_in(log)}", details=[f"see {log}"], hint=error.hint) from error
+        finally:
+            for line in own_lines(log):
+                if line.startswith(OWN_WARNING):
+                    progress.say(line.removeprefix(OWN_LINE).strip())
+        try:
+            yield server
+        except DayzeroError:
+            running.settle()  # a request to a lost job is not the server's failure
+            raise
+        running.settle()
+        before_stop()

@@ -1,0 +1,70 @@
+"""What `ship` is asked for, and the steps that this comes to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from builder.recipe.manifest import Manifest
+from builder.runners.server.profile import Profile
+from builder.runners.workers import HERE, Where
+from builder.ship.state import ShipStep
+
+DRY_RUN = "dry run"
+BUILD = "build"
+QUICK_GATE = "quick gate"
+TUNE = "tune"
+ADD = "add tables"
+REBUILD = "rebuild"
+FULL_GATE = "full gate"
+BENCH = "bench"
+BASELINE = "bench untuned"
+EVAL = "eval"
+PUBLISH = "publish"
+SKIPPABLE = {"audit": (DRY_RUN,), "tune": (TUNE, ADD, REBUILD), "bench": (BENCH, BASELINE), "untuned": (BASELINE,)}
+
+
+@dataclass(frozen=True)
+class Orders:
+    target: str
+    skip: Sequence[str] = ()
+    budget: float | None = None
+    model_path: str | None = None
+    python: str | Path | None = None
+    timeout: float = 3600
+    request_timeout: float = 300
+    where: Where = HERE
+    bench: Mapping[str, Any] = field(default_factory=dict)  # arguments of api.bench
+    release: Mapping[str, Any] = field(default_factory=dict)  # and of api.publish
+
+    def skips(self, name: str) -> bool:
+        return any(name in SKIPPABLE[word] for word in self.skip)
+
+
+def gpu_profiles(manifest: Manifest) -> list[Profile]:
+    return [profile for profile in manifest.profiles.values() if not profile.on_cpu]
+
+
+def plan_of(manifest: Manifest, orders: Orders) -> list[ShipStep]:
+    profiles = gpu_profiles(manifest)
+    asked = manifest.evaluation
+    limit = f"for at most {orders.budget / 60:g} min" if orders.budget else "with no limit of time"
+    steps: list[tuple[str, str | None, str]] = [
+        (DRY_RUN, None, "find what would break the server, with no GPU"),
+        (BUILD, None, f"lay {manifest.name} on {manifest.base}"),
+        (QUICK_GATE, None, "one GPU and no weights"),
+        (TUNE, None, f"the shapes that lack a row, the weightiest first, {limit}"),
+        (ADD, None, f"list the new tables in {manifest.path.name}"),
+        (REBUILD, None, "with them"),
+        *((FULL_GATE, each.name, f"{each.layout}, on {each.gpus} GPUs") for each in profiles),
+        *((BENCH, each.name, f"a single stream and a sweep at {each.layout}") for each in profiles),
+        *((BASELINE, each.name, "the same on the first image, if tuning changed it") for each in profiles),
+        *([(EVAL, None, str(asked.data or ", ".join(asked.tasks or ["gsm8k"])))] if asked else []),
+        (PUBLISH, None, f"release it as {orders.target}"),
+    ]
+    return [
+        ShipStep(name, "skipped", "left out by --skip", profile=profile)
+        if orders.skips(name)
+        else ShipStep(name, "planned", words, profile=profile)
+        for name, profile, words in steps
+    ]

@@ -1,0 +1,194 @@
+"""Each step of `ship`: one call of a stage, and what its result means for the run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from builder.audit.entry import audit as audit_model
+from builder.gate.entry import smoke
+from builder.image.build.entry import build_recipe
+from builder.image.build.results import BuildOptions
+from builder.image.on_workers import open_target
+from builder.image.requirements.requirements import NEED_LABEL
+from builder.measure.accuracy import measure_accuracy
+from builder.measure.speed import bench as measure_speed
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.recipe.sources.weights import identify_weights
+from builder.release.entry import publish_check, publish_image
+from builder.runners.interface import Runner
+from builder.runners.targets import workers_for
+from builder.runners.workers import Worker
+from builder.ship import plan
+from builder.ship.plan import Orders
+from builder.ship.state import Built, ShipStep, Status
+from builder.support.errors import BadInput, CheckFailed, Unavailable
+from builder.support.files import content_key
+from builder.support.shorten import first_lines
+from builder.tune.shapes import model_here
+from builder.tune.tune import tables_add, tables_tune
+
+_TUNED_LATER = ("moe-untuned", "gemm-untuned")
+_SHOWN = 10
+
+
+def _some(lines: list[str]) -> list[str]:
+    return first_lines(lines, _SHOWN)
+
+
+def _server(orders: Orders, image: str, folder: Path) -> dict[str, Any]:
+    waits = {"timeout": orders.timeout, "request_timeout": orders.request_timeout}
+    return {"image": image, "model_path": orders.model_path, "where": orders.where, "out": folder, **waits}
+
+
+def dry_run(recipe: Recipe, orders: Orders) -> ShipStep:
+    """One that cannot be had is reported and stops nothing, since the gate runs the real thing."""
+    names = [profile.name for profile in plan.gpu_profiles(recipe.manifest)]
+    try:
+        model = model_here(recipe.inputs, orders.model_path)
+        audit = audit_model(recipe, model, profiles=names, python=orders.python)
+    except Unavailable as error:
+        return ShipStep(plan.DRY_RUN, "not-run", error.message)
+    if faults := [each for each in audit.findings if "accepted" not in each.facts and each.kind not in _TUNED_LATER]:
+        details = _some([f"{fault.kind}: {fault.message}" for fault in faults])
+        raise CheckFailed(f"the dry run of {recipe.manifest.name} fails", details=details, hint=faults[0].remedy)
+    details = _some([*audit.notes, *(f"not checked: {line}" for line in audit.unchecked)])
+    if not audit.runs:
+        return ShipStep(plan.DRY_RUN, "not-run", "only the static audit ran, and it found no fault", details)
+    return ShipStep(plan.DRY_RUN, "warning" if audit.unchecked else "ok", f"no fault in {', '.join(names)}", details)
+
+
+def _require_the_model(recipe: Recipe, orders: Orders, image: str) -> list[str]:
+    """Raises for weights with which the gate would not count. Returns a line on those of a folder."""
+    manifest = recipe.manifest
+    context = recipe.context
+
+    def runner_on(worker: Worker) -> Runner:
+        return open_target(manifest, image, worker, context).runner
+
+    weights = identify_weights(orders.model_path, manifest, workers_for(orders.where), runner_on, context)
+    if weights.model != manifest.model:
+        raise CheckFailed(
+            f"a gate with {orders.model_path or manifest.model} would release nothing",
+            details=[weights.why_not or f"the recipe's model is {manifest.model}"],
+        )
+    return [f"{weights.folder} matches {weights.matches}"] if weights.folder else []
+
+
+def build(recipe: Recipe, orders: Orders, name: str, *, for_nodes: bool) -> tuple[ShipStep, Built]:
+    """`for_nodes` publishes it as a candidate, since a cluster's nodes cannot read this machine's cache."""
+    made = build_recipe(recipe, BuildOptions(dry_run=False))[0]
+    manifest = recipe.manifest
+    assert made.image and made.digest
+    labels = {key: value for key, value in made.image.labels.items() if key not in ("dayzero.tables", NEED_LABEL)}
+    reference = f"oci:{made.layout}:{made.tag}"
+    warned = [stage for stage in made.stages if stage.status == "warning"]
+    details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
+    tagging = {key: orders.release[key] for key in ("tag_template", "force", "key")}
+    publish_check(orders.target, reference, context=recipe.context, **tagging)  # before any GPU time is spent
+    if for_nodes:
+        options = {"tag_template": orders.release["tag_template"], "context": recipe.context}
+        pushed = publish_image(orders.target, reference, candidate=True, **options).target
+        reference = str(pushed.pinned(made.digest))
+        details.append(f"published as {pushed}, for the nodes")
+    if name == plan.BUILD:
+        details += _require_the_model(recipe, orders, reference)
+    step = ShipStep(name, "ok", made.digest, details, data={**made.to_json(), "labels": dict(made.image.labels)})
+    return step, Built(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
+
+
+def gate(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str | None) -> ShipStep:
+    """The quick level, or the full one for a profile."""
+    profiles = [profile] if profile else []
+    report = smoke(recipe, quick=not profile, profiles=profiles, **_server(orders, image, folder))
+    name = plan.FULL_GATE if profile else plan.QUICK_GATE
+    others = [c for c in report.checks if c.result != "pass"]
+    others.sort(key=lambda check: check.result != "fail")
+    details = _some([f"{check.name}: {check.detail}" for check in others])
+    step = ShipStep(
+        name, "ok", f"{len(report.checks)} checks pass", [], profile, str(folder / "smoke.json"), report.to_json()
+    )
+    if report.verdict == "fail":
+        step = replace(step, details=[*details, *report.delivery.lines()], not_attached=report.delivery.not_attached)
+        return replace(step, status="fail", summary=f"{others[0].name} fails")
+    if report.verdict == "not-run":
+        cause = report.obstacle.message if report.obstacle else f"{others[0].name} could not run"
+        return replace(step, status="not-run", summary=cause, details=details)
+    if profile and report.release["why_not"]:
+        return replace(
+            step, status="fail", summary="it does not count for a release", details=report.release["why_not"]
+        )
+    return step
+
+
+def tune(recipe: Recipe, orders: Orders, image: str) -> ShipStep:
+    """It fails where a server would look up a key that has no row, and that the recipe does not accept."""
+    done = tables_tune(
+        recipe,
+        budget=orders.budget,
+        image=image,
+        where=orders.where,
+        model_path=orders.model_path,
+        python=orders.python,
+    )
+    summary = (
+        f"{done.asked - len(done.missing)} of {done.asked} shapes tuned" if done.asked else "every shape has a row"
+    )
+    details = [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
+    details += ["the time ran out"] * done.out_of_time
+    details += _some([f"still missing: {gap}" for gap in done.missing])
+    details += _some([f"rejected: {problem}" for problem in done.rejected])
+    details += [f"not checked: {line}" for line in done.not_checked]
+    if any(gap.share and not gap.accepted for gap in done.missing):
+        details.append("try: ship again to go on tuning, or name these shapes under [[accept.untuned]]")
+        return ShipStep(plan.TUNE, "fail", summary, details, data=done.to_json())
+    return ShipStep(plan.TUNE, "warning" if details else "ok", summary, details, data=done.to_json())
+
+
+def add_tables(recipe: Recipe, tuning: Mapping[str, Any]) -> ShipStep:
+    files = [Path(name) for name in tuning["files"]]
+    added = tables_add(recipe, files)
+    listed = f"{recipe.manifest.path.name} lists {', '.join(file.name for file in files)}" if files else "there is none"
+    details = [f"aiter compiles a module for {pin.name} when a server first starts" for pin in added if pin.rebuild]
+    return ShipStep(plan.ADD, "ok", listed, details)
+
+
+def bench(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str, name: str = plan.BENCH) -> ShipStep:
+    """Requests that fail past the knee are a measurement, and no fault."""
+    result = measure_speed(recipe, profile=profile, **orders.bench, **_server(orders, image, folder))
+    report = result.report
+    single = report["single_stream"]
+    knee = report["knee"]
+    figures = [f"{single['tokens_per_second']:.0f} tok/s in a single stream"] if single else []
+    figures += [f"{knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps"] if knee else []
+    step = ShipStep(
+        name, "ok", "; ".join(figures) or "no rate is under the knee", [], profile, str(result.path), report
+    )
+    if report["stopped"] or (single and single["success_rate"] < 1):
+        status: Status = "not-run" if result.verdict == "not-run" else "fail"
+        return replace(step, status=status, summary=result.problems[-1], details=list(result.problems[:-1]))
+    return replace(step, status="warning", details=_some(list(result.problems))) if result.problems else step
+
+
+def baseline(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str) -> ShipStep:
+    """The untuned image is not what is released, so its failure stops nothing. Some untuned shapes crash aiter."""
+    try:
+        step = bench(recipe, orders, image, folder, profile, plan.BASELINE)
+    except (CheckFailed, BadInput) as error:
+        return ShipStep(plan.BASELINE, "warning", f"not measured: {error.message}", list(error.details), profile)
+    return replace(step, status="warning") if step.status == "fail" else step
+
+
+def evaluate(recipe: Recipe, orders: Orders, image: str, folder: Path) -> ShipStep:
+    result = measure_accuracy(recipe, **_server(orders, image, folder))
+    scores = "; ".join(f"{each['task']} {each['score']:.3f}" for each in result.report["results"])
+    status: Status = "fail" if result.verdict == "fail" else "warning" if result.problems else "ok"
+    step = ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
+    return replace(step, not_attached=tuple(result.not_attached))
+
+
+def publish(recipe: Recipe, orders: Orders, image: str, reports: list[str]) -> ShipStep:
+    done = publish_image(orders.target, image, reports=reports, context=recipe.context, **orders.release)
+    return ShipStep(
+        plan.PUBLISH, "ok", str(done.target), [f"evidence: {', '.join(done.attached)}"], data=done.to_json()
+    )

@@ -1,1 +1,0 @@
-"""Upstream source trees from git, wheels, folders and images."""

@@ -1,0 +1,1 @@
+"""`dayzero tables` and `dayzero moe`: checking, merging, finding and tuning rows."""

@@ -1,0 +1,138 @@
+"""aiter's own tuner for one kind of table, on the missing shapes, shared out among the workers."""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from builder.recipe.sources.inputs import Inputs
+from builder.runners.interface import Job, LogReader, Runner
+from builder.runners.workers import Pool, Worker
+from builder.support.errors import BadInput
+from builder.support.files import write_atomic
+from builder.support.progress import Progress
+from builder.tables.judging import Judges
+from builder.tables.kinds import MOE, TableKind
+from builder.tables.merge import Merged, merge_judged, tuner_input
+from builder.tables.table import Key, Row, Table, read_table
+
+_RAW = "tuned.csv"
+# Finds the tuner beside the aiter that the image's Python imports.
+_RUN_TUNER = """
+import importlib.util, json, os, pathlib, sys
+spec = importlib.util.find_spec("aiter") or sys.exit("aiter is not installed")
+root = pathlib.Path(spec.origin).parent.parent
+known = json.loads(sys.argv[1])
+for script, *options in known:
+    for path in (root / script, root / "aiter_meta" / script):
+        if path.is_file():
+            os.execv(sys.executable, [sys.executable, str(path), *options, *sys.argv[2:]])
+sys.exit(f"{root} has no {known[0][0]}")
+"""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    merged: Merged
+    missing: list[Key]
+    failures: dict[Path, int]  # the log of each tuner that ended badly, with its status
+
+
+def _as_tuned(fresh: Table, origin: str) -> Table:
+    """A tuner times every kernel that works, so a row without a time is one that it gave up on."""
+
+    def is_timed(row: Row) -> bool:
+        return row.cells.get("us") not in ("0.0", "inf")
+
+    rows = tuple(replace(row, cells={**row.cells, "origin": origin}) for row in filter(is_timed, fresh.rows))
+    untimed = (row.problem("failed", f"us is {row.cells['us']}") for row in fresh.rows if not is_timed(row))
+    return replace(fresh, rows=rows, problems=(*fresh.problems, *untimed))
+
+
+def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path, raws: Sequence[Path]) -> Tuned:
+    """Merge what the tuners wrote into the output."""
+    manifest = inputs.manifest
+    tables = [read_table(output, kind=kind)] if output.is_file() else []
+    origin = f"{'moe' if kind == MOE else 'tables'} tune, aiter {manifest.pins['aiter'].label}, {manifest.gpu}"
+    tables += [_as_tuned(read_table(raw, kind=kind), origin) for raw in raws if raw.is_file() and raw.stat().st_size]
+    if not tables:
+        return Tuned(Merged((), b"", ()), list(keys), {})
+    merged = merge_judged(tables, Judges(inputs, tables, needs_built=False).of(kind), manifest.gpu)
+    if own := [str(problem) for problem in merged.rejected if problem.table == str(output)]:
+        raise BadInput(
+            f"{output} has rows that a merge would drop", details=own[:10], hint="correct them, or name another --out"
+        )
+    if merged.rows:
+        write_atomic(output, merged.csv)
+    done = {kind.key_of(row.cells) for row in merged.rows if not row.tag}
+    return Tuned(merged, [key for key in keys if key not in done], {})
+
+
+def run_until(deadline: float, job: Job, runner: Runner, progress: Progress, prefix: str = "") -> int:
+    """The job's status, or 0 if it was stopped for the time. Its log is shown as it comes."""
+    log = LogReader(job.log)
+
+    def relay() -> None:
+        for line in log.new_lines():
+            progress.say(prefix + line)
+
+    with runner.start(job) as running:
+        return running.wait(max(deadline - time.monotonic(), 0.001), relay) or 0
+
+
+def tune(
+    inputs: Inputs,
+    keys: Sequence[Key],
+    output: Path,
+    folder: Path,
+    pool: Pool,
+    runner_on: Callable[[Worker], Runner],
+    *,
+    kind: TableKind = MOE,
+    deadline: float = math.inf,
+) -> Tuned:
+    """Tune the keys that `output` lacks, in their order, until `deadline` on the monotonic clock.
+
+    What an interrupted run or a lost job finished is taken in first.
+    """
+    earlier = sorted(folder.glob(f"*/{_RAW}"))
+    result = _harvest(inputs, kind, keys, output, earlier)
+    if not result.missing:
+        return result
+    for raw in earlier:
+        raw.unlink()
+    count = min(pool.size, len(result.missing))
+    writing = threading.Lock()
+    places = [folder / f"shard-{index + 1}" for index in range(count)]
+
+    def run_shard(place: Path, shard: Sequence[Key], worker: Worker) -> int:
+        with writing:
+            missing = _harvest(inputs, kind, shard, output, [place / _RAW]).missing
+        if not missing or time.monotonic() >= deadline:
+            return 0
+        (place / _RAW).unlink(missing_ok=True)  # the tuner skips every shape that its output has, even one that failed
+        write_atomic(place / "untuned.csv", tuner_input(kind, missing))
+        # One shape a batch: the tuner saves only between batches.
+        command = [
+            "python3",
+            "-c",
+            _RUN_TUNER,
+            json.dumps(kind.tuners),
+            "-i",
+            "untuned.csv",
+            "-o",
+            _RAW,
+            "--batch",
+            "1",
+        ]
+        job = Job(command, place, place.with_suffix(".log"), outputs=[_RAW], gpus=1)
+        return run_until(deadline, job, runner_on(worker), inputs.context.progress, f"{place.name}: " * (count > 1))
+
+    # Dealt out in turn, since neighbouring keys take about as long.
+    codes = pool.run([partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)])
+    failures = {place.with_suffix(".log"): code for place, code in zip(places, codes, strict=True) if code}
+    return replace(_harvest(inputs, kind, keys, output, [place / _RAW for place in places]), failures=failures)

@@ -1,0 +1,105 @@
+"""What the commands on tables report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from builder.support.verdicts import Verdict
+from builder.tables.columns import key_json
+from builder.tables.lookup import Coverage
+from builder.tables.table import Key, Problem
+
+_SHOWN_PROBLEMS = 50
+
+
+def problem_lines(problems: Sequence[Problem], word: str = "") -> list[str]:
+    more = [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"] * (len(problems) > _SHOWN_PROBLEMS)
+    return [*(f"{word}{problem}" for problem in problems[:_SHOWN_PROBLEMS]), *more]
+
+
+def problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
+    return [{"file": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in problems]
+
+
+@dataclass(frozen=True)
+class TableCheck:
+    rows: int
+    problems: list[Problem]
+    warnings: list[Problem]
+    not_checked: list[str]
+    against: str  # the aiter, in words
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fail" if self.problems else "pass"
+
+    def to_json(self) -> dict[str, Any]:
+        found = {"problems": problems_json(self.problems), "warnings": problems_json(self.warnings)}
+        return {"rows": self.rows, **found, "not_checked": self.not_checked}
+
+
+@dataclass(frozen=True)
+class TableMerge:
+    rows: int
+    out: Path
+    left_out: Sequence[Problem]
+    not_checked: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        left_out = problems_json(self.left_out)
+        return {"rows": self.rows, "out": str(self.out), "left_out": left_out, "not_checked": self.not_checked}
+
+
+@dataclass(frozen=True)
+class TableCoverage:
+    layouts: list[Coverage]
+    unmet: list[str]
+    not_checked: list[str]
+    verdict: Verdict
+
+    def to_json(self) -> dict[str, Any]:
+        layouts = [
+            {
+                "profile": each.profile.name,
+                "layout": each.profile.layout,
+                "tuned": [bucket.tokens for bucket in each.buckets if bucket.table],
+                "untuned": each.untuned,
+            }
+            for each in self.layouts
+        ]
+        return {"layouts": layouts, "unmet": self.unmet, "not_checked": self.not_checked}
+
+
+@dataclass(frozen=True)
+class LoggedFallbacks:
+    fallbacks: dict[Key, int]  # with the count of their lines
+    tuned: int
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fail" if self.fallbacks else "pass"
+
+    def to_json(self) -> dict[str, Any]:
+        fallbacks = [{"key": key_json(key), "lines": count} for key, count in self.fallbacks.items()]
+        return {"fallbacks": fallbacks, "tuned": self.tuned}
+
+
+@dataclass(frozen=True)
+class TableTuning:
+    asked: int = 0
+    out: Path | None = None
+    rows: int = 0
+    missing: Sequence[Key] = ()
+    rejected: Sequence[Problem] = ()
+    failures: Mapping[Path, int] = field(
+        default_factory=dict
+    )  # the log of each tuner that ended badly, with its status
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fail" if self.missing else "pass"
+
+    def to_json(self) -> dict[str, Any]:
+        left = {"missing": list(map(key_json, self.missing)), "rejected": problems_json(self.rejected)}
+        return {"out": str(self.out) if self.out else None, "rows": self.rows, **left}

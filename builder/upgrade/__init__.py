@@ -1,1 +1,0 @@
-"""`dayzero rebase`: moving whole recipes, and saying what will behave differently."""
