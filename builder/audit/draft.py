@@ -34,8 +34,8 @@ from builder.recipe.sources.release_images import base_for
 from builder.recipe.workspace import Workspace
 from builder.runners.server.profile import Profile
 from builder.support.errors import BadInput, CheckFailed, Unavailable
-from builder.tables.bake import load_table
 from builder.tables.columns import TOKEN
+from builder.tables.loading import load_table
 from builder.tables.merge import untuned_csv
 
 _MODEL_SPECIFIC = re.compile(r"srt/models/|.*/csrc/")

@@ -29,8 +29,9 @@ from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key
 from builder.support.verdicts import Verdict
 from builder.tables.columns import key_json
+from builder.tables.kinds import MOE
 from builder.tables.lookup import Coverage, coverage_of, untuned_keys
-from builder.tables.plan import planned_tables
+from builder.tables.recipe_tables import recipe_tables
 from builder.tables.table import Key
 
 _SPARSE_BACKENDS = ("sglang.srt.layers.attention.dsa_backend", "sglang.srt.layers.attention.nsa_backend")
@@ -224,8 +225,8 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
     audit.shape = shapes.shape_of(checkpoint, models.get("target"))
     if audit.shape is None:
         return
-    planned = planned_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
-    audit.unchecked += planned.unchecked
+    tables = recipe_tables(inputs.with_manifest(replace(inputs.manifest, moe_shape=None)), stock=stock)
+    audit.unchecked += tables.not_checked([MOE])
     parts = [(MAIN_LAYERS, audit.shape, audit.profiles)]
     if "draft" in models and (draft := shapes.shape_of(checkpoint, models["draft"])) not in (None, audit.shape):
         parts.append(
@@ -235,15 +236,13 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         audit.unchecked += [
             f"{p.name}: {p.layout} does not divide this model's experts" for p in profiles if not shapes.fits(shape, p)
         ]
-        coverage = coverage_of(
-            shape, [p for p in profiles if shapes.fits(shape, p)], inputs.manifest, planned.baked.tuned
-        )
+        coverage = coverage_of(shape, [p for p in profiles if shapes.fits(shape, p)], inputs.manifest, tables.moe_keys)
         audit.notes = [
             "the MoE keys are assumed from the config: sglang may pad, fuse or convert, which a dry run shows"
         ]
         audit.coverage += [(part, layout) for layout in coverage]
-        audit.keys_to_tune += untuned_keys(coverage, planned.baked.tuned.rules)
-        audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not planned.unchecked)
+        audit.keys_to_tune += untuned_keys(coverage, tables.moe_keys.rules)
+        audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not tables.not_checked([MOE]))
 
 
 def mark_accepted(audit: Audit, manifest: Manifest) -> None:

@@ -10,9 +10,9 @@ from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_o
 from builder.dryrun.runner import DryRunner
 from builder.recipe.sources.inputs import Inputs
 from builder.support.shorten import first_names
-from builder.tables.kinds import TRITON
+from builder.tables.kinds import MOE, TRITON
 from builder.tables.lookup import Bucket, Coverage, TunedKeys, untuned_keys
-from builder.tables.plan import Planned, runnable_aiter
+from builder.tables.recipe_aiter import runnable_aiter
 from builder.tables.tuned_set import TunedSet, gemm_key
 
 _SHOWN = 3
@@ -28,7 +28,7 @@ def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -
     audit.keys_are_assumed = any(keys.is_assumed for keys in lookups.moe)
     audit.gemm_lookups = [lookup._replace(is_tuned=_has_a_row(lookup, tuned)) for lookup in lookups.gemms]
     if lookups.moe:
-        _audit_moe(audit, lookups, tuned.planned, tuned.moe)
+        _audit_moe(audit, lookups, tuned.ours.not_checked([MOE]), tuned.moe)
         audit.notes += [] if stock else disagreements(inputs.manifest, lookups.moe, tuned.moe.rules)
     audit.findings += [*_gemm_findings(audit), *refusals_of(audit.runs, lookups)]
 
@@ -41,9 +41,9 @@ def _has_a_row(lookup: GemmLookup, tuned: TunedSet) -> bool:
     return found is not None and found.problem is None
 
 
-def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned, tuned: TunedKeys) -> None:
+def _audit_moe(audit: Audit, lookups: Lookups, unchecked: list[str], tuned: TunedKeys) -> None:
     profiles = {run.profile.name: run.profile for run in audit.runs}
-    audit.unchecked += planned.unchecked
+    audit.unchecked += unchecked
     seen = set()
     for found in sorted(lookups.moe, key=lambda found: found.role == "draft"):
         buckets = tuple(Bucket(tokens, key, tuned.table_of(key)) for tokens, key in found.keys.items())
@@ -53,7 +53,7 @@ def _audit_moe(audit: Audit, lookups: Lookups, planned: Planned, tuned: TunedKey
         part = DRAFT_LAYER if found.role == "draft" else MAIN_LAYERS
         layout = Coverage(profiles[found.profile], buckets)
         audit.coverage.append((part, layout))
-        audit.findings += shapes.untuned_findings(audit.checkpoint, [layout], part, is_certain=not planned.unchecked)
+        audit.findings += shapes.untuned_findings(audit.checkpoint, [layout], part, is_certain=not unchecked)
     audit.keys_to_tune = untuned_keys([layout for _, layout in audit.coverage], tuned.rules)
 
 

@@ -35,7 +35,7 @@ from builder.support.reports import keep_report, report_folder
 from builder.support.secrets import redact
 from builder.support.verdicts import Check
 from builder.tables.lookup import required_keys
-from builder.tables.plan import lookup_rules_of
+from builder.tables.recipe_aiter import lookup_rules_of
 from builder.tables.rules import JUNE_2026_RULES
 
 RECIPES_LIMITS = Limits()  # this very object stands for the recipe's own, whatever they are

@@ -16,12 +16,13 @@ from builder.recipe.manifest import Manifest
 from builder.recipe.sources.tree import SYMLINK, FileState
 from builder.support.errors import BadInput
 from builder.support.files import readable_json, sha256
-from builder.tables.bake import BAKED_PATH
+from builder.tables.bake import baked_path
+from builder.tables.kinds import MOE
 
 # At the top, so that no folder of the base has to be looked up for it.
 HOME = "/dayzero"
 CONTENTS_FORMAT = 1
-BAKED_FILE = f"aiter/{BAKED_PATH}"
+BAKED_FILE = baked_path(MOE)
 _PYTHONS = ("310", "311", "312", "313", "314")
 JIT_SUFFIXES = (".cuh", ".cu", ".h", ".hpp", ".cpp", ".cc", ".hip", ".inl")
 

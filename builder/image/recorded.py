@@ -10,7 +10,7 @@ from typing import Any
 
 from builder.image.config_label import CONFIG_LABEL
 from builder.image.labels import KIND_LABEL, LABELS_FORMAT
-from builder.image.layer_files import BAKED_FILE, HOME
+from builder.image.layer_files import HOME
 from builder.image.lower_layers import RECORDS_LABEL
 from builder.image.scripts import FIRST_VERSION, SCRIPTS_LABEL
 from builder.image.survey import Survey
@@ -163,10 +163,6 @@ class Recorded:
 
     def patch_text(self, patch: dict[str, Any]) -> bytes | None:
         return self.files.get(f"{HOME}/patches/{patch['upstream']}/{patch['name']}")
-
-    @property
-    def table(self) -> bytes | None:
-        return self.package_file(BAKED_FILE)
 
     def package_file(self, name: str) -> bytes | None:
         """One that our layer wrote, named from its package's parent."""

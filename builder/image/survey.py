@@ -20,7 +20,7 @@ from builder.support.files import content_key, sha256
 from builder.support.formats import as_stored
 from builder.tables.aiter_files import files_in_image
 from builder.tables.facts import MODEL_TABLES, TABLE_LIST_VARIABLE, merged_tables, read_facts
-from builder.tables.merged_set import Asked, SetFacts, examine
+from builder.tables.merged_set import SetFacts, SetQuery, examine
 
 _SURVEY_VERSION = 1
 NEW_FOLDER_MODE = 0o755
@@ -38,7 +38,7 @@ class Question:
     stale_modules: Mapping[str, bool] = field(default_factory=dict)  # for each of aiter's, if its kernels are patched
     base_packages: tuple[str, ...] = ()  # installed packages whose patches are made on the base's own files
     lower_layers: tuple[str, ...] = ()
-    tables: Asked | None = None  # its key is kept apart, so that a released lock still fits
+    tables: SetQuery | None = None  # its key is kept apart, so that a released lock still fits
 
     @property
     def key(self) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from builder.patches.series import holds_patches
+from builder.patches.patched_tree import PatchedTree, apply_series
+from builder.patches.series import holds_patches, load_series
 from builder.recipe.manifest import SeriesChoice
 from builder.recipe.python_section import check_packages, python_section, with_packages
 from builder.recipe.sources.fetch import exact_pin
@@ -58,3 +59,12 @@ def at_ref(inputs: Inputs, name: str, ref: str | None) -> Inputs:
     if ref and name not in inputs.manifest.pins:
         return at_packages(inputs, [ref if re.search("[=<>@]", ref) else f"{name}=={ref}"])
     return inputs.varied(exact_pin(inputs.manifest.pins[name], ref, inputs.context)) if ref else inputs
+
+
+def patched_source(inputs: Inputs, name: str) -> PatchedTree:
+    tree = inputs.tree(name)
+    return apply_series(tree, load_series(inputs.manifest.series[name]).chosen(inputs.manifest.gpu, tree.version))
+
+
+def patched_aiter(inputs: Inputs) -> PatchedTree | None:
+    return patched_source(inputs, "aiter") if load_series(inputs.manifest.series["aiter"]).patches else None

@@ -11,7 +11,7 @@ from builder.recipe.python_section import python_section, requirement_of
 from builder.recipe.sources.base_python import require_python
 from builder.recipe.sources.image_files import ImageFilesystem
 from builder.recipe.sources.inputs import Inputs
-from builder.tables.bake import LoadedTable
+from builder.tables.loading import LoadedTable
 from builder.tables.table import Problem
 
 

@@ -12,6 +12,7 @@ from builder.dryrun.own_contents import own_contents
 from builder.dryrun.runner import DryRunner, choose_interpreter
 from builder.patches.merge.series_merge import Carried
 from builder.patches.patched_tree import PatchedTree
+from builder.patches.series_inputs import patched_source
 from builder.rebase.behaviour import differences
 from builder.rebase.flags import carry_flags, changed_defaults
 from builder.rebase.imports import broken_imports
@@ -19,7 +20,6 @@ from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.profile import Profile
 from builder.support.errors import CheckFailed, Unavailable
-from builder.tables.plan import patched_source
 from builder.tune.shapes import model_here
 
 _PARSER = "srt/server_args.py"

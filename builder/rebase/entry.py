@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from builder.patches.merge.resolutions import Remembered
 from builder.patches.merge.work_tree import learn
-from builder.patches.series_inputs import series_inputs
+from builder.patches.series_inputs import patched_source, series_inputs
 from builder.proofs.runner import prover_for
 from builder.rebase.dry_runs import BeforeAndAfter, BehaviourChanges
 from builder.rebase.recipe import Rebased, Together, destination_of, plan_request, request_for, run_rebase
@@ -21,7 +21,6 @@ from builder.recipe.sources.fetch import Way
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.support.errors import BadInput
 from builder.support.files import write_atomic
-from builder.tables.plan import patched_source
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,10 @@ from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import AITER
 from builder.recipe.workspace import Workspace
 from builder.support.errors import BadInput, DayzeroError, NotFound, Unavailable
-from builder.tables.bake import require_coverage
-from builder.tables.plan import bake_tables, planned_others, tables_in_reach
+from builder.tables.kinds import MOE
+from builder.tables.loading import tables_in_reach
+from builder.tables.recipe_checkers import KnownSources
+from builder.tables.recipe_tables import RecipeTables
 
 
 @dataclass
@@ -298,18 +300,21 @@ def _finish_recipe(
 
 def _check_tables(new: Inputs, aiter: Carried | None, notes: list[str]) -> None:
     """Raises, leaving the workspace untouched, if the new aiter cannot take the tables."""
-    tables, out_of_reach = tables_in_reach(new)
+    loaded, out_of_reach = tables_in_reach(new)
     if out_of_reach:
         notes.append(f"the MoE tables were not checked against the new aiter: {out_of_reach[0][1].message}")
-    elif tables:
-        planned = bake_tables(new, tables, aiter.result if aiter else None)
-        require_coverage(planned.baked, new.manifest)
-        left_out = ", ".join(f"{count} {kind}" for kind, count in planned.baked.left_out_counts.items()) or "none"
-        notes.append(f"MoE tables on the new aiter: {len(planned.baked.rows)} rows to bake; left out: {left_out}")
-        others = planned_others(new, None, aiter.result if aiter else None)
-        notes += [f"{file.kind} on the new aiter: {len(file.rows)} rows to bake" for file in others.files.values()]
-        notes += tables_caught_up(tables, [*planned.baked.left_out, *others.left_out])
-        notes += [f"not checked: {line}" for line in (*planned.unknown, *others.not_checked)]
+    if out_of_reach or not loaded:
+        return
+    tables = RecipeTables(new, loaded, KnownSources({"aiter": aiter.result if aiter else None}))
+    kinds = [MOE, *(kind for kind in tables.kinds if kind.is_gemm)]
+    for kind in kinds:
+        baked = tables.baked(kind)
+        name = "MoE tables" if kind == MOE else kind.name
+        left_out = ", ".join(f"{count} {cause}" for cause, count in baked.left_out_counts.items()) or "none"
+        notes.append(f"{name} on the new aiter: {len(baked.rows)} rows to bake; left out: {left_out}")
+    tables.require_moe_coverage()
+    notes += tables_caught_up(loaded, [problem for kind in kinds for problem in tables.baked(kind).left_out])
+    notes += [f"not checked: {line}" for line in tables.not_checked(kinds)]
 
 
 def _other_users(workspace: Workspace, manifest: Manifest, name: str) -> list[str]:

@@ -120,7 +120,7 @@ def lock_path(manifest_path: Path) -> Path:
     return manifest_path.with_suffix(".lock.json")
 
 
-def asked_of(pin: Pin) -> dict[str, str]:
+def set_query_for(pin: Pin) -> dict[str, str]:
     words = {"commit": pin.commit, "ref": pin.ref, "release": pin.release}
     return {key: value for key, value in words.items() if value}
 
@@ -156,7 +156,7 @@ def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
     lock = Lock()
     for name, pin in manifest.pins.items():
         if pin.is_remote:
-            asked = asked_of(pin)
+            asked = set_query_for(pin)
             sources = (other.sources[name] for other in known if name in other.sources)
             lock = lock.with_source(
                 name, next((s for s in sources if s.asked == asked), LockedSource(asked, pin.commit))

@@ -14,11 +14,11 @@ MAX_SOAK_SECONDS = 86_400
 MAX_SOAK_CLIENTS = 1024
 
 _Quant = Literal["mxfp4", "fp8-block", "fp8-channel", "fp8-tensor", "none"]
-_Droppable = Literal["unknown-kernel", "other-gpu", "failed", "inaccurate"]
 QUANT_KINDS = get_args(_Quant)
+_Droppable = Literal[
+    "unknown-kernel", "other-gpu", "failed", "inaccurate", "not-built", "unconfirmed", "duplicate", "unknown-column"
+]
 DROPPABLE_PROBLEMS = get_args(_Droppable)
-_AnyDroppable = Literal[_Droppable, "not-built", "unconfirmed", "duplicate", "unknown-column"]
-DROPPABLE_OF_ANY_KIND = get_args(_AnyDroppable)
 
 _Commit = Annotated[str, text("a full 40-digit commit", r"[0-9a-fA-F]{40}")]
 _Sha256 = Annotated[str, text("a 64-digit SHA-256", r"[0-9a-fA-F]{64}")]
@@ -73,21 +73,17 @@ class _Profile(Section):
     env: _Env | None = None
 
 
-class _TableSource(Section):
+class _MoeTable(Section):
     file: Line | None = None
     git: _Git | None = None
     commit: _Commit | None = None
     path: Line | None = None
     sha256: _Sha256 | None = None
     drop_tags: list[Line] | None = None
-
-
-class _MoeTable(_TableSource):
     drop_rows: list[_Droppable] | None = None
 
 
-class _Table(_TableSource):
-    drop_rows: list[_AnyDroppable] | None = None
+class _Table(_MoeTable):
     kind: _Name | None = None
     rebuild: bool | None = None
 

@@ -11,7 +11,7 @@ import msgspec
 import tomlkit
 
 from builder.recipe.manifest import Limits, Manifest, Pin, TablePin
-from builder.recipe.manifest_format import DROPPABLE_PROBLEMS, MANIFEST_FORMAT
+from builder.recipe.manifest_format import MANIFEST_FORMAT
 from builder.recipe.manifest_reader import LIMIT_KEYS, PIN_KEYS
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import MOE_KIND
@@ -62,7 +62,7 @@ def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> byt
 
 
 def _fits_moe_tables(pin: TablePin) -> bool:
-    return pin.kind == MOE_KIND and not pin.rebuild and set(pin.drop_rows) <= set(DROPPABLE_PROBLEMS)
+    return pin.kind == MOE_KIND and not pin.rebuild
 
 
 def _entry(pin: TablePin, folder: Path) -> dict[str, Any]:

@@ -6,8 +6,7 @@ from typing import Any
 # A subclass of builder.image.contents.kind.ContentKind. If it has settings, its name here is their key in a manifest.
 CONTENT_KINDS = {
     "patches": "builder.image.contents.patches:Patches",
-    "tuned-table": "builder.image.contents.tuned_table:TunedTable",
-    "other-tables": "builder.image.contents.other_tables:OtherTableFiles",
+    "tuned-tables": "builder.image.contents.tuned_tables:TunedTables",
     "serve-profiles": "builder.image.contents.serve_profiles:ServeProfiles",
     "scripts": "builder.image.contents.scripts:Scripts",
     "gpu-checks": "builder.image.contents.gpu_checks:GpuChecks",

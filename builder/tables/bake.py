@@ -1,157 +1,174 @@
-"""From the manifest's MoE tables to the one that goes into the image."""
+"""From a recipe's tables of one kind to the files that go into the image."""
 
-import os
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from msgspec import Struct, field
+
+from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest, TablePin
-from builder.recipe.sources.fetch import fetch_table
-from builder.recipe.sources.remotes import local_folder
-from builder.support.context import Context
-from builder.support.errors import CheckFailed
-from builder.support.files import sha256
-from builder.support.shorten import first_lines
+from builder.support.errors import BadInput, CheckFailed
+from builder.tables.checkers import GemmChecker, RowChecker
 from builder.tables.checks import duplicate_of
-from builder.tables.facts import MODEL_TABLES, AiterFacts
-from builder.tables.judges import MoeJudge, RowJudge
-from builder.tables.kinds import MOE, TRITON, TableKind, kind_named
-from builder.tables.lookup import Coverage, TunedKeys, coverage_of, unmet_requirements
-from builder.tables.table import Key, Problem, Row, Table, key_order, read_table, write_table
-from builder.tables.triton_configs import read_config
-
-# aiter merges a file here only if its name has "tuned_fmoe" and lacks "untuned".
-BAKED_NAME = MOE.baked_name
-BAKED_PATH = f"{MODEL_TABLES}/{BAKED_NAME}"
-ORIGINS_FORMAT = 1
-_SHOWN_PROBLEMS = 20
+from builder.tables.facts import MODEL_TABLES
+from builder.tables.kinds import MOE, TRITON, TableKind
+from builder.tables.loading import LoadedTable, kinds_among
+from builder.tables.merged_set import SetFacts
+from builder.tables.recipe_checkers import RecipeCheckers
+from builder.tables.table import Key, Problem, Row, key_order, some_problems, write_table
+from builder.tables.triton_configs import configs_folder, place_of, write_config
 
 
-class LoadedTable(NamedTuple):
-    pin: TablePin
-    table: Table
+class RowOrigin(Struct, frozen=True, omit_defaults=True):
+    """Where a baked row is from. The image records it."""
 
-    def describe(self) -> dict[str, str]:
-        """Where the table is from, in words that are the same on every machine."""
-        pin = self.pin
-        kind = {} if self.table.kind == MOE else {"kind": self.table.kind.name}
-        if pin.file:  # the hash is of the rows, so that a spreadsheet's way of saving them changes nothing
-            plain = write_table((row.cells for row in self.table.rows), sorted(self.table.columns))
-            return {"name": pin.name, **kind, "rows_sha256": sha256(plain)}
-        public = {} if local_folder(str(pin.git)) else {"git": str(pin.git)}
-        return {
-            "name": pin.name,
-            **kind,
-            **public,
-            "commit": str(pin.commit),
-            "path": str(pin.path),
-            "sha256": str(pin.sha256),
-        }
+    table: int  # its place among the recipe's tables
+    row: int  # counted from 1
+    earlier: str | None = field(default=None, name="from")  # what the row itself says, after a merge
 
 
-class Baked(NamedTuple):
-    rows: tuple[Row, ...]
-    csv: bytes
-    origins: dict[str, Any]
-    left_out: tuple[Problem, ...]
-    coverage: list[Coverage]
-    facts: AiterFacts
-    tuned: TunedKeys
+class BakedRow(NamedTuple):
+    row: Row
+    origin: RowOrigin
+
+
+class BakedFile(NamedTuple):
+    kind: TableKind
+    rows: Sequence[Row]
+    origins: Sequence[RowOrigin]
+    data: bytes
+
+
+class BakedKind(NamedTuple):
+    files: Mapping[str, BakedFile]  # by their path from the package's parent
+    left_out: Sequence[Problem]
+    not_checked: Sequence[str]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for file in self.files.values() for row in file.rows]
 
     @property
     def left_out_counts(self) -> dict[str, int]:
         return dict(Counter(problem.kind for problem in self.left_out))
 
 
-def load_table(pin: TablePin, context: Context) -> LoadedTable:
-    file = fetch_table(pin, context)
-    kind = kind_named(pin.kind) if pin.kind else None
-    name, place = (str(file), os.path.abspath(file)) if pin.file else (pin.name, str(pin.path))
-    if kind == TRITON or (kind is None and place.lower().endswith(".json")):
-        return LoadedTable(pin, read_config(file, place, name))
-    return LoadedTable(pin, read_table(file, name, kind))
+def baked_path(kind: TableKind) -> str:
+    """Of one of aiter's kinds."""
+    return f"aiter/{MODEL_TABLES}/{kind.baked_name}"
 
 
-Kept = list[tuple[Row, dict[str, Any]]]  # each row with where it is from
+def _config_path(row: Row, folder: str) -> str:
+    return f"sglang/{folder}/{place_of(row)}"
 
 
-def sort_out(
-    tables: Sequence[LoadedTable], kind: TableKind, judge: RowJudge, manifest: Manifest
-) -> tuple[Kept, list[Problem]]:
-    """The rows of one kind that go into the image, in their order there, and those that are left out."""
-    kept: dict[Key, tuple[Row, dict[str, Any]]] = {}
+def paths_for(tables: Sequence[LoadedTable], sglang: PatchedTree) -> set[str]:
+    """Every file that these may be baked into."""
+    paths = {baked_path(kind) for kind in kinds_among(tables) if kind != TRITON}
+    configs = [row for loaded in tables if loaded.table.kind == TRITON for row in loaded.table.rows]
+    if configs:
+        folder = configs_folder(sglang)
+        paths |= {_config_path(row, folder) for row in configs}
+    return paths
+
+
+def file_bytes(kind: TableKind, rows: Sequence[Row], columns: Sequence[str], gpu: str) -> bytes:
+    if kind == TRITON:
+        return write_config(rows)
+    return write_table(({**row.cells, "gfx": gpu} for row in rows), columns)
+
+
+def _why_dropped(row: Row, pin: TablePin, problems: Sequence[Problem], checker: RowChecker) -> Problem | None:
+    """The reason, if the recipe asks for this row to be left out."""
+    if row.tag in pin.drop_tags:
+        return row.problem("tagged", f"tagged {row.tag}")
+    return next((problem for problem in (*problems, *checker.warnings(row)) if problem.kind in pin.drop_rows), None)
+
+
+def _refusal(kind: TableKind, fatal: Sequence[Problem], manifest: Manifest) -> CheckFailed:
+    if any(problem.kind == "not-built" for problem in fatal):
+        hint = 'in [[tables]], set rebuild = true or drop_rows = ["not-built"]; or build with --method source'
+    else:
+        section = "moe.tables" if kind == MOE else "tables"
+        hint = f"correct the rows, or leave a kind of them out with drop_rows in [[{section}]]"
+    name = "MoE" if kind == MOE else kind.name
+    return CheckFailed(
+        f"the tuned {name} tables of {manifest.name} have rows that cannot be baked",
+        details=some_problems(fatal),
+        hint=hint,
+    )
+
+
+def _select_rows(
+    tables: Sequence[LoadedTable], kind: TableKind, checker: RowChecker, manifest: Manifest
+) -> tuple[list[BakedRow], list[Problem]]:
+    """The rows that go into the image, in their order there, and those that are left out."""
+    kept: dict[Key, BakedRow] = {}
     left_out: list[Problem] = []
     fatal: list[Problem] = []
-    for index, loaded in enumerate(tables):
-        if loaded.table.kind.name != kind.name:
+    upstream = "sglang" if kind == TRITON else "aiter"
+    for index, (pin, table) in enumerate(tables):
+        if table.kind.name != kind.name:
             continue
-        fatal += [*loaded.table.problems, *judge.of_header(loaded.table)]
-        for number, row in enumerate(loaded.table.rows, 1):
-            problems = list(judge.of_row(row))
-            holder = judge.holder(row)
-            if not problems and (first := kept.get(judge.identity(row))):
-                problems = [duplicate_of(first[0], row)]
-            if row.tag in loaded.pin.drop_tags:
-                left_out.append(Problem(row.table, row.line, "tagged", f"tagged {row.tag}"))
-            elif allowed := [
-                problem for problem in (*problems, *judge.doubts(row)) if problem.kind in loaded.pin.drop_rows
-            ]:
-                left_out.append(allowed[0])
+        fatal += [*table.problems, *checker.header_problems(table)]
+        for number, row in enumerate(table.rows, 1):
+            identity = checker.identity(row)
+            problems = list(checker.problems_of(row))
+            if not problems and identity in kept:
+                problems = [duplicate_of(kept[identity].row, row)]
+            if reason := _why_dropped(row, pin, problems, checker):
+                left_out.append(reason)
             elif problems:
                 fatal += problems
-            elif holder:
-                whose = "sglang" if kind == TRITON else "aiter"
-                left_out.append(row.problem(f"in-{whose}", f"{whose}'s own {holder} has this key, and its row stays"))
+            elif theirs := checker.upstream_table(row):
+                message = f"{upstream}'s own {theirs} has this key, and its row stays"
+                left_out.append(row.problem(f"in-{upstream}", message))
             else:
-                earlier = {"from": row.cells["origin"]} if row.cells.get("origin") else {}
-                kept[judge.identity(row)] = (row, {"table": index, "row": number, **earlier})
+                kept[identity] = BakedRow(row, RowOrigin(index, number, row.cells.get("origin") or None))
     if fatal:
-        hint = f"correct the rows, or leave a kind of them out with drop_rows in [[{'moe.' * (kind == MOE)}tables]]"
-        if any(problem.kind == "not-built" for problem in fatal):
-            hint = 'in [[tables]], set rebuild = true or drop_rows = ["not-built"]; or build with --method source'
-        raise CheckFailed(
-            f"the tuned {'MoE' if kind == MOE else kind.name} tables of {manifest.name} have rows that cannot be baked",
-            details=some_problems(fatal),
-            hint=hint,
-        )
+        raise _refusal(kind, fatal, manifest)
     return [kept[identity] for identity in sorted(kept, key=key_order)], left_out
 
 
-def some_problems(problems: Sequence[Problem]) -> list[str]:
-    return first_lines(list(map(str, problems)), _SHOWN_PROBLEMS)
-
-
-def bake(tables: Sequence[LoadedTable], facts: AiterFacts, manifest: Manifest) -> Baked:
-    kept, left_out = sort_out(tables, MOE, MoeJudge(facts, manifest.gpu, manifest.compute_units), manifest)
-    rows = tuple(row for row, _ in kept)
-    origins = {
-        "format": ORIGINS_FORMAT,
-        "tables": [loaded.describe() for loaded in tables],
-        "rows": [{"line": line, **origin} for line, (_, origin) in enumerate(kept, 2)],
-    }
-    tuned = TunedKeys({**(facts.own_keys or {}), **{row.identity: BAKED_NAME for row in rows}}, facts.lookup_rules)
-    shape = manifest.moe_shape
-    coverage = coverage_of(shape, manifest.profiles.values(), manifest, tuned) if shape else []
-    csv = write_table(({**row.cells, "gfx": manifest.gpu} for row in rows), _columns(rows, facts))
-    return Baked(rows, csv, origins, tuple(left_out), coverage, facts, tuned)
-
-
-def _columns(rows: Sequence[Row], facts: AiterFacts) -> list[str]:
-    """aiter's own header, since some of its commits merge only tables whose columns match it."""
-    given = [column for column in dict.fromkeys(column for row in rows for column in row.cells) if column != "origin"]
-    if facts.columns is None:
-        return given
-    in_use = [c for c in facts.optional_columns if any(row.cells.get(c, "") not in ("", "0") for row in rows)]
-    return [*facts.columns, *in_use]
-
-
-def require_coverage(baked: Baked, manifest: Manifest) -> None:
-    if unmet := unmet_requirements(manifest, baked.coverage):
+def refuse_unusable_set(facts: SetFacts | None) -> None:
+    """Raises for what would break the server in aiter's own tables, as they are patched."""
+    if facts and facts.problems:
         raise CheckFailed(
-            f"{manifest.path} requires MoE shapes that no tuned row covers",
-            details=[
-                *unmet,
-                *(f"left out: {count} rows ({kind})" for kind, count in baked.left_out_counts.items()),
-            ],
-            hint="tune them (dayzero moe tune), or take them out of [moe.require]",
+            f"the tables of {facts.origin}, with the recipe's patches, have rows that aiter cannot use",
+            details=some_problems(facts.problems),
+            hint="correct them in a patch; a row that needs compiling belongs in [[tables]], with rebuild = true",
         )
+
+
+def _refuse_variable(kind: TableKind, manifest: Manifest) -> None:
+    if kind.variable in manifest.env or any(kind.variable in each.env for each in manifest.profiles.values()):
+        raise BadInput(
+            f"{manifest.path}: {kind.variable} would hide the baked tables and upstream's own",
+            hint="remove it, and list the table under [[tables]]",
+        )
+
+
+def bake(tables: Sequence[LoadedTable], kind: TableKind, checkers: RecipeCheckers, manifest: Manifest) -> BakedKind:
+    if kind.is_gemm:
+        refuse_unusable_set(checkers.set_facts)
+    if kind in kinds_among(tables):
+        _refuse_variable(kind, manifest)
+    checker = checkers.of(kind)
+    kept, left_out = _select_rows(tables, kind, checker, manifest)
+
+    by_path: dict[str, list[BakedRow]] = defaultdict(list)
+    folder = configs_folder(checkers.sglang) if kind == TRITON else ""
+    for each in kept:
+        by_path[_config_path(each.row, folder) if kind == TRITON else baked_path(kind)].append(each)
+    files = {}
+    for path, in_file in by_path.items():
+        rows = [each.row for each in in_file]
+        data = file_bytes(kind, rows, checker.columns_for(rows), manifest.gpu)
+        files[path] = BakedFile(kind, rows, [each.origin for each in in_file], data)
+
+    not_checked = checkers.not_checked(kind)
+    if isinstance(checker, GemmChecker):
+        modules = {str(refusal.module) for each in kept if (refusal := checker.refusal(each.row))}
+        not_checked += [f"whether the base holds a compiled {name}, which lacks our rows" for name in sorted(modules)]
+    return BakedKind(files, left_out, not_checked)

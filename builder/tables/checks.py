@@ -1,7 +1,7 @@
 """What is wrong with tuned rows, for one aiter and one GPU."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from builder.tables.columns import RUNTIME_COLUMNS, TOKEN, number_in
 from builder.tables.facts import AiterFacts
@@ -81,16 +81,6 @@ def duplicate_problems(
     for row in rows:
         if (earlier := first.setdefault(identity(row), row)) is not row:
             yield duplicate_of(earlier, row)
-
-
-def check_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_units: int) -> list[Problem]:
-    """Every problem, in the order of the tables and their lines."""
-    rows = [row for table in tables for row in table.rows]
-    problems = [problem for table in tables for problem in (*table.problems, *column_problems(table))]
-    problems += [problem for row in rows for problem in row_problems(row, facts, gpu, compute_units)]
-    problems += duplicate_problems(rows)
-    order = {table.name: index for index, table in enumerate(tables)}
-    return sorted(problems, key=lambda problem: (order[problem.table], problem.line))
 
 
 def unreachable_rows(rows: Iterable[Row], rules: LookupRules) -> Iterator[Problem]:

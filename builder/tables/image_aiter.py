@@ -13,7 +13,7 @@ from builder.tables.aiter_tables import AiterTables
 from builder.tables.pinned_aiter import aiter_table_source
 
 
-class Reached(NamedTuple):
+class AiterInReach(NamedTuple):
     files: AiterFiles | None
     obstacle: str = ""  # why there are none, or why they are not the base's
 
@@ -26,11 +26,11 @@ def _in_base(inputs: Inputs, patched: PatchedTree | None) -> AiterFiles:
     return files_in_image(filesystem, found[AITER.name].path, changes_in(patched), stale)
 
 
-def _in_source(inputs: Inputs, patched: PatchedTree | None) -> Reached:
+def _in_source(inputs: Inputs, patched: PatchedTree | None) -> AiterInReach:
     try:
-        return Reached(files_in_source(patched or PatchedTree(aiter_table_source(inputs))))
+        return AiterInReach(files_in_source(patched or PatchedTree(aiter_table_source(inputs))))
     except Unavailable as error:
-        return Reached(None, error.message)
+        return AiterInReach(None, error.message)
 
 
 def is_the_bases(inputs: Inputs) -> bool:
@@ -44,11 +44,11 @@ def is_the_bases(inputs: Inputs) -> bool:
     return locked is None or installed["commit"] in (None, locked.commit)
 
 
-def image_aiter(inputs: Inputs, patched: PatchedTree | None) -> Reached:
+def image_aiter(inputs: Inputs, patched: PatchedTree | None) -> AiterInReach:
     """The base's, once it has been surveyed. The source does as well if its tables are the same, and is far smaller."""
     manifest = inputs.manifest
     if manifest.pins[AITER.name].from_base and not manifest.is_overlaid(AITER.name):
-        source = Reached(None)
+        source = AiterInReach(None)
     else:
         source = _in_source(inputs, patched)
         if not is_the_bases(inputs):
@@ -58,9 +58,9 @@ def image_aiter(inputs: Inputs, patched: PatchedTree | None) -> Reached:
         if digest and digest == surveyed.get("digest") and not _is_at_hand(inputs):
             return source
     try:
-        return Reached(_in_base(inputs, patched))
+        return AiterInReach(_in_base(inputs, patched))
     except Unavailable as error:
-        return Reached(source.files, f"the base's own aiter: {error.message}")
+        return AiterInReach(source.files, f"the base's own aiter: {error.message}")
 
 
 def _is_at_hand(inputs: Inputs) -> bool:

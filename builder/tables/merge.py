@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from builder.support.errors import BadInput
+from builder.tables.checkers import RowChecker
 from builder.tables.columns import number_in
-from builder.tables.facts import AiterFacts
-from builder.tables.judges import MoeJudge, RowJudge
 from builder.tables.kinds import MOE, TRITON, TableKind
 from builder.tables.table import Key, Problem, Row, Table, key_order, write_table
 from builder.tables.triton_configs import write_config
@@ -30,21 +29,19 @@ def _origin(row: Row) -> str:
     return f"./{origin}" if origin[0] in "=+-@" else origin  # or a spreadsheet would run it as a formula
 
 
-def merge_tables(tables: Sequence[Table], facts: AiterFacts, gpu: str, compute_units: int) -> Merged:
-    return merge_judged(tables, MoeJudge(facts, gpu, compute_units), gpu)
-
-
-def merge_judged(tables: Sequence[Table], judge: RowJudge, gpu: str) -> Merged:
+def merge_tables(tables: Sequence[Table], checker: RowChecker, gpu: str) -> Merged:
     """Tables of one kind. Among rows with no time, as in a Triton config, the first stays."""
     for table in tables:
-        if broken := [str(p) for p in (*table.problems, *judge.of_header(table)) if p.line == table.header_line]:
+        if broken := [
+            str(p) for p in (*table.problems, *checker.header_problems(table)) if p.line == table.header_line
+        ]:
             raise BadInput(f"{table.name} cannot be merged", details=broken, hint="correct its header")
     rejected = [problem for table in tables for problem in table.problems]
     best: dict[Key, Row] = {}
     for row in (row for table in tables for row in table.rows):
-        if problems := list(judge.of_row(row)):
+        if problems := list(checker.problems_of(row)):
             rejected.append(problems[0])
-        elif (key := judge.identity(row)) not in best or _microseconds(row) < _microseconds(best[key]):
+        elif (key := checker.identity(row)) not in best or _microseconds(row) < _microseconds(best[key]):
             best[key] = row
     rows = tuple(best[identity] for identity in sorted(best, key=key_order))
     if tables and tables[0].kind == TRITON:

@@ -20,7 +20,7 @@ READ_AT_RUN_TIME = ("libtype", "kernelId", "solidx", "splitK", "kernelName")
 
 
 @dataclass(frozen=True)
-class Asked:
+class SetQuery:
     """The rows that come on top of aiter's."""
 
     gpu: str
@@ -69,7 +69,7 @@ class SetFacts:
 
 
 class SetExaminer:
-    def __init__(self, aiter: AiterTables, asked: Asked, context: Context) -> None:
+    def __init__(self, aiter: AiterTables, asked: SetQuery, context: Context) -> None:
         self.aiter = aiter
         self.asked = asked
         self.context = context
@@ -157,7 +157,7 @@ class SetExaminer:
             yield from self.unrunnable(kind, rows)
 
 
-def examine(files: AiterFiles, asked: Asked, context: Context, *, whole: bool = True) -> SetFacts:
+def examine(files: AiterFiles, asked: SetQuery, context: Context, *, whole: bool = True) -> SetFacts:
     """Unless `whole`, only the kinds that we add to."""
     aiter = AiterTables(files, asked.gpu, asked.compute_units)
     ours = {table.kind.name for table in asked.ours}

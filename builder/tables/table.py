@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from builder.support.errors import BadInput, Unavailable
 from builder.support.files import MB, human_size, read_limited
+from builder.support.shorten import first_lines
 from builder.tables.columns import (
     GEMM_READERS,
     KERNEL_COLUMNS,
@@ -239,3 +241,14 @@ def row_name(kind: TableKind, row: Row) -> str:
 def key_order(key: Key) -> tuple[tuple[int, str], ...]:
     """Sorts by shape and then by token."""
     return tuple((len(part), part) for part in (key[0], *key[2:], key[1]))
+
+
+def problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
+    return [{"file": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in problems]
+
+
+_SHOWN_PROBLEMS = 20
+
+
+def some_problems(problems: Sequence[Problem]) -> list[str]:
+    return first_lines(list(map(str, problems)), _SHOWN_PROBLEMS)

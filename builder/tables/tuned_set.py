@@ -7,15 +7,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from builder.patches.patched_tree import PatchedTree
+from builder.patches.series_inputs import patched_aiter
 from builder.recipe.sources.inputs import Inputs
 from builder.tables.aiter_tables import AiterTables
-from builder.tables.bake_others import OtherTables
+from builder.tables.bake import BakedFile
 from builder.tables.columns import GEMM_READERS
-from builder.tables.image_aiter import Reached, image_aiter
+from builder.tables.image_aiter import AiterInReach, image_aiter
 from builder.tables.kinds import KINDS, MOE, TRITON, TableKind
 from builder.tables.lookup import TunedKeys
-from builder.tables.merged_set import Asked, SetExaminer
-from builder.tables.plan import Planned, patched_aiter, planned_others, planned_tables
+from builder.tables.merged_set import SetExaminer, SetQuery
+from builder.tables.recipe_tables import RecipeTables, recipe_tables
 from builder.tables.sglang_tables import added_rows, files_under, rows_for_aiter
 from builder.tables.table import Key, Problem, Row, Table
 from builder.tables.triton_configs import configs_folder
@@ -42,15 +43,14 @@ class TunedSet:
         self._problems: dict[tuple[str, Key], Problem | None] = {}
 
     @cached_property
-    def planned(self) -> Planned:
-        return planned_tables(self._inputs, stock=self._stock)
+    def ours(self) -> RecipeTables:
+        return recipe_tables(self._inputs, stock=self._stock, sglang=self._sglang)
+
+    def _our_files(self, kind: TableKind) -> dict[str, BakedFile]:
+        return self.ours.files([each for each in self.ours.kinds if each.name == kind.name])
 
     @cached_property
-    def others(self) -> OtherTables:
-        return OtherTables() if self._stock else planned_others(self._inputs, self._sglang)
-
-    @cached_property
-    def reached(self) -> Reached:
+    def reached(self) -> AiterInReach:
         return image_aiter(self._inputs, None if self._stock else patched_aiter(self._inputs))
 
     @cached_property
@@ -63,7 +63,7 @@ class TunedSet:
     def _examiner(self) -> SetExaminer | None:
         if self.aiter is None:
             return None
-        return SetExaminer(self.aiter, Asked(self.aiter.gpu, self.aiter.compute_units), self._inputs.context)
+        return SetExaminer(self.aiter, SetQuery(self.aiter.gpu, self.aiter.compute_units), self._inputs.context)
 
     @cached_property
     def _sglangs_tables(self) -> list[Table]:
@@ -71,7 +71,7 @@ class TunedSet:
 
     @cached_property
     def _triton_configs(self) -> list[str]:
-        return [*self.others.files, *files_under(self._sglang, configs_folder(self._sglang))]
+        return [*self._our_files(TRITON), *files_under(self._sglang, configs_folder(self._sglang))]
 
     def _of_sglang(self, kind: TableKind) -> list[Row]:
         manifest = self._inputs.manifest
@@ -83,9 +83,11 @@ class TunedSet:
 
     @cached_property
     def moe(self) -> TunedKeys:
-        baked = self.planned.baked
-        tables = {row.identity: row.table for row in self._of_sglang(MOE)} | dict(baked.facts.own_keys or {})
-        return TunedKeys(tables | {row.identity: MOE.baked_name for row in baked.rows}, baked.tuned.rules)
+        facts = self.ours.checkers.moe_facts
+        tables = {row.identity: row.table for row in self._of_sglang(MOE)}
+        tables |= facts.own_keys or {}
+        tables |= {row.identity: MOE.baked_name for row in self.ours.baked(MOE).rows}
+        return TunedKeys(tables, facts.lookup_rules)
 
     def gemm_kind(self, name: str) -> TableKind | None:
         """As this aiter keys it. None where we cannot follow its lookup."""
@@ -95,7 +97,7 @@ class TunedSet:
         if kind.name not in self._rows:
             self._rows[kind.name] = rows = {kind.key_of(row.cells): row for row in self._of_sglang(kind)}
             rows |= self.aiter.own_rows(kind) if self.aiter else {}
-            for file in (file for file in self.others.files.values() if file.kind == kind.name):
+            for file in self._our_files(kind).values():
                 rows |= {kind.key_of(row.cells): replace(row, table=kind.baked_name) for row in file.rows}
         return self._rows[kind.name]
 

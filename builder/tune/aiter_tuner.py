@@ -15,9 +15,9 @@ from builder.runners.workers import Pool, Worker
 from builder.support.errors import BadInput
 from builder.support.files import write_atomic
 from builder.support.progress import Progress
-from builder.tables.judging import Judges
 from builder.tables.kinds import MOE, TableKind
-from builder.tables.merge import Merged, merge_judged, tuner_input
+from builder.tables.merge import Merged, merge_tables, tuner_input
+from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, read_table
 
 _RAW = "tuned.csv"
@@ -61,7 +61,7 @@ def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path,
     tables += [_as_tuned(read_table(raw, kind=kind), origin) for raw in raws if raw.is_file() and raw.stat().st_size]
     if not tables:
         return Tuned(Merged((), b"", ()), list(keys), {})
-    merged = merge_judged(tables, Judges(inputs, tables, needs_built=False).of(kind), manifest.gpu)
+    merged = merge_tables(tables, RecipeCheckers(inputs, tables, needs_built=False).of(kind), manifest.gpu)
     if own := [str(problem) for problem in merged.rejected if problem.table == str(output)]:
         raise BadInput(
             f"{output} has rows that a merge would drop", details=own[:10], hint="correct them, or name another --out"

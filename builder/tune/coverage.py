@@ -1,12 +1,10 @@
 """`dayzero tables coverage`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builder.recipe.manifest import TablePin
-from builder.recipe.manifest_format import DROPPABLE_PROBLEMS
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.support.files import write_atomic
 from builder.support.verdicts import Verdict
@@ -14,9 +12,9 @@ from builder.tables.kinds import MOE, TRITON, TableKind
 from builder.tables.lookup import coverage_of, unmet_requirements
 from builder.tables.merge import tuner_input
 from builder.tables.table import Key, key_order
+from builder.tune.check import Files
 from builder.tune.gaps import Gap, acceptance_of
-from builder.tune.moe import Files
-from builder.tune.needs import TableNeeds, needs_of
+from builder.tune.needs import TableNeeds, needs_of, with_valid_rows_of
 from builder.tune.shapes import Shape, logged_lookups
 
 
@@ -105,19 +103,15 @@ def tables_coverage(
     untuned: str | Path | None = None,
 ) -> TablesCoverage:
     """Which batch sizes of each shape have a row, with the valid rows of `tables` too. `untuned` is a folder."""
-    inputs = recipe.at(aiter=aiter)
-    valid = (*DROPPABLE_PROBLEMS, "not-built", "duplicate")
-    extra = [TablePin(str(name), Path(name), drop_rows=valid, kind=None) for name in tables]
-    manifest = replace(inputs.manifest, tables=(*inputs.manifest.tables, *extra))
-    needs = needs_of(
-        inputs.with_manifest(manifest), profiles=profiles, kinds=kinds, model_path=model_path, python=python
-    )
+    inputs = with_valid_rows_of(recipe.at(aiter=aiter), tables)
+    manifest = inputs.manifest
+    needs = needs_of(inputs, profiles=profiles, kinds=kinds, model_path=model_path, python=python)
     unmet: list[str] = []
     in_order = sorted(
         needs.shapes.found, key=lambda shape: (list(manifest.profiles).index(shape.profile.name), shape.kind != MOE)
     )
     layouts = [_covered(shape, needs, unmet) for shape in in_order]
-    is_whole = not needs.tuned.planned.out_of_reach
+    is_whole = not needs.tuned.ours.out_of_reach
     if manifest.moe_shape and is_whole:
         declared = coverage_of(manifest.moe_shape, manifest.profiles.values(), manifest, needs.tuned.moe)
         unmet += unmet_requirements(manifest, declared)

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from builder.recipe.manifest import TablePin
-from builder.recipe.manifest_format import DROPPABLE_OF_ANY_KIND
+from builder.recipe.manifest_format import DROPPABLE_PROBLEMS
 from builder.recipe.manifest_writer import with_tables
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.remotes import resolve_ref
 from builder.support.errors import BadInput, Unavailable
 from builder.support.files import sha256
-from builder.tables.judges import RowJudge
-from builder.tables.judging import Judges
+from builder.tables.checkers import RowChecker
 from builder.tables.kinds import MOE, TRITON
+from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, parse_table
 from builder.tune.gaps import Gap
 from builder.tune.history import TableHistory, Version, history_of
@@ -105,8 +105,8 @@ class _Search:
         own = aiter.own_rows(MOE).values() if aiter and any(gap.kind == MOE for gap in gaps) else ()
         self._moe_kernels = {name for row in own for name in row.kernels}
 
-    def _objections(self, row: Row, judge: RowJudge) -> list[str]:
-        kinds = [problem.kind for problem in (*judge.of_row(row), *judge.doubts(row))]
+    def _objections(self, row: Row, checker: RowChecker) -> list[str]:
+        kinds = [problem.kind for problem in (*checker.problems_of(row), *checker.warnings(row))]
         return [kind for kind in kinds if kind not in ("unreachable", "untimed")]
 
     def _is_doubtful(self, row: Row) -> bool:
@@ -117,15 +117,15 @@ class _Search:
 
     def _usable(self, candidates: list[_Candidate]) -> list[_Candidate]:
         tables = [Table("", 0, (), tuple(c.rows.values()), (), 0, c.version.kind) for c in candidates]
-        judges = Judges(self.needs.inputs, tables)
+        checkers = RecipeCheckers(self.needs.inputs, tables)
         usable = []
         for version, rows in candidates:
-            judge = judges.of(version.kind)
+            checker = checkers.of(version.kind)
             good = {}
             is_safe = True
             for place, row in rows.items():
                 objections = [
-                    each for each in self._objections(row, judge) if not (self.rebuild and each == "not-built")
+                    each for each in self._objections(row, checker) if not (self.rebuild and each == "not-built")
                 ]
                 if not objections and self._is_doubtful(row):  # nothing could keep it out of the image
                     objections = ["unconfirmed"]
@@ -142,15 +142,15 @@ class _Search:
         version = candidate.version
         inputs = self.needs.inputs
         table = _table_of(version, data := self.history.read(version))
-        judge = Judges(inputs, [table]).of(version.kind)
-        drops = {kind for row in table.rows if not row.tag for kind in self._objections(row, judge)}
-        rebuild = self.rebuild and any("not-built" in self._objections(row, judge) for row in candidate.rows.values())
+        checker = RecipeCheckers(inputs, [table]).of(version.kind)
+        drops = {kind for row in table.rows if not row.tag for kind in self._objections(row, checker)}
+        rebuild = self.rebuild and any("not-built" in self._objections(row, checker) for row in candidate.rows.values())
         identities = Counter(
-            judge.identity(row) for row in table.rows if row.key[0] == str(inputs.manifest.compute_units)
+            checker.identity(row) for row in table.rows if row.key[0] == str(inputs.manifest.compute_units)
         )
         if others or inputs.manifest.tables or max(identities.values()) > 1:
             drops.add("duplicate")
-        if table.problems or any(judge.of_header(table)) or not drops <= set(DROPPABLE_OF_ANY_KIND):
+        if table.problems or any(checker.header_problems(table)) or not drops <= set(DROPPABLE_PROBLEMS):
             return None
         inputs.context.cache.add_blob(sha256(data), [data], version.path)
         tags = tuple(sorted({row.tag for row in table.rows if row.tag}))

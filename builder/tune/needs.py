@@ -1,15 +1,16 @@
 """What a recipe's servers look up, beside what its image will hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from builder.recipe.manifest import profiles_named
+from builder.patches.series_inputs import patched_source
+from builder.recipe.manifest import TablePin, profiles_named
+from builder.recipe.manifest_format import DROPPABLE_PROBLEMS
 from builder.recipe.sources.inputs import Inputs
-from builder.tables.bake import load_table
-from builder.tables.kinds import kind_named
-from builder.tables.plan import patched_source
+from builder.tables.kinds import MOE, kind_named
+from builder.tables.loading import load_table
 from builder.tables.tuned_set import TunedSet
 from builder.tune.gaps import Gap, gaps_in
 from builder.tune.shapes import Shapes, logged_lookups, shapes_in, shapes_of
@@ -27,7 +28,7 @@ class TableNeeds:
 
     @property
     def not_checked(self) -> list[str]:
-        lines = [*self.shapes.not_checked, *self.tuned.planned.unchecked, *self.tuned.others.not_checked]
+        lines = [*self.shapes.not_checked, *self.tuned.ours.not_checked([MOE, *self.tuned.ours.kinds])]
         if any(shape.kind.is_gemm for shape in self.shapes.found) and self.tuned.reached.obstacle:
             lines.append(f"aiter's GEMM tables: {self.tuned.reached.obstacle}")
         return list(dict.fromkeys(lines))
@@ -61,3 +62,10 @@ def require_tables(inputs: Inputs) -> None:
     """Without one of them, hours would go into shapes that it already has."""
     for pin in inputs.manifest.tables:
         load_table(pin, inputs.context)
+
+
+def with_valid_rows_of(inputs: Inputs, files: Sequence[str | Path], kind: str | None = None) -> Inputs:
+    """The recipe with these tables too, less their rows that could not be baked."""
+    invalid = tuple(problem for problem in DROPPABLE_PROBLEMS if problem != "unconfirmed")
+    extra = [TablePin(str(name), Path(name), drop_rows=invalid, kind=kind) for name in files]
+    return inputs.with_manifest(replace(inputs.manifest, tables=(*inputs.manifest.tables, *extra)))

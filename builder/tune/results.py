@@ -8,7 +8,7 @@ from typing import Any
 from builder.support.verdicts import Verdict
 from builder.tables.columns import key_json
 from builder.tables.lookup import Coverage
-from builder.tables.table import Key, Problem
+from builder.tables.table import Key, Problem, problems_json
 
 _SHOWN_PROBLEMS = 50
 
@@ -16,10 +16,6 @@ _SHOWN_PROBLEMS = 50
 def problem_lines(problems: Sequence[Problem], word: str = "") -> list[str]:
     more = [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"] * (len(problems) > _SHOWN_PROBLEMS)
     return [*(f"{word}{problem}" for problem in problems[:_SHOWN_PROBLEMS]), *more]
-
-
-def problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
-    return [{"file": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in problems]
 
 
 @dataclass(frozen=True)

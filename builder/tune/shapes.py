@@ -23,7 +23,7 @@ from builder.support.files import text_lines
 from builder.tables.kinds import MOE, TRITON, TableKind, with_key_in
 from builder.tables.logs import config_miss_in, gemm_miss_in, lookups_in
 from builder.tables.lookup import lookup_key
-from builder.tables.plan import runnable_aiter
+from builder.tables.recipe_aiter import runnable_aiter
 from builder.tables.rules import LookupRules
 from builder.tables.table import Key
 from builder.tables.tuned_set import TunedSet, gemm_key

@@ -19,16 +19,15 @@ from builder.runners.workers import HERE, Pool, Where, Worker
 from builder.support.errors import BadInput
 from builder.support.files import content_key
 from builder.support.verdicts import Verdict
-from builder.tables.bake import load_table
-from builder.tables.judging import Judges
 from builder.tables.kinds import KINDS, TRITON
-from builder.tables.table import Problem
+from builder.tables.loading import load_table
+from builder.tables.recipe_checkers import RecipeCheckers
+from builder.tables.table import Problem, problems_json
 from builder.tune import triton_tuner
 from builder.tune.aiter_tuner import run_until, tune
+from builder.tune.check import Files
 from builder.tune.gaps import Gap
-from builder.tune.moe import Files
 from builder.tune.needs import needs_of, require_tables
-from builder.tune.results import problems_json
 
 # Under a budget the kinds take turns, since each has a tuner of its own.
 _KEYS_A_TURN = 8
@@ -168,8 +167,8 @@ def tables_add(recipe: Recipe, tables: Files) -> list[TablePin]:
     pins = []
     for file in (Path(os.path.abspath(name)) for name in tables):
         table = load_table(listed.get(file) or _pin_of(file), recipe.context).table
-        judge = Judges(recipe.inputs, [table], needs_built=False).of(table.kind)
-        rebuild = any(doubt.kind == "not-built" for row in table.rows for doubt in judge.doubts(row))
+        checker = RecipeCheckers(recipe.inputs, [table], needs_built=False).of(table.kind)
+        rebuild = any(warning.kind == "not-built" for row in table.rows for warning in checker.warnings(row))
         if file not in listed or (rebuild and not listed[file].rebuild and "not-built" not in listed[file].drop_rows):
             pins.append(TablePin(file.name, file, kind=table.kind.name, rebuild=rebuild))
     if pins:

@@ -4,16 +4,24 @@ import re
 
 import pytest
 
+from builder.recipe.manifest import TablePin
 from builder.support.errors import BadInput
-from builder.tables.checks import check_tables
+from builder.tables.checkers import MoeChecker
 from builder.tables.facts import AiterFacts, missing_kernels
+from builder.tables.loading import LoadedTable
 from builder.tables.recorded import RECORDED
 from builder.tables.table import parse_table, write_table
+from builder.tune.check import check_rows
 from tests.helpers.tables import HEADER, KERNEL1, REGISTRY_SOURCE, row, table
 from tests.helpers.tools import amd_data
 
 CLEAN = table(row(token=16), row(token=1024, err2="12.5%", bw=242417.31))
 (PIN,) = RECORDED.values()
+
+
+def check_tables(tables, facts, gpu, compute_units):
+    loaded = [LoadedTable(TablePin(each.name, None), each) for each in tables]
+    return sorted(check_rows(loaded, MoeChecker(facts, gpu, compute_units))[0], key=lambda problem: problem.line)
 
 
 def european(text):

@@ -21,7 +21,7 @@ from builder.recipe.sources.package_wheels import text_in, wheel_file
 from builder.support.errors import CheckFailed, Unavailable
 from builder.support.files import content_key, read_limited, sha256
 from builder.support.plugins import content_kind
-from builder.tables.bake import LoadedTable, load_table
+from builder.tables.loading import LoadedTable, load_table
 from builder.tables.table import MAX_TABLE_SIZE, MEASURES, Row, row_name
 
 Parts = dict[Slot, Part]

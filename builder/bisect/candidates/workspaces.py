@@ -17,7 +17,6 @@ from builder.image.build.lower_layers import wanted_layers
 from builder.image.build.pipeline import build_image
 from builder.image.build.results import BuildOptions, Push
 from builder.image.build.source_method import choose_builder
-from builder.image.layer_files import BAKED_FILE
 from builder.image.safety import refuse_compiled_changes
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
@@ -35,7 +34,7 @@ from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.support.files import write_atomic
 from builder.tables.kinds import TRITON
-from builder.tables.plan import planned_others, planned_tables
+from builder.tables.recipe_tables import recipe_tables
 from builder.tables.table import write_table
 from builder.tables.triton_configs import place_of, write_config
 
@@ -201,11 +200,10 @@ class Preparer:
         """The aiter that a test gets holds the tables where an image would."""
         if "aiter" not in trees or "aiter" not in self.wanted.sources or not inputs.manifest.tables:
             return trees
-        planned = planned_tables(inputs)
-        for line in planned.out_of_reach:
+        tables = recipe_tables(inputs)
+        for line in tables.out_of_reach:
             self._note(f"DAYZERO_AITER_DIR lacks {line}")
-        files = {BAKED_FILE: FileState(planned.baked.csv)} if planned.baked.rows else {}
-        files |= {name: FileState(file.data) for name, file in planned_others(inputs, None).files.items()}
+        files = {name: FileState(file.data) for name, file in tables.files(tables.aiters_kinds).items()}
         return {**trees, "aiter": trees["aiter"].changed(files)}
 
     def _image(self, prepared: Prepared, candidate: Candidate, built: str | None) -> str:

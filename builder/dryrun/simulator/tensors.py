@@ -224,8 +224,8 @@ def bytes_of(model: torch.nn.Module) -> dict[int, int]:
 
 def install() -> None:
     ImaginedGpu().__enter__()
-    start = threading.Thread._bootstrap_inner
-    register = torch.library.Library.impl  # type: ignore[attr-defined]
+    start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+    register = torch.library.Library.impl
 
     def start_in_mode(thread: threading.Thread) -> None:
         with ImaginedGpu():

@@ -14,7 +14,7 @@ from builder.runners.gpus import amd_gpus
 from builder.support import process
 from builder.support.errors import DayzeroError, Unavailable
 from builder.support.files import human_size
-from builder.tables.bake import load_table
+from builder.tables.loading import load_table
 
 
 @dataclass(frozen=True)

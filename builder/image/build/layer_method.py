@@ -6,8 +6,8 @@ from builder.image.aiter_modules import StaleBuilds, first_start_line
 from builder.image.assembly import assemble
 from builder.image.build import stages
 from builder.image.build.lower_layers import Foundation, lay_foundation, wanted_layers
-from builder.image.build.other_tables import other_tables_stage
 from builder.image.build.results import Build, BuildOptions, Missing
+from builder.image.build.table_stage import bake_tables
 from builder.image.contents.kind import Ingredients, items_of
 from builder.image.layer_files import Item, question_for, swaps_in
 from builder.image.lower_layers import label_of_records
@@ -21,8 +21,9 @@ from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.benchmark_switches import faking_variables, refuse_switches
 from builder.support.errors import BadInput
 from builder.support.files import sha256
-from builder.tables.bake_others import asked_of, paths_for
+from builder.tables.bake import paths_for
 from builder.tables.facts import flydsl_names
+from builder.tables.loading import set_query_for
 
 
 def patch_for_layer(inputs: Inputs, build: Build, partial: bool, layer_only: bool = False) -> dict[str, PatchedTree]:
@@ -55,7 +56,9 @@ def question_on(below: Image | None, contents: list[Item], made_of: Ingredients)
     sglang = made_of.patched["sglang"]
     question = question_for(contents, manifest, names)
     files = tuple(sorted({*question.files, *paths_for(made_of.tables, sglang)}))
-    return replace(question, files=files, lower_layers=tuple(lower), tables=asked_of(manifest, made_of.tables, sglang))
+    return replace(
+        question, files=files, lower_layers=tuple(lower), tables=set_query_for(manifest, made_of.tables, sglang)
+    )
 
 
 def survey_of(inputs: Inputs, question: Question, below: Image | None = None) -> Survey:
@@ -123,8 +126,7 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
         if has_every_input:
             record_survey(inputs, survey)
 
-    baked = stages.table_stage(inputs, build, tables, patched.get("aiter"), survey, has_every_input)
-    made_of = made_of._replace(baked=baked, other_tables=other_tables_stage(made_of, build, survey))
+    made_of = made_of._replace(baked=bake_tables(made_of, build, survey, has_every_input=has_every_input))
     contents += items_of(made_of, after_the_survey=True)
     refuse_secrets(files_in_items(contents), inputs)
 

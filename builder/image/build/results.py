@@ -1,7 +1,7 @@
 """What a build is asked for, and what it reports."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,6 +42,7 @@ class Stage:
     status: Status
     summary: str
     details: tuple[str, ...] = ()
+    routine: tuple[str, ...] = ()  # further details, which need no attention
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ class Build:
     loaded: str | None = None
     not_attached: tuple[str, ...] = ()  # a line for each registry that a failure of the quick gate did not reach
 
-    def add(self, name: str, status: Status, summary: str, *details: str) -> None:
-        self.stages.append(Stage(name, status, summary, details))
+    def add(self, name: str, status: Status, summary: str, *details: str, routine: Sequence[str] = ()) -> None:
+        self.stages.append(Stage(name, status, summary, details, tuple(routine)))
 
     @property
     def verdict(self) -> Literal["pass", "fail"]:
@@ -98,7 +99,15 @@ class Build:
             "pushed": self.pushed,
             "loaded": self.loaded,
             "missing": [vars(entry) for entry in self.missing],
-            "stages": [{**vars(stage), "details": list(stage.details)} for stage in self.stages],
+            "stages": [
+                {
+                    "name": each.name,
+                    "status": each.status,
+                    "summary": each.summary,
+                    "details": [*each.details, *each.routine],
+                }
+                for each in self.stages
+            ],
             **self.facts,
         }
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from builder.image.build import stages
-from builder.image.build.other_tables import other_tables_stage
 from builder.image.build.results import Build, BuildOptions
+from builder.image.build.table_stage import bake_tables
 from builder.image.contents.kind import Ingredients, items_of
 from builder.image.layer_files import Item, question_for
 from builder.image.lower_layers import hashes_for_a_label, label_of_records
@@ -80,9 +80,8 @@ def build_from_source(
     context = inputs.context
     tables = stages.load_tables(inputs, build, options.partial)
     names = flydsl_names(loaded.table for loaded in tables)
-    baked = stages.table_stage(inputs, build, tables, patched["aiter"], None, not build.missing)
-    made_of = Ingredients(inputs, patched, tables, baked)
-    made_of = made_of._replace(other_tables=other_tables_stage(made_of, build, None))
+    made_of = Ingredients(inputs, patched, tables)
+    made_of = made_of._replace(baked=bake_tables(made_of, build, None, has_every_input=not build.missing))
     contents = [*items_of(made_of, after_the_survey=False), *items_of(made_of, after_the_survey=True)]
 
     base = inputs.image("source_base")

@@ -8,7 +8,6 @@ from builder.image.contents.kind import Ingredients
 from builder.image.labels import labels_for
 from builder.image.layer_files import Item, record_of_items
 from builder.image.requirements.requirements import label_of, need_of_recipe
-from builder.image.survey import Survey
 from builder.patches.patched_tree import PatchedTree, apply_series
 from builder.patches.reach import reach_of
 from builder.patches.series import holds_patches, load_series
@@ -18,10 +17,9 @@ from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.remotes import resolve_ref
 from builder.support.errors import CheckFailed, Unavailable
 from builder.support.files import sha256
-from builder.tables.bake import Baked, LoadedTable, require_coverage
 from builder.tables.kinds import MOE
+from builder.tables.loading import LoadedTable, tables_in_reach
 from builder.tables.lookup import required_keys
-from builder.tables.plan import Surveyed, bake_tables, tables_in_reach
 from builder.tables.rules import JUNE_2026_RULES, LookupRules
 
 _HOW_FETCHED = {"wheel": "its wheel", "git": "git", "image": "the image", "folder": "the folder as it stands"}
@@ -139,27 +137,6 @@ def load_tables(inputs: Inputs, build: Build, partial: bool) -> list[LoadedTable
     return tables
 
 
-def table_stage(
-    inputs: Inputs,
-    build: Build,
-    tables: Sequence[LoadedTable],
-    aiter: PatchedTree | None,
-    survey: Survey | None,
-    is_whole: bool,
-) -> Baked | None:
-    """`is_whole` says that no input is missing, so that the recipe's requirements can be judged."""
-    baked = None
-    # With no table of ours, only aiter's own can meet a requirement; with none of those either, nothing is fetched.
-    if tables or (is_whole and any(inputs.manifest.required_tokens.values())):
-        surveyed = Surveyed(survey.moe, survey.packages["aiter"].commit) if tables and survey and survey.moe else None
-        baked = bake_tables(inputs, tables, aiter, surveyed).baked
-    count = sum(loaded.table.kind == MOE for loaded in tables)
-    report_tables(build, baked if count else None, count)
-    if baked and is_whole:
-        require_coverage(baked, inputs.manifest)
-    return baked
-
-
 def labels_of(
     build: Build, made_of: Ingredients, items: Sequence[Item], commits: Mapping[str, str | None], missing: Sequence[str]
 ) -> dict[str, str]:
@@ -173,45 +150,7 @@ def labels_of(
         base_digest=(build.facts["base"] or {}).get("digest"),
         missing=missing,
     )
-    return labels | state_need(build, made_of.baked.facts.rules if made_of.baked else None)
-
-
-def token_list(tokens: list[int]) -> str:
-    return ", ".join(map(str, tokens)) or "none"
-
-
-def report_tables(build: Build, baked: Baked | None, table_count: int) -> None:
-    if baked is None:
-        lacking = any(pin.kind == MOE.name for pin in build.manifest.tables)
-        build.add(
-            "moe",
-            "missing" if lacking else "ok",
-            "no table baked" + (": tuned shapes fall to aiter's slow heuristic" if lacking else ""),
-        )
-        build.facts["moe"] = None
-        return
-    reasons = {
-        "tagged": "by tag",
-        "unknown-kernel": "name kernels that this aiter lacks",
-        "in-aiter": "have keys that aiter's own tables hold",
-    }
-    notes = [
-        f"left out: {count} rows {reasons.get(kind, f'({kind})')}" for kind, count in baked.left_out_counts.items()
-    ]
-    notes += [
-        f"{c.profile.name} ({c.profile.layout}) untuned token buckets: {token_list(c.untuned)}" for c in baked.coverage
-    ]
-    notes += [f"checked against {baked.facts.origin}"] if baked.facts.origin else []
-    notes += [f"not checked: {', '.join(baked.facts.not_checked)}"] if baked.facts.not_checked else []
-    is_clean = not baked.facts.not_checked and "in-aiter" not in baked.left_out_counts
-    summary = f"{len(baked.rows)} rows baked from {table_count} table{'s' * (table_count != 1)}"
-    build.add("moe", "ok" if is_clean else "warning", summary, *notes)
-    build.facts["moe"] = {
-        "rows": len(baked.rows),
-        "left_out": [{"table": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in baked.left_out],
-        "untuned": {layout.profile.name: layout.untuned for layout in baked.coverage},
-        "not_checked": baked.facts.not_checked,
-    }
+    return labels | state_need(build, made_of.baked.rules if made_of.baked else None)
 
 
 def state_need(build: Build, rules: LookupRules | None) -> dict[str, str]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
+
 from builder.image.contents.kind import ContentKind, content_kinds
 from builder.image.recorded import Recorded
 from builder.support.errors import CheckFailed
@@ -14,7 +16,7 @@ def sound_record(recorded: Recorded) -> Iterator[None]:
     """An image's record is anyone's text, so a value of another shape is damage."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
         raise CheckFailed(
             f"the record in {recorded.name} does not fit its content: {error!r}", hint="build and publish it again"
         ) from error

@@ -13,11 +13,19 @@ from builder.recipe.manifest import Manifest
 from builder.recipe.sources.inputs import Inputs
 from builder.support.files import sha256
 from builder.support.plugins import CONTENT_KINDS, content_kind
-from builder.tables.bake import Baked, LoadedTable
-from builder.tables.bake_others import OtherTables
+from builder.tables.bake import BakedFile
+from builder.tables.loading import LoadedTable
+from builder.tables.merged_set import SetFacts
+from builder.tables.rules import LookupRules
 
 Record = TypeVar("Record")
 Identity = Mapping[str, Mapping[str, Any]]  # by section and name, the values that `diff` compares
+
+
+class BakedTables(NamedTuple):
+    files: Mapping[str, BakedFile]
+    set_facts: SetFacts | None
+    rules: LookupRules | None  # of the image's aiter, where they were needed and could be read
 
 
 class Ingredients(NamedTuple):
@@ -26,9 +34,8 @@ class Ingredients(NamedTuple):
     inputs: Inputs
     patched: Mapping[str, PatchedTree]
     tables: Sequence[LoadedTable] = ()
-    baked: Baked | None = None  # known once the base has been surveyed
+    baked: BakedTables | None = None  # known once the base has been surveyed
     below: Image | None = None  # the base with our lower layers, in a layer build that has one
-    other_tables: OtherTables | None = None  # as `baked`
 
 
 class ContentKind(ABC, Generic[Record]):
