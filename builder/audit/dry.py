@@ -15,8 +15,15 @@ from builder.dryrun.faults import read_run
 from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import CARDS
 from builder.dryrun.model_files import ModelFiles
-from builder.dryrun.record import DryRun, Event
+from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import (
+    AiterCalled,
+    AttentionBackendBuilt,
+    JitKernelLoaded,
+    ModelBuilt,
+    SwitchesRead,
+)
 from builder.proofs.model_probe import Layer, Model
 from builder.proofs.toolchain import find_toolchain
 from builder.recipe.sources.inputs import Inputs
@@ -53,30 +60,29 @@ def dry_audit(
 
 def _remark_on_fp4(audit: Audit, card: str) -> None:
     for run in audit.runs:
-        layers = [layer for built in run.all("model") for layer in built["layers"]]
-        schemes = ", ".join(sorted({scheme for _, _, scheme, *_ in layers if "fp4" in scheme.lower()}))
+        layers = [layer for built in run.all(ModelBuilt) for layer in built.layers]
+        schemes = ", ".join(sorted({layer.scheme for layer in layers if "fp4" in layer.scheme.lower()}))
         about = f"{run.profile.name}: an {card} cannot multiply in FP4"
-        if any("float4" in str(call["values"]) for call in run.all("aiter")):
+        if any("float4" in str(call.values) for call in run.all(AiterCalled) if call.has_table):
             audit.notes.append(f"{about}, and yet this sglang hands aiter the FP4 weights as they are stored")
             audit.unchecked.append(f"{run.profile.name}: whether aiter has a kernel for FP4 weights on an {card}")
         elif schemes:
             audit.notes.append(f"{about}: sglang runs those layers as {schemes}, without aiter's FP4 kernels")
 
 
-def model_of(built: Event) -> Model:
+def model_of(built: ModelBuilt) -> Model:
     layers = {
-        name: Layer(name, kind, quantised=is_quantised, scheme=scheme)
-        for name, kind, scheme, is_quantised, _ in built["layers"]
+        layer.name: Layer(layer.name, layer.kind, quantised=layer.is_quantised, scheme=layer.scheme)
+        for layer in built.layers
     }
-    fused = {name: parts for name, parts in built["fused_projections"].items() if isinstance(parts, list)}
-    shared = max((count or 0 for *_, count in built["layers"]), default=0)
-    return Model(
-        built["architecture"], built["module"].partition(".")[2].replace(".", "/") + ".py", layers, fused, shared
-    )
+    fused = {name: parts for name, parts in built.fused_projections.items() if isinstance(parts, list)}
+    shared = max((layer.fused_shared_experts for layer in built.layers), default=0)
+    file = built.module.partition(".")[2].replace(".", "/") + ".py"
+    return Model(built.architecture, file, layers, fused, shared)
 
 
 def _quant_findings(audit: Audit) -> Iterator[Finding]:
-    built = {role: event for run in reversed(audit.runs) for role, event in run.by_role("model").items()}
+    built = {role: event for run in reversed(audit.runs) for role, event in run.by_role(ModelBuilt).items()}
     for role, event in built.items():
         yield from audit_quant(audit.checkpoint, model_of(event), role == "draft")
 
@@ -91,12 +97,12 @@ def _agreed(mappings: list[dict[str, Any]]) -> dict[str, bool]:
 
 
 def _observed(runs: Sequence[DryRun]) -> RunFacts:
-    seen = [run.last("switches") for run in runs if run.all("switches")]
-    built = {name for event in seen for name in event["built"]}
+    seen = [event for run in runs if (event := run.last(SwitchesRead))]
+    built = {name for event in seen for name in event.built}
     return RunFacts(
-        _agreed([event["switches"] for event in seen]),
+        _agreed([event.switches for event in seen]),
         _agreed([dict(run.settings) for run in runs]),
-        sorted({name for event in seen for name in event["not_built"]} - built),
+        sorted({name for event in seen for name in event.not_built} - built),
     )
 
 
@@ -105,14 +111,14 @@ def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
     source = audit.source
     gpu = inputs.manifest.gpu
     context = inputs.context
-    classes = {(module, name) for run in runs for event in run.all("model") for module, name in event["classes"]}
-    classes |= {(event["module"], event["name"]) for run in runs for event in run.all("backend")}
+    classes = {(module, name) for run in runs for event in run.all(ModelBuilt) for module, name in event.classes}
+    classes |= {(event.module, event.name) for run in runs for event in run.all(AttentionBackendBuilt)}
     if not classes:
         return
     steps = max(run.settings.get("speculative_num_steps") or 0 for run in runs)
     words = " ".join(word for run in runs for word in run.profile.args)
-    calls = [call for run in runs for call in run.all("jit") if not call["guessed"]]
-    called = [launch_of(file, call["wrappers"], call["trail"]) for call in calls for file in call["files"]]
+    calls = [call for run in runs for call in run.all(JitKernelLoaded) if not call.site.guessed]
+    called = [launch_of(file, call.wrappers, call.site.trail) for call in calls for file in call.files]
     toolchain = find_toolchain(context.cache)
     observed = _observed(runs)
 

@@ -9,6 +9,7 @@ from builder.dryrun.gpus import CARDS, GPUS_IN_A_NODE
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import Error
 from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import CheckFailed
 
@@ -53,7 +54,7 @@ class LayoutSearch:
         for plainer in ((), *_PLAINER_WAYS):
             asking = replace(profile, args=(*profile.args, *args, *plainer))
             (run,) = self._runner.run_all(self._model, [asking], "resolved")
-            if run.settings or run.last("error").get("by_parser"):
+            if run.settings or run.refusal_of_the_flags:
                 break
         return run
 
@@ -78,7 +79,8 @@ class LayoutSearch:
             return None
         run = self._resolved(profile, "--speculative-algorithm", "EAGLE")
         if not (steps := run.settings.get("speculative_num_steps")):
-            self._notes.append(f"no speculation: {run.last('error').get('message', 'sglang chose no depth')}")
+            error = run.last(Error)
+            self._notes.append(f"no speculation: {error.message if error else 'sglang chose no depth'}")
             return None
         return Speculation(steps, 1, steps + 1)
 
@@ -128,7 +130,7 @@ class LayoutSearch:
 
     def _replicas(self, first: DryRun) -> list[Profile]:
         room = CARDS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
-        whole = max((e["bytes"] for e in first.all("weights") if e["role"] == "target"), default=0) * first.profile.tp
+        whole = first.weight_bytes_of("target") * first.profile.tp
         for tp in (1, 2, 4):
             if not whole or tp > first.profile.tp or whole / tp > room:
                 continue

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
+from builder.dryrun.simulator.events import SampledRequestVerified, VerifyReadTemperature
 from builder.recipe.manifest import Manifest
 
 
 def ignored_sampling(run: DryRun, manifest: Manifest, unchecked: list[str]) -> Iterator[Finding]:
     profile = run.profile
     algorithm = run.settings.get("speculative_algorithm")
-    if not algorithm or not run.has_started or run.all("verify-reads-temperature"):
+    if not algorithm or not run.has_started or run.all(VerifyReadTemperature):
         return
-    if not run.all("sampled-request-verified"):
+    if not run.all(SampledRequestVerified):
         unchecked.append(f"{profile.name}: whether it samples while it speculates: no sampled request was verified")
         return
     yield Finding(

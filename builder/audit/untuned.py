@@ -8,6 +8,7 @@ from builder.dryrun.faults import refusals_of
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import AiterCalled
 from builder.recipe.sources.inputs import Inputs
 from builder.support.shorten import first_names
 from builder.tables.kinds import MOE, TRITON
@@ -21,7 +22,7 @@ _SHOWN = 3
 def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -> None:
     tuned = TunedSet(inputs, audit.source, stock=stock)
     audit.findings += _triton_findings(audit, tuned)
-    if not any(run.all("aiter") or run.all("aiter-plan") for run in audit.runs):
+    if not any(run.all(AiterCalled) for run in audit.runs):
         return
     lookups = lookups_of(audit.runs, runnable_aiter(inputs, stock=stock), tuned.moe.rules, runner)
     audit.unchecked += lookups.unchecked
@@ -59,7 +60,7 @@ def _audit_moe(audit: Audit, lookups: Lookups, unchecked: list[str], tuned: Tune
 
 def _triton_findings(audit: Audit, tuned: TunedSet) -> Iterator[Finding]:
     for run in audit.runs:
-        missed = (event["file"] for event in run.triton_configs if not event["found"])
+        missed = (event.file for event in run.triton_configs if not event.found)
         for file in dict.fromkeys(file for file in missed if not tuned.find(TRITON, (file, ""))):
             yield Finding(
                 "moe-untuned",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from builder.bisect.candidates.steps_between import Step
 from builder.bisect.line_search import Searched
-from builder.support.chart import BLUE, GREY, ORANGE, Chart, ticks
+from builder.support.chart import BLUE, GREY, ORANGE, Chart, Series, ticks
 
 _LEFT = 110
 _COLUMN = 46
@@ -46,12 +46,12 @@ def plot(metric: str, searched: Searched | None, good: Sequence[float], bad: Seq
     title = f"{metric}: each trial, and each candidate's mean. Blue is good, orange is bad."
     levels = ticks(max(min(every) - margin, 0), max(every) + margin)
     width = max(_LEFT + _COLUMN * len(columns), 560)
-    chart = Chart(title, len(columns), levels, width=width, left=_LEFT, below=130)
+    chart = Chart(title, len(columns), levels, width=width, left=_LEFT, below=130, has_slanted_labels=True)
     for index, (label, colour, values) in enumerate(columns):
         x = index + 0.5
-        chart.dots([(x, value) for value in values], colour, opacity=0.55)
+        chart.dots.append(Series([(x, value) for value in values], colour, opacity=0.55))
         if values:
             mean = statistics.geometric_mean(values)
-            chart.line([(x - 0.3, mean), (x + 0.3, mean)], colour)
-        chart.label(x, label, slanted=True)
-    return chart.svg() + "\n"
+            chart.lines.append(Series([(x - 0.3, mean), (x + 0.3, mean)], colour))
+        chart.labels.append((x, label))
+    return chart.svg()

@@ -10,8 +10,9 @@ from builder.dryrun.launch import launch_findings, launch_notes
 from builder.dryrun.loading import skipped_weights
 from builder.dryrun.lookups import Lookups
 from builder.dryrun.model_files import ModelFiles
-from builder.dryrun.record import DryRun, Event
+from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import Error, Finished, LimitReached, UnknownModelType
 
 # Before any layer runs, sglang has only real values, so its refusal is one that the node would meet too.
 _BEFORE_ANY_PASS = ("flags", "build", "prepare", "start-up")
@@ -37,39 +38,39 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def _kind_of(error: Event) -> str | None:
+def _kind_of(error: Error) -> str | None:
     """None where the fault may be ours."""
-    message = error["message"]
-    stage = error["stage"]
-    if error.get("by_parser"):
+    message = error.message
+    stage = error.stage
+    if error.by_parser:
         return "launch-args"
-    if error["guessed"] or error.get("follows_another") or _OF_OUR_MAKING.search(message):
+    if error.site.guessed or error.follows_another or _OF_OUR_MAKING.search(message):
         return None
-    if error["kind"] == "cuda-only-import":
-        return "cuda-only-import" if error["file"] else None
-    if error["kind"] == "broken-code":
+    if error.kind == "cuda-only-import":
+        return "cuda-only-import" if error.site.file else None
+    if error.kind == "broken-code":
         return "start-up"
     if stage == "load":
-        is_sglangs = error["kind"] != "ours" or message.startswith("RuntimeError")
+        is_sglangs = error.kind != "ours" or message.startswith("RuntimeError")
         return "start-up" if is_sglangs and _ABOUT_A_TENSOR.search(message) else None
-    if error["kind"] != "refusal" or stage not in _BEFORE_ANY_PASS:
+    if error.kind != "refusal" or stage not in _BEFORE_ANY_PASS:
         return None
     if stage == "flags":
         return "launch-args" if re.search(r"(?<![\w-])--[a-z]", message) else "start-up"
     return "memory" if _ABOUT_MEMORY.search(message) else "start-up"
 
 
-def _finding(kind: str, error: Event, run: DryRun, runner: DryRunner) -> Finding:
+def _finding(kind: str, error: Error, run: DryRun, runner: DryRunner) -> Finding:
     profile = run.profile
-    doing = _STAGES[error["stage"]].format(role=error["role"])
-    facts = {"profile": profile.name, "stage": error["stage"], "role": error["role"]}
-    words = error["message"] + (f" (at {error['tensor']})" if error.get("tensor") else "")
-    consequence = "the server stops at its first batch" if error["stage"] == "forward" else "the server does not start"
-    file = error["file"]
-    line = error["line"]
+    doing = _STAGES[error.stage].format(role=error.role)
+    facts = {"profile": profile.name, "stage": error.stage, "role": error.role}
+    words = error.message + (f" (at {error.tensor})" if error.tensor else "")
+    consequence = "the server stops at its first batch" if error.stage == "forward" else "the server does not start"
+    file = error.site.file
+    line = error.site.line
     if kind == "cuda-only-import":
-        words = f"it imports {error['module']}, which ROCm lacks"
-        facts["module"] = error["module"]
+        words = f"it imports {error.module}, which ROCm lacks"
+        facts["module"] = str(error.module)
         remedy = "look for a flag or variable that turns this path off, or patch it, or pin a later sglang"
     elif kind == "memory":
         words += f" (the weights take {run.weight_bytes / GIB:.0f} GiB of each GPU)"
@@ -90,12 +91,12 @@ def refusals_of(runs: Sequence[DryRun], lookups: Lookups) -> Iterator[Finding]:
         for name, call, words in [refusal for refusal in lookups.refusals if refusal.profile == run.profile.name][:1]:
             yield Finding(
                 "start-up",
-                call["file"],
-                call["line"],
-                f"{name} ({run.profile.layout}): aiter refuses the attention backend's {call['function']}: {words}",
+                call.site.file,
+                call.site.line,
+                f"{name} ({run.profile.layout}): aiter refuses the attention backend's {call.function}: {words}",
                 "the server stops at its start or its first batch",
                 "choose another tp or --attention-backend, or pin a later sglang and aiter",
-                {"profile": name, "stage": "start-up", "role": call["role"]},
+                {"profile": name, "stage": "start-up", "role": call.role},
             )
 
 
@@ -115,23 +116,34 @@ def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
         )
 
 
-def _unknown_type(run: DryRun, model: ModelFiles, reading: Reading) -> None:
-    event = run.last("plain-config")
+def _unknown_type(event: UnknownModelType, run: DryRun, model: ModelFiles, reading: Reading) -> None:
     checkpoint = model.checkpoint
     trusts = "--trust-remote-code" in run.profile.args
     if model.has_untrusted_code and trusts:
         reading.unchecked.append(
-            f"the config class of {event['model_type']}: it is the model's own code, which runs only with "
+            f"the config class of {event.model_type}: it is the model's own code, which runs only with "
             "--trust-remote-code, so a plain one stood in"
         )
         return
     remedy = "add --trust-remote-code to the profile" if model.has_untrusted_code else "pin a later sglang"
-    message = f"{run.profile.name} ({run.profile.layout}), resolving the flags: {event['message']}"
-    line = checkpoint.line_of(event["model_type"])
+    message = f"{run.profile.name} ({run.profile.layout}), resolving the flags: {event.message}"
+    line = checkpoint.line_of(event.model_type)
     facts = {"profile": run.profile.name, "stage": "flags"}
     reading.findings.append(
         Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts)
     )
+
+
+def _why_unchecked(error: Error) -> str:
+    doing = _STAGES[error.stage].format(role=error.role)
+    what = f"the rest of {error.layer}" if error.layer else f"what follows {doing}"
+    where = f" at {error.site.file}:{error.site.line}" if error.site.file else ""
+    return f"{what}: the dry run could go no further{where}: {error.message[:200]}"
+
+
+def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
+    places = [(each.kind, each.file, each.line) for each in findings if each.facts.get("stage")]
+    return (finding.kind, finding.file, finding.line) in places
 
 
 def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Reading:
@@ -140,30 +152,22 @@ def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Readin
     too_large = list(_too_large(run, runner))
     reading.findings += [*launch_findings(run, runner, reading.unchecked), *too_large]
     reading.notes += launch_notes(run, runner)
-    if model and run.all("plain-config"):
-        _unknown_type(run, model, reading)
+    if model and (unknown := run.last(UnknownModelType)):
+        _unknown_type(unknown, run, model, reading)
     stops: dict[tuple[str, int], str] = {}
-    for error in run.all("error"):
+    for error in run.all(Error):
         kind = _kind_of(error)
-        if kind and not (kind == "memory" and too_large):
+        if kind is None:
+            if not error.follows_another:
+                stops.setdefault((error.site.file, error.site.line), _why_unchecked(error))
+        elif not (kind == "memory" and too_large):
             finding = _finding(kind, error, run, runner)
-            if not any(
-                (f.kind, f.file, f.line) == (kind, finding.file, finding.line)
-                for f in reading.findings
-                if f.facts.get("stage")
-            ):
+            if not _is_known(finding, reading.findings):
                 reading.findings.append(finding)
-        elif not kind and not error.get("follows_another"):
-            doing = _STAGES[error["stage"]].format(role=error["role"])
-            what = f"the rest of {error['layer']}" if error.get("layer") else f"what follows {doing}"
-            where = f" at {error['file']}:{error['line']}" if error["file"] else ""
-            stops.setdefault(
-                (error["file"], error["line"]),
-                f"{name}: {what}: the dry run could go no further{where}: {error['message'][:200]}",
-            )
-    reading.unchecked += [*stops.values(), *(f"{name}: the rest: {limit['what']}" for limit in run.all("limit"))]
-    if not run.all("finished") and not stops and not run.all("limit"):
-        reading.unchecked.append(f"{name}: what follows the fault that stops the server")
+    causes = [*stops.values(), *(f"the rest: {limit.message}" for limit in run.all(LimitReached))]
+    if not causes and not run.all(Finished):
+        causes.append("what follows the fault that stops the server")
+    reading.unchecked += [f"{name}: {cause}" for cause in causes]
     if model:
         reading.findings += skipped_weights(run, model, reading.notes)
     return reading

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner, paths_in
+from builder.dryrun.simulator.events import ChatTemplateNamed, DeprecationLogged, FilesFound
 from builder.runners.server.benchmark_switches import CONSEQUENCE, faking_variables, switches_in
 
 _VARIABLE = re.compile(rb"\bSGLANG_\w+")
@@ -39,15 +40,15 @@ def _flag_of(path: str, words: tuple[str, ...]) -> str:
 
 def _lacking_files(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Iterator[tuple[str, str]]:
     profile = run.profile
-    template = run.last("template")
-    if template and not template["is_built_in"] and template["name"] not in paths_in(profile):
-        yield "--chat-template", template["name"]
+    template = run.last(ChatTemplateNamed)
+    if template and not template.is_built_in and template.name not in paths_in(profile):
+        yield "--chat-template", template.name
     for path in paths_in(profile):
         flag = _flag_of(path, profile.args)
         if _OUTPUT_FLAG.fullmatch(flag) or PurePosixPath(path).is_relative_to(runner.manifest.model):
             continue
         if runner.place.holds_the_sources:
-            if run.all("files") and path not in run.last("files")["present"]:
+            if (found := run.last(FilesFound)) and path not in found.present:
                 yield flag, path
         elif any(PurePosixPath(place).is_relative_to(path) for place in runner.own.files):
             continue
@@ -92,6 +93,6 @@ def launch_notes(run: DryRun, runner: DryRunner) -> list[str]:
     """sglang's own warnings about something that this profile sets."""
     flags = [word.partition("=")[0] for word in run.profile.args if word.startswith("--")]
     ours = [*flags, *runner.manifest.env, *run.profile.env]
-    texts = [re.sub(r"\x1b\[\d*m|^\[.*?\] |^\S+\.py:\d+: ", "", event["text"]) for event in run.all("warning")]
+    texts = [re.sub(r"\x1b\[\d*m|^\[.*?\] |^\S+\.py:\d+: ", "", event.text) for event in run.all(DeprecationLogged)]
     about_ours = [text for text in texts if any(re.search(rf"{re.escape(name)}(?![\w-])", text) for name in ours)]
     return [f"{run.profile.name}: sglang warns: {text}" for text in dict.fromkeys(about_ours)]

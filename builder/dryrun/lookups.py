@@ -1,13 +1,14 @@
 """From the calls that a dry run recorded to the keys of aiter's tables."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from builder.dryrun.record import DryRun, Event
+from builder.dryrun.record import DryRun, first_failure
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import AiterAnswer, AiterCalled, CallFailed, CallRefused, KeyLookedUp, ModelBuilt
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.support.errors import Unavailable
@@ -44,7 +45,7 @@ class GemmLookup(NamedTuple):
 
 class Refusal(NamedTuple):
     profile: str
-    call: Event
+    call: AiterCalled
     words: str
 
 
@@ -56,35 +57,35 @@ class Lookups:
     unchecked: list[str] = field(default_factory=list)
 
 
-def _is_moe(call: Event) -> bool:
-    return str(call["function"]).endswith(".fused_moe")
+def _is_moe(call: AiterCalled) -> bool:
+    return call.function.endswith(".fused_moe")
 
 
 def _family(layer: str) -> str:
     return ".".join("N" if part.isdigit() else part for part in layer.split("."))
 
 
-def _has_shapes(call: Event) -> bool:
-    needed = call["values"][: 5 if _is_moe(call) else 2]
+def _has_shapes(call: AiterCalled) -> bool:
+    needed = call.values[: 5 if _is_moe(call) else 2]
     return len(needed) > 1 and all(isinstance(value, dict) and "shape" in value for value in needed)
 
 
-def _question(call: Event) -> str:
+def _question(call: AiterCalled) -> str:
     """The call without its batch size, since every size is asked about."""
     weights = (1, 2) if _is_moe(call) else (1,)
     values = [
         {**value, "shape": value["shape"][1:]}
         if isinstance(value, dict) and "shape" in value and place not in weights
         else value
-        for place, value in enumerate(call["values"])
+        for place, value in enumerate(call.values)
     ]
-    return json.dumps([call["function"], values], sort_keys=True)
+    return json.dumps([call.function, values], sort_keys=True)
 
 
-def assumed_key(call: Event, tokens: int, manifest: Manifest, rules: LookupRules) -> Key:
+def assumed_key(call: AiterCalled, tokens: int, manifest: Manifest, rules: LookupRules) -> Key:
     """As `fused_moe_` of aiter's fused_moe.py reads its arguments. It may choose another q_dtype_a by batch size."""
-    hidden, first, second, _, ids = call["values"][:5]
-    options = dict(zip(reversed(call["keywords"]), reversed(call["values"]), strict=False))
+    hidden, first, second, _, ids = call.values[:5]
+    options = dict(zip(reversed(call.keywords), reversed(call.values), strict=False))
     experts, model_dim, packed = second["shape"]
     inter_dim = packed * (model_dim // first["shape"][2])
     topk = ids["shape"][1] - (options.get("expert_mask") is not None and rules.ep_lowers_topk)
@@ -118,20 +119,112 @@ def disagreements(manifest: Manifest, found: Sequence[MoeKeys], rules: LookupRul
     return lines
 
 
+class _DistinctCall(NamedTuple):
+    """The calls of one profile and role that ask aiter the same question."""
+
+    profile: str
+    call: AiterCalled
+    layers: dict[str, int]  # how many layers of each family make it
+
+
+def _distinct_calls(run: DryRun, unchecked: list[str]) -> list[_DistinctCall]:
+    name = run.profile.name
+    distinct: dict[tuple[str, str], _DistinctCall] = {}
+    # aiter's Triton kernels have no table.
+    with_table = [call for call in run.all(AiterCalled) if call.has_table and ".triton." not in call.function]
+    with_shapes = list(filter(_has_shapes, with_table))
+    counts = Counter(
+        (role, _family(layer.name)) for role, built in run.by_role(ModelBuilt).items() for layer in built.layers
+    )
+    for call in with_shapes:
+        known = distinct.setdefault((call.role, _question(call)), _DistinctCall(name, call, {}))
+        family = _family(call.layer or "")
+        known.layers[family] = counts[call.role, family] or 1
+    for call in run.all(AiterCalled):
+        if not call.has_table and not call.site.guessed and {"unknown": True} not in call.values:
+            distinct.setdefault((call.role, _question(call)), _DistinctCall(name, call, {}))
+    known_layers = {call.layer for call in with_shapes}
+    for call in with_table:
+        if call.layer not in known_layers:
+            unchecked.append(f"{name}: the key of {call.function} in {call.site.file}: its arguments are not known")
+    return list(distinct.values())
+
+
 def _ask_aiter(
-    calls: list[Event], tokens: Sequence[int], aiter: PatchedTree | Unavailable, runner: DryRunner
-) -> list[Event] | str:
-    """Its answers, or why there are none."""
+    calls: Sequence[AiterCalled],
+    environment: Mapping[str, str],
+    tokens: Sequence[int],
+    aiter: PatchedTree | Unavailable,
+    runner: DryRunner,
+) -> list[AiterAnswer]:
+    """Raises Unavailable if its code cannot be run."""
     if isinstance(aiter, Unavailable) and not runner.place.holds_the_sources:
-        return aiter.message
+        raise aiter
     manifest = runner.manifest
-    env = {**manifest.env, **calls[0]["env"], "GPU_ARCHS": manifest.gpu, "CU_NUM": str(manifest.compute_units)}
-    asked = [{name: call[name] for name in ("event", "function", "values", "keywords")} for call in calls]
+    env = {**manifest.env, **environment, "GPU_ARCHS": manifest.gpu, "CU_NUM": str(manifest.compute_units)}
+    asked = [
+        {"function": call.function, "values": call.values, "keywords": call.keywords, "has_table": call.has_table}
+        for call in calls
+    ]
     job = {"calls": asked, "tokens": list(tokens), "env": env, "pretend": []}
     with runner.context.progress.task("asking aiter for its keys"):
         events = runner.events_of(job, "aiter" if isinstance(aiter, Unavailable) else aiter, None)
-    failures = [event.get("message") or event["what"] for event in events if event["event"] in ("error", "limit")]
-    return failures[0][:200] if failures else [event for event in events if event["event"] == "keys"]
+    if (failure := first_failure(events)) is not None:
+        raise Unavailable(failure[:200])
+    return [event for event in events if isinstance(event, AiterAnswer)]
+
+
+def _moe_keys(each: _DistinctCall, looked_up: Sequence[KeyLookedUp], manifest: Manifest, rules: LookupRules) -> MoeKeys:
+    keys = {answer.tokens: tuple(str(answer.key[name]) for name in KEY_COLUMNS) for answer in looked_up}
+    is_assumed = len(keys) < len(rules.buckets)
+    if is_assumed:
+        keys = {tokens: assumed_key(each.call, tokens, manifest, rules) for tokens in rules.buckets}
+    return MoeKeys(each.profile, each.call.role, keys, is_assumed, sum(each.layers.values()))
+
+
+def _add_answers(
+    lookups: Lookups, each: _DistinctCall, answers: Sequence[AiterAnswer] | None, manifest: Manifest, rules: LookupRules
+) -> None:
+    """`answers` is None if aiter's code was not run."""
+    call = each.call
+    looked_up = []
+    for answer in answers or ():
+        if isinstance(answer, CallFailed):
+            lookups.unchecked.append(f"aiter's own answer to {call.function}: {answer.message}")
+        elif isinstance(answer, CallRefused):
+            lookups.refusals.append(Refusal(each.profile, call, answer.message))
+        elif isinstance(answer, KeyLookedUp):
+            looked_up.append(answer)
+    if _is_moe(call):
+        lookups.moe.append(_moe_keys(each, looked_up, manifest, rules))
+        return
+    if ".tuned_gemm." in call.function and answers is not None and not looked_up:
+        lookups.unchecked.append("the keys of the bf16 GEMMs: this aiter looks them up in a way that is not known")
+    layer = call.layer or call.site.trail[-1]
+    count = sum(each.layers.values())
+    for found in looked_up:
+        if found.tokens <= _LARGEST_M:
+            lookups.gemms.append(GemmLookup(each.profile, call.role, layer, found.table, found.key, found.found, count))
+
+
+def _add_runs(
+    lookups: Lookups, runs: list[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
+) -> None:
+    distinct = [each for run in runs for each in _distinct_calls(run, lookups.unchecked)]
+    questions = {_question(each.call): each.call for each in distinct}
+    if not questions:
+        return
+    try:
+        answers = _ask_aiter(list(questions.values()), runs[0].aiter_environment, rules.buckets, aiter, runner)
+    except Unavailable as error:
+        answers = None
+        lookups.unchecked.append(
+            f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {error.message}"
+        )
+    for each in distinct:
+        index = list(questions).index(_question(each.call))
+        own = None if answers is None else [answer for answer in answers if answer.call == index]
+        _add_answers(lookups, each, own, runner.manifest, rules)
 
 
 def lookups_of(
@@ -141,67 +234,8 @@ def lookups_of(
     # aiter reads variables too, so profiles are asked about together only where theirs agree.
     groups: dict[str, list[DryRun]] = {}
     for run in runs:
-        groups.setdefault(json.dumps(run.last("environment").get("values"), sort_keys=True), []).append(run)
+        groups.setdefault(json.dumps(run.aiter_environment, sort_keys=True), []).append(run)
     for group in groups.values():
-        _add(lookups, group, aiter, rules, runner)
+        _add_runs(lookups, group, aiter, rules, runner)
     lookups.unchecked = list(dict.fromkeys(lookups.unchecked))
     return lookups
-
-
-def _add(
-    lookups: Lookups, runs: list[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
-) -> None:
-    made: dict[tuple[str, str, str], Event] = {}
-    families: dict[tuple[str, str, str], dict[str, int]] = defaultdict(dict)
-    for run in runs:
-        # aiter's Triton kernels have no table.
-        calls = [call for call in run.all("aiter") if ".triton." not in call["function"]]
-        env = run.last("environment").get("values", {})
-        counts = {role: Counter(_family(name) for name, *_ in e["layers"]) for role, e in run.by_role("model").items()}
-        for call in filter(_has_shapes, calls):
-            made.setdefault(about := (run.profile.name, call["role"], _question(call)), {**call, "env": env})
-            family = _family(call["layer"].get("name") or "")
-            families[about][family] = counts.get(call["role"], Counter())[family] or 1
-        for call in run.all("aiter-plan"):
-            if not call["guessed"] and {"unknown": True} not in call["values"]:
-                made.setdefault((run.profile.name, call["role"], _question(call)), {**call, "env": env})
-        known = {call["layer"].get("name") for call in calls if _has_shapes(call)}
-        lookups.unchecked += [
-            f"{run.profile.name}: the key of {call['function']} in {call['file']}: its arguments are not known"
-            for call in calls
-            if call["layer"].get("name") not in known
-        ]
-    distinct = {question: call for (_, _, question), call in made.items()}
-    if not distinct:
-        return
-    answers = _ask_aiter(list(distinct.values()), rules.buckets, aiter, runner)
-    if isinstance(answers, str):
-        lookups.unchecked.append(
-            f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {answers}"
-        )
-    for (profile, role, question), call in made.items():
-        index = list(distinct).index(question)
-        layers = sum(families[profile, role, question].values())
-        own = [] if isinstance(answers, str) else [answer for answer in answers if answer["call"] == index]
-        lookups.unchecked += [
-            f"aiter's own answer to {call['function']}: {a['failure']}" for a in own if "failure" in a
-        ]
-        lookups.refusals += [Refusal(profile, call, answer["refusal"]) for answer in own if "refusal" in answer]
-        own = [answer for answer in own if "key" in answer]
-        if not _is_moe(call):
-            layer = call["layer"].get("name") or call["trail"][-1]
-            if ".tuned_gemm." in call["function"] and not isinstance(answers, str) and not own:
-                lookups.unchecked.append(
-                    "the keys of the bf16 GEMMs: this aiter looks them up in a way that is not known"
-                )
-            lookups.gemms += [
-                GemmLookup(profile, role, layer, answer["table"], answer["key"], answer["found"], layers)
-                for answer in own
-                if answer["tokens"] <= _LARGEST_M
-            ]
-            continue
-        keys = {answer["tokens"]: tuple(str(answer["key"][name]) for name in KEY_COLUMNS) for answer in own}
-        is_assumed = len(keys) < len(rules.buckets)
-        if is_assumed:
-            keys = {tokens: assumed_key(call, tokens, runner.manifest, rules) for tokens in rules.buckets}
-        lookups.moe.append(MoeKeys(profile, role, keys, is_assumed, layers))

@@ -1,12 +1,45 @@
 """What happened in one dry run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
+
+from builder.dryrun.simulator import events
+from builder.dryrun.simulator.events import (
+    AiterEnvironment,
+    AttentionBackendBuilt,
+    Error,
+    Event,
+    JitKernelLoaded,
+    LimitReached,
+    ModelBuilt,
+    PassRun,
+    ProcessEnded,
+    ServerStarted,
+    SettingsResolved,
+    TritonConfigLookedUp,
+    WeightsLoaded,
+    WeightsSized,
+)
 from builder.runners.server.profile import Profile
 
-Event = Mapping[str, Any]
+_E = TypeVar("_E", bound=Event)
+_OfAModel = TypeVar("_OfAModel", ModelBuilt, WeightsSized, WeightsLoaded)
+
+
+def event_from(line: Mapping[str, Any]) -> Event:
+    event: Event = msgspec.convert(line, getattr(events, line["event"]))
+    return event
+
+
+def line_of(event: Event) -> dict[str, Any]:
+    return {"event": type(event).__name__, **msgspec.to_builtins(event)}
+
+
+def first_failure(sent: Iterable[Event]) -> str | None:
+    return next((each.message for each in sent if isinstance(each, Error | LimitReached)), None)
 
 
 @dataclass(frozen=True)
@@ -14,46 +47,59 @@ class DryRun:
     profile: Profile
     events: list[Event]  # of every try, if it was run again to get past a fault
 
-    def all(self, kind: str) -> list[Event]:
-        return [event for event in self.events if event["event"] == kind]
+    def all(self, kind: type[_E]) -> list[_E]:
+        return [event for event in self.events if isinstance(event, kind)]
 
-    def last(self, kind: str) -> Event:
-        return next(reversed(self.all(kind)), {})
+    def last(self, kind: type[_E]) -> _E | None:
+        return next(reversed(self.all(kind)), None)
 
-    def by_role(self, kind: str) -> dict[str, Event]:
+    def by_role(self, kind: type[_OfAModel]) -> dict[str, _OfAModel]:
         """The last such event of the target and of the draft."""
-        return {event["role"]: event for event in self.all(kind)}
+        return {event.role: event for event in self.all(kind)}
 
     @property
     def settings(self) -> Mapping[str, Any]:
         """The server's arguments as sglang resolved them."""
-        return dict(self.last("settings").get("values", {}))
+        resolved = self.last(SettingsResolved)
+        return resolved.values if resolved else {}
+
+    @property
+    def aiter_environment(self) -> Mapping[str, str]:
+        environment = self.last(AiterEnvironment)
+        return environment.values if environment else {}
+
+    def weight_bytes_of(self, role: str) -> int:
+        """On one GPU: as loaded or as prepared, whichever is more."""
+        return max((event.bytes for event in self.all(WeightsSized) if event.role == role), default=0)
 
     @property
     def weight_bytes(self) -> int:
-        """On one GPU: as loaded or as prepared, whichever is more."""
-        events = self.all("weights")
-        return sum(max(e["bytes"] for e in events if e["role"] == role) for role in self.by_role("weights"))
+        return sum(map(self.weight_bytes_of, self.by_role(WeightsSized)))
 
     @property
-    def triton_configs(self) -> list[Event]:
+    def triton_configs(self) -> list[TritonConfigLookedUp]:
         """Without the file for the down projection, sglang takes the other's settings."""
-        return [event for event in self.all("triton-moe") if not event["file"].endswith("_down.json")]
+        return [event for event in self.all(TritonConfigLookedUp) if not event.file.endswith("_down.json")]
 
     @property
     def has_started(self) -> bool:
-        return bool(self.all("started"))
+        return bool(self.all(ServerStarted))
+
+    @property
+    def refusal_of_the_flags(self) -> str | None:
+        return next((error.message for error in self.all(Error) if error.by_parser), None)
 
     def to_json(self) -> dict[str, Any]:
+        started = self.last(ServerStarted)
         return {
             "profile": self.profile.name,
             "layout": self.profile.layout,
             "started": self.has_started,
             "weight_bytes": self.weight_bytes or None,
-            "kv_tokens": self.last("started").get("kv_tokens"),
-            "attention_backends": sorted({event["name"] for event in self.all("backend")}),
-            "passes": [f"{event['role']} {event['mode'].lower()}" for event in self.all("pass")],
-            "weights_loaded": sorted(self.by_role("loaded")),
-            "jit_kernels": sorted({file for event in self.all("jit") for file in event["files"]}),
-            "peak_bytes": max((event["peak_bytes"] for event in self.all("end")), default=None),
+            "kv_tokens": started.kv_tokens if started else None,
+            "attention_backends": sorted({event.name for event in self.all(AttentionBackendBuilt)}),
+            "passes": [f"{event.role} {event.mode.lower()}" for event in self.all(PassRun)],
+            "weights_loaded": sorted(self.by_role(WeightsLoaded)),
+            "jit_kernels": sorted({file for event in self.all(JitKernelLoaded) for file in event.files}),
+            "peak_bytes": max((event.peak_bytes for event in self.all(ProcessEnded)), default=None),
         }

@@ -1,5 +1,6 @@
 """Running one profile on the imagined GPU, within limits, and remembering the answer."""
 
+import inspect
 import json
 import os
 import re
@@ -16,8 +17,9 @@ from builder.dryrun.gpus import CARDS, GIB, GPUS_IN_A_NODE, IMAGE_ENV
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import OwnContents
 from builder.dryrun.places import EVENTS, Interpreter, Place
-from builder.dryrun.record import DryRun, Event
+from builder.dryrun.record import DryRun, event_from, line_of
 from builder.dryrun.requirements import needs_of
+from builder.dryrun.simulator.events import DeprecationLogged, Error, Event, LimitReached, ProcessEnded, WeightsLoaded
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
@@ -25,6 +27,7 @@ from builder.support.context import Context
 from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key
 from builder.support.secrets import redact
+from builder.tables import gemm_padding
 
 MAX_SECONDS = 300
 MAX_BYTES = 4 * GIB
@@ -63,6 +66,11 @@ def paths_in(profile: Profile) -> list[str]:
     return [word for word in words if re.fullmatch(r"(\.{0,2}|~)/\S+|[\w./-]+\.(jinja2?|json|ya?ml|pt)", word)]
 
 
+def _may_be_this_machines(event: Event) -> bool:
+    """A limit, or a failure before sglang was reached."""
+    return isinstance(event, LimitReached) or (isinstance(event, Error) and event.stage == "set-up")
+
+
 class DryRunner:
     def __init__(
         self, manifest: Manifest, source: PatchedTree, place: Place, context: Context, own: OwnContents | None = None
@@ -86,14 +94,16 @@ class DryRunner:
         for _ in range(_MAX_TRIES):
             job = {**self._job(model, profile, until if model else "parsed"), "pretend": list(pretended)}
             latest = self.events_of(job, self.source, model)
-            errors = [event for event in latest if event["event"] == "error"]
-            imports = [[error["module"], error["file"]] for error in errors if error["kind"] == "cuda-only-import"]
-            if model and model.tensors and any(error["stage"] == "load" for error in errors):
+            errors = [event for event in latest if isinstance(event, Error)]
+            cuda_only = [error for error in errors if error.kind == "cuda-only-import"]
+            imports = [[str(error.module), error.site.file] for error in cuda_only]
+            while_loading = [error for error in errors if error.stage == "load"]
+            if model and model.tensors and while_loading:
                 model = model.without_tensors()
-                events += [event for event in latest if event["event"] == "loaded" or event.get("stage") == "load"]
+                events += [event for event in latest if isinstance(event, WeightsLoaded) or event in while_loading]
             elif imports and imports[0] not in pretended:
                 pretended.append(imports[0])
-                events += [error for error in errors if error["kind"] == "cuda-only-import"]
+                events += cuda_only
             else:
                 break
         return DryRun(profile, events + latest)
@@ -126,15 +136,21 @@ class DryRunner:
         env = {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV}
         job = {**job, "gpu": gpu, "env": env, "max_bytes": MAX_BYTES, "keeps_environment": self.place.holds_the_sources}
         job |= {"sites": list(self.own.sites), "own_packages": list(self.own.packages)}
-        key = content_key(code_hash("dryrun/simulator"), self.place.identity, content, job, model and model.identity)
+        key = content_key(
+            code_hash("dryrun/simulator"),
+            inspect.getsource(gemm_padding),
+            self.place.identity,
+            content,
+            job,
+            model and model.identity,
+        )
         if content and (known := cache.recall("dry-run", key)) is not None:
-            return list(known)
+            return list(map(event_from, known))
         with self._package(source) as package:
             events = self._execute({**job, "packages": {name: package}}, model)
-        # A limit, or a failure before sglang was reached, may have been this machine's.
-        is_lasting = not any(event["event"] == "limit" or event.get("stage") == "set-up" for event in events)
+        is_lasting = not any(map(_may_be_this_machines, events))
         if content and is_lasting:
-            cache.remember("dry-run", key, events)
+            cache.remember("dry-run", key, list(map(line_of, events)))
         return events
 
     @contextmanager
@@ -158,16 +174,17 @@ class DryRunner:
         with tempfile.TemporaryDirectory(prefix="dayzero-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             shutil.copytree(Path(__file__).with_name("simulator"), folder / "simulator")
+            shutil.copy(gemm_padding.__file__, folder / "simulator")
             if model:
                 model.write(folder / "models" / model.folder_name)
             (folder / "job.json").write_text(json.dumps({**job, "tensors": model and model.tensors}))
             (folder / EVENTS).touch()
             finished = self.place.run(folder, MAX_SECONDS)
             lines = (folder / EVENTS).read_text().replace(f"{folder}/models/", "").splitlines(keepends=True)
-        events: list[Event] = [json.loads(line) for line in lines if line.endswith("\n")]
+        events = [event_from(json.loads(line)) for line in lines if line.endswith("\n")]
         if finished.timed_out:
-            events.append({"event": "limit", "what": f"it passed the limit of {MAX_SECONDS} s"})
-        elif not any(event["event"] in ("end", "limit", "error") for event in events):
-            events.append({"event": "limit", "what": f"its process died: {' '.join(finished.last_lines(1))[:300]}"})
+            events.append(LimitReached(f"it passed the limit of {MAX_SECONDS} s"))
+        elif not any(isinstance(event, ProcessEnded | LimitReached | Error) for event in events):
+            events.append(LimitReached(f"its process died: {' '.join(finished.last_lines(1))[:300]}"))
         warnings = dict.fromkeys(line for line in finished.stderr.splitlines() if _DEPRECATION.search(line))
-        return events + [{"event": "warning", "text": redact(line)[:400]} for line in warnings if len(line) < 2000]
+        return [*events, *(DeprecationLogged(redact(line)[:400]) for line in warnings if len(line) < 2000)]

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from builder.measure.charts import sweep_charts
 from builder.measure.comparison import (
     CONFIDENCE,
     HEADINGS,
@@ -15,9 +16,9 @@ from builder.measure.comparison import (
     notes_on,
     read_report,
 )
-from builder.measure.page import comparison_page
 from builder.support import markdown
 from builder.support.files import write_atomic
+from builder.support.pages import render
 from builder.support.reports import report_folder
 from builder.support.verdicts import Verdict
 
@@ -65,5 +66,13 @@ def compare_reports(
     table = markdown.table(HEADINGS, [row.cells() for row in rows])
     folder = report_folder(Path(out) if out else None, "compare")
     write_atomic(folder / "compare.md", f"# {headline}\n\n{listed}\n{table}".encode())
-    write_atomic(folder / "compare.html", comparison_page(headline, labels, reports, rows, notes).encode())
+    page = render(
+        "measure/templates/compare.html",
+        headline=headline,
+        sweeps=sweep_charts(labels, reports),
+        headings=HEADINGS,
+        rows=rows,
+        notes=notes,
+    )
+    write_atomic(folder / "compare.html", page.encode())
     return Comparison(verdict, headline, labels, remarks, rows, folder / "compare.md", folder / "compare.html")

@@ -17,6 +17,7 @@ from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import own_contents
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.dryrun.simulator.events import Error, ModelBuilt, WeightsLoaded
 from builder.patches.patched_tree import PatchedTree
 from builder.quantize.plan import group_of
 from builder.recipe.manifest import Manifest
@@ -69,7 +70,7 @@ def _mismatches(run: DryRun, checkpoint: Checkpoint) -> Fit:
     found = Fit()
     tensors = checkpoint.tensors or {}
     taken: set[str] = set()
-    for role, event in run.by_role("model").items():
+    for role, event in run.by_role(ModelBuilt).items():
         model = model_of(event)
         mtp_layer = checkpoint.number("num_hidden_layers") if role == "draft" else None
         for name, layer in model.layers.items():
@@ -78,26 +79,33 @@ def _mismatches(run: DryRun, checkpoint: Checkpoint) -> Fit:
             if not layer.quantised:
                 found.built_plain |= {each for each, is_quantised in stored.items() if is_quantised}
             elif stored and not any(stored.values()):
-                found.aliases.update(event["looked_up_as"].get(name, ()))
+                found.aliases.update(event.looked_up_as.get(name, ()))
             else:
                 taken.update(map(group_of, stored))
-    # What is no linear layer to sglang, such as a router, shows only when it is loaded.
-    for error in run.all("error") if not (found.aliases or found.built_plain) else ():
-        module = re.sub(r"\.weight(_scale)?$", "", error.get("tensor") or "")
+    if not (found.aliases or found.built_plain):
+        found.built_plain |= _refused_while_loading(run, tensors, taken)
+    return found
+
+
+def _refused_while_loading(run: DryRun, tensors: Mapping[str, str], taken: set[str]) -> set[str]:
+    """What is no linear layer to sglang, such as a router, shows only when it is loaded."""
+    modules: set[str] = set()
+    for error in run.all(Error):
+        module = re.sub(r"\.weight(_scale)?$", "", error.tensor or "")
         if is_stored_quantised(module, tensors) and group_of(module) not in taken:
             alike = re.compile(re.sub(r"\d+", r"\\d+", re.escape(module)) + r"(?=\.weight_scale$)")
-            found.built_plain |= {match[0] for match in map(alike.match, tensors) if match}
-    return found
+            modules |= {match[0] for match in map(alike.match, tensors) if match}
+    return modules
 
 
 def _judged(label: str, run: DryRun, model: ModelFiles, runner: DryRunner) -> LoadCheck:
     reading = read_run(run, model, runner)
     faults = [f for f in reading.findings if f.kind == "skipped-weights" or f.facts.get("stage") in _WHILE_LOADING]
-    for role, event in run.by_role("model").items():
+    for role, event in run.by_role(ModelBuilt).items():
         faults += audit_quant(model.checkpoint, model_of(event), role == "draft")
     if faults:
         return LoadCheck(label, "fail", list(dict.fromkeys(fault.message for fault in faults)))
-    if len(run.by_role("loaded")) < 1 + bool(run.profile.speculation):
+    if len(run.by_role(WeightsLoaded)) < 1 + bool(run.profile.speculation):
         return LoadCheck(label, "not-run", [finding.message for finding in reading.findings] or reading.unchecked)
     return LoadCheck(label, "pass")
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection
 
-from builder.dryrun.record import Event
+from builder.dryrun.record import first_failure
 from builder.dryrun.runner import DryRunner
+from builder.dryrun.simulator.events import Finished, ImportFailed
 from builder.patches.merge.series_merge import Carried
 from builder.patches.patched_tree import PatchedTree
 from builder.support.errors import Unavailable
 
 
-def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) -> dict[str, Event]:
+def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) -> dict[str, ImportFailed]:
     prefix = source.tree.upstream.package.rpartition("/")[0] + "/"
     modules = {
         path.removeprefix(prefix).removesuffix(".py").removesuffix("/__init__").replace("/", "."): path
@@ -20,9 +21,9 @@ def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) ->
     events = runner.events_of(
         {"imports": sorted(modules), "env": dict(runner.manifest.env), "pretend": []}, source, None
     )
-    if not any(event["event"] == "finished" for event in events):
-        raise Unavailable(next((e.get("message") or e["what"] for e in events if e["event"] in ("error", "limit")), ""))
-    return {modules[event["module"]]: event for event in events if event["event"] == "not-imported"}
+    if not any(isinstance(event, Finished) for event in events):
+        raise Unavailable(first_failure(events) or "")
+    return {modules[event.module]: event for event in events if isinstance(event, ImportFailed)}
 
 
 def broken_imports(carried: Carried, before: DryRunner, after: DryRunner) -> dict[str, str]:
@@ -37,9 +38,8 @@ def broken_imports(carried: Carried, before: DryRunner, after: DryRunner) -> dic
     last = {each["path"]: outcome.patch.name for outcome in carried.outcomes for each in outcome.files}
     broken: dict[str, str] = {}
     for path in sorted(failing.keys() - excused.keys()):
-        culprit = next(
-            (own for own in last if failing[path]["file"] and own.endswith(f"/{failing[path]['file']}")), path
-        )
+        failure = failing[path]
+        culprit = next((own for own in last if failure.file and own.endswith(f"/{failure.file}")), path)
         if culprit in last:
-            broken.setdefault(last[culprit], f"it merges, but {culprit} no longer imports: {failing[path]['message']}")
+            broken.setdefault(last[culprit], f"it merges, but {culprit} no longer imports: {failure.message}")
     return broken

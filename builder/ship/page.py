@@ -1,108 +1,68 @@
-"""A shipment as one HTML page that needs nothing else."""
+"""What ship.html shows of a run of `ship`."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from html import escape
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from builder.measure.charts import SweepCharts, sweep_charts
 from builder.measure.compare import Comparison
-from builder.measure.page import document, legend, sweep_charts
 from builder.recipe.manifest import Manifest
 from builder.recipe.upstreams import UPSTREAMS
 from builder.ship import plan
 from builder.ship.state import ShipStep
-
-_STYLE = (
-    "h2{margin-top:1.8em}td{vertical-align:top;overflow-wrap:anywhere}td:first-child,.status,.took{white-space:nowrap}"
-    ".ok .status,.pass .status{color:#17692d}.fail{background:#fde3e0}.not-run,.warning{background:#fdf3d7}"
-    ".planned,.skipped{color:#666}small{display:block;color:#555}summary{cursor:pointer;padding:.3em 0}"
-)
-Row = tuple[str, Sequence[str]]  # its class, and its cells as HTML
+from builder.support.pages import render
 
 
-def _table(headings: Sequence[str], rows: Iterable[Row], status_at: int | None = None) -> str:
-    def cells(texts: Sequence[str]) -> str:
-        return "".join(f"<td{' class=status' * (place == status_at)}>{text}</td>" for place, text in enumerate(texts))
-
-    head = f"<tr>{''.join(f'<th>{escape(each)}</th>' for each in headings)}</tr>" if headings else ""
-    return (
-        f"<table>{head}"
-        + "".join(f'<tr class="{escape(kind)}">{cells(texts)}</tr>' for kind, texts in rows)
-        + "</table>"
-    )
+class _ImagePart(NamedTuple):
+    name: str
+    summary: str
+    details: Sequence[str] = ()
 
 
-def _with_details(summary: str, details: Iterable[str]) -> str:
-    return escape(summary) + "".join(f"<small>{escape(line)}</small>" for line in details)
+class _TuningGain(NamedTuple):
+    untuned: ShipStep
+    comparison: Comparison | None = None
+    sweeps: SweepCharts | None = None
 
 
 def _in_words(status: str) -> str:
     return {"planned": "not reached", "not-run": "not run"}.get(status, status)
 
 
-def _time(step: ShipStep) -> str:
+def _time_of(step: ShipStep) -> str:
+    if step.status in ("planned", "skipped"):
+        return ""
     taken = f"{step.seconds / 60:.0f} min" if step.seconds >= 120 else f"{step.seconds:.0f} s"
-    return "" if step.status in ("planned", "skipped") else taken + ", earlier" * step.resumed
+    return f"{taken}, earlier" if step.resumed else taken
 
 
-def _steps(steps: Sequence[ShipStep]) -> str:
-    rows = (
-        (
-            s.status,
-            [
-                escape(s.title),
-                _in_words(s.status),
-                _with_details(s.summary, s.details),
-                f"<span class=took>{_time(s)}</span>",
-            ],
-        )
-        for s in steps
-    )
-    return _table(["step", "result", "", "took"], rows, 1)
-
-
-def _contents(build: Mapping[str, Any], manifest: Manifest) -> Iterator[tuple[str, str, list[str]]]:
+def _contents(build: Mapping[str, Any], manifest: Manifest) -> Iterator[_ImagePart]:
     labels = build["labels"]
-    yield "image", build["digest"], []
-    yield "base", build["base"]["image"], [build["base"]["digest"]]
+    yield _ImagePart("image", build["digest"])
+    yield _ImagePart("base", build["base"]["image"], [build["base"]["digest"]])
     for name in UPSTREAMS:
-        said = (labels.get(f"dayzero.{name}.{part}") for part in ("release", "commit", "from"))
-        yield name, ", ".join(filter(None, said)), []
+        pin = (labels.get(f"dayzero.{name}.{part}") for part in ("release", "commit", "from"))
+        yield _ImagePart(name, ", ".join(filter(None, pin)))
     for stage in build["stages"]:
         if stage["name"] not in (*UPSTREAMS, "base", "image", "lock", "gate", "dry run"):
-            yield stage["name"], stage["summary"], stage["details"]
+            yield _ImagePart(stage["name"], stage["summary"], stage["details"])
     if tables := json.loads(labels.get("dayzero.tables", "[]")):
-        yield (
-            "rows from",
-            ", ".join(t["name"] + f" at {t.get('commit', '')[:12]}" * ("commit" in t) for t in tables),
-            [],
-        )
+        names = (f"{each['name']} at {each['commit'][:12]}" if "commit" in each else each["name"] for each in tables)
+        yield _ImagePart("rows from", ", ".join(names))
     for profile in manifest.profiles.values():
-        yield f"serve {profile.name}", profile.layout, [" ".join(profile.server_args(manifest.model))]
+        yield _ImagePart(f"serve {profile.name}", profile.layout, [" ".join(profile.server_args(manifest.model))])
     if accepted := manifest.accept.lines():
-        yield "known gaps", f"{len(accepted)} are accepted", accepted
+        yield _ImagePart("known gaps", f"{len(accepted)} are accepted", accepted)
 
 
-def _checks(gate: ShipStep) -> str:
-    checks = gate.data["checks"]
-    passed = sum(check["result"] == "pass" for check in checks)
-    rows = ((c["result"], [escape(c["name"]), _in_words(c["result"]), escape(c["detail"])]) for c in checks)
-    on = f", on {gate.data['hardware']['device']}" if gate.data["hardware"].get("device") else ""
-    summary = escape(f"{gate.title}: {passed} of {len(checks)} pass{on}")
-    return f"<details{' open' * (passed < len(checks))}><summary>{summary}</summary>{_table([], rows, 1)}</details>"
-
-
-def _tuning(steps: Sequence[ShipStep], comparisons: Mapping[str, Comparison]) -> Iterator[str]:
-    reports = {(step.name, step.profile): step.data for step in steps}
+def _tuning_gains(steps: Sequence[ShipStep], comparisons: Mapping[str, Comparison]) -> Iterator[_TuningGain]:
+    tuned = {step.profile: step.data for step in steps if step.name == plan.BENCH}
     for untuned in (step for step in steps if step.name == plan.BASELINE):
-        yield f"<h3>{escape(str(untuned.profile))}</h3>"
-        if (compared := comparisons.get(str(untuned.profile))) is None:
-            yield f"<p>No comparison ({escape('not reached' if untuned.status == 'planned' else untuned.summary)}).</p>"
-            continue
-        yield legend(["untuned", "tuned"]) + sweep_charts([untuned.data, reports[plan.BENCH, untuned.profile]])
-        yield "".join(f"<p><b>{escape(note)}</b></p>" for note in compared.notes)
-        rows = ((row.verdict, list(map(escape, row.cells()))) for row in compared.rows)
-        yield _table(["measure", "untuned", "tuned", "change (95% interval)", "verdict"], rows)
+        if comparison := comparisons.get(str(untuned.profile)):
+            sweeps = sweep_charts(["untuned", "tuned"], [untuned.data, tuned[untuned.profile]])
+            yield _TuningGain(untuned, comparison, sweeps)
+        else:
+            yield _TuningGain(untuned)
 
 
 def _figures(report: Mapping[str, Any]) -> dict[str, str]:
@@ -117,16 +77,6 @@ def _figures(report: Mapping[str, Any]) -> dict[str, str]:
         wait = "no reply" if point["ttft"]["p95"] is None else f"TTFT p95 {point['ttft']['p95']:.2f} s"
         figures[f"{point['rate']:g} rps, tok/s/node"] = f"{point['tokens_per_second']:.0f} ({wait})"
     return figures
-
-
-def _profiles(benches: Sequence[ShipStep], manifest: Manifest) -> str:
-    if not benches:
-        return "<p>Not measured.</p>"
-    labels = [f"{step.profile} ({manifest.profiles[str(step.profile)].layout})" for step in benches]
-    figures = [_figures(step.data) for step in benches]
-    names = dict.fromkeys(name for each in figures for name in each)
-    rows = (("", [escape(name), *(each.get(name, "not run") for each in figures)]) for name in names)
-    return legend(labels) + sweep_charts([step.data for step in benches]) + _table(["measure", *labels], rows)
 
 
 def _headline(manifest: Manifest, steps: Sequence[ShipStep]) -> tuple[str, str]:
@@ -146,22 +96,24 @@ def ship_page(manifest: Manifest, steps: Sequence[ShipStep], comparisons: Mappin
     def finished(*names: str) -> list[ShipStep]:
         return [step for step in steps if step.name in names and step.data]
 
-    headline, cause = _headline(manifest, steps)
-    parts = [
-        f"<p>{escape(cause)}</p><p>{escape(manifest.model)} on {manifest.gpu}</p>",
-        "<h2>Steps</h2>",
-        _steps(steps),
-    ]
-    if builds := finished(plan.BUILD, plan.REBUILD):
-        contents = _contents(builds[-1].data, manifest)
-        rows = (("", [escape(name), _with_details(words, details)]) for name, words, details in contents)
-        parts += ["<h2>In the image</h2>", _table([], rows)]
-    if gates := finished(plan.QUICK_GATE, plan.FULL_GATE):
-        parts += ["<h2>Checks</h2>", *map(_checks, gates)]
-    parts += ["<h2>Tuned against untuned</h2>", *_tuning(steps, comparisons)]
-    parts += ["<h2>Profiles</h2>", _profiles(finished(plan.BENCH), manifest)]
-    for step in finished(plan.EVAL):
-        scores = ([r["task"], r["metric"], f"{r['score']:.3f}", str(r["questions"])] for r in step.data["results"])
-        rows = (("", list(map(escape, cells))) for cells in scores)
-        parts += ["<h2>Accuracy</h2>", _table(["task", "metric", "score", "questions"], rows)]
-    return document(headline, "".join(parts), _STYLE)
+    headline, outcome = _headline(manifest, steps)
+    builds = finished(plan.BUILD, plan.REBUILD)
+    benches = finished(plan.BENCH)
+    labels = [f"{step.profile} ({manifest.profiles[str(step.profile)].layout})" for step in benches]
+    figures = [_figures(step.data) for step in benches]
+    return render(
+        "ship/templates/ship.html",
+        headline=headline,
+        outcome=outcome,
+        manifest=manifest,
+        steps=steps,
+        contents=list(_contents(builds[-1].data, manifest)) if builds else [],
+        gates=finished(plan.QUICK_GATE, plan.FULL_GATE),
+        tuning=list(_tuning_gains(steps, comparisons)),
+        profiles=sweep_charts(labels, [step.data for step in benches]),
+        figures=figures,
+        measures=list(dict.fromkeys(name for each in figures for name in each)),
+        evals=finished(plan.EVAL),
+        in_words=_in_words,
+        time_of=_time_of,
+    )

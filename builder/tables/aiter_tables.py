@@ -14,6 +14,7 @@ from builder.support.files import content_key, sha256
 from builder.tables.aiter_files import AiterFiles
 from builder.tables.columns import number_in
 from builder.tables.facts import KERNEL_NAME_PARSERS, KERNEL_REGISTRY, LOOKUP_SOURCE, MODEL_TABLES
+from builder.tables.gemm_padding import padded_m
 from builder.tables.kinds import KINDS, MOE, TRITON, TableKind
 from builder.tables.table import Key, Problem, Row, Table, parse_table
 
@@ -22,9 +23,7 @@ _MERGED = re.compile(r'get_config_file\(\s*"(AITER_CONFIG_\w+)",\s*\w+,\s*"(\w+)
 
 
 def batch_sizes_tried(m: int, n: int) -> list[int]:
-    """As getPaddedM of aiter's csrc/py_itfs_cu/gemm_common.cu rounds it: finely, then to a power of two."""
-    step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
-    return [m, -(-m // step) * step, 8192 if m > 8192 and n > 4096 else 1 << (m - 1).bit_length()]
+    return [m, padded_m(m, n, 0, level=0), padded_m(m, n, 0, level=1)]
 
 
 def _as_it_is(kind: TableKind, name: str, data: bytes) -> Table:

@@ -13,6 +13,7 @@ from builder.dryrun.model_files import model_files
 from builder.dryrun.own_contents import own_contents
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.dryrun.simulator.events import PassRun
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.recipe.sources.checkpoint import load_checkpoint
@@ -85,7 +86,7 @@ def _recorded(run: DryRun, lookups: Lookups, tuned: TunedSet, not_checked: list[
         known = gemms.get(about) or shape(kind, each.role, each.layer, {}, each.layers)
         gemms[about] = known._replace(keys={**known.keys, int(each.key["M"]): key})
     yield from gemms.values()
-    for role, file in dict.fromkeys((event["role"], event["file"]) for event in run.triton_configs):
+    for role, file in dict.fromkeys((event.role, event.file) for event in run.triton_configs):
         yield shape(TRITON, role, "experts", {0: (file, "")}, 1)
 
 
@@ -110,7 +111,7 @@ def _dry_run(
     place = choose_interpreter(sglang, context, python)
     runner = DryRunner(manifest, sglang, place, context, own_contents(inputs, place, shapes.not_checked))
     runs = runner.run_all(model_files(checkpoint, context), for_model(profiles, checkpoint))
-    if not any(run.all("pass") for run in runs):
+    if not any(run.all(PassRun) for run in runs):
         raise Unavailable(f"no server of {manifest.name} got as far as a layer", hint=f"see: dayzero audit {model}")
     shapes.not_checked += [f"{run.profile.name}: its server did not start" for run in runs if not run.has_started]
     lookups = lookups_of(runs, runnable_aiter(inputs), tuned.moe.rules, runner)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from builder.dryrun.gpus import GIB, IMAGE_ENV
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
+from builder.dryrun.simulator.events import CallSite, Error, Finished, WeightsSized
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models
@@ -19,16 +21,7 @@ from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT
 
 RUNNER = SimpleNamespace(manifest=SimpleNamespace(path="recipe.toml", gpu="gfx942", env={}))
-REFUSAL = {
-    "event": "error",
-    "kind": "refusal",
-    "stage": "build",
-    "role": "target",
-    "message": "AssertionError: 7 is not divisible by 8",
-    "file": "sglang/srt/a.py",
-    "line": 3,
-    "guessed": False,
-}
+REFUSAL = Error("refusal", "build", "target", "AssertionError: 7 is not divisible by 8", CallSite("sglang/srt/a.py", 3))
 
 
 def reading_of(*events):
@@ -38,23 +31,29 @@ def reading_of(*events):
 def test_a_refusal_before_any_pass_is_a_finding_in_sglangs_words():
     (finding,) = reading_of(REFUSAL).findings
     assert (finding.kind, finding.file, finding.line) == ("start-up", "sglang/srt/a.py", 3)
-    assert finding.message.endswith(REFUSAL["message"])
+    assert finding.message.endswith(REFUSAL.message)
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"guessed": True}, {"kind": "ours"}, {"kind": "crash"}, {"stage": "forward"}, {"message": "got <unknown>"}],
+    [
+        {"site": replace(REFUSAL.site, guessed=True)},
+        {"kind": "ours"},
+        {"kind": "crash"},
+        {"stage": "forward"},
+        {"message": "got <unknown>"},
+    ],
     ids=str,
 )
 def test_what_the_imagined_gpu_may_have_caused_is_not_checked(change):
-    reading = reading_of({**REFUSAL, **change})
+    reading = reading_of(replace(REFUSAL, **change))
     assert reading.findings == [] and "could go no further at sglang/srt/a.py:3" in reading.unchecked[0]
 
 
 def test_weights_are_held_against_the_gpus_memory():
     def kinds(size):
-        weights = [{"event": "weights", "role": role, "bytes": size * GIB} for role in ("target", "draft")]
-        return [finding.kind for finding in reading_of(*weights, {"event": "finished"}).findings]
+        weights = [WeightsSized(role, size * GIB) for role in ("target", "draft")]
+        return [finding.kind for finding in reading_of(*weights, Finished()).findings]
 
     assert (kinds(96), kinds(97)) == ([], ["memory"])
 

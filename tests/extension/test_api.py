@@ -49,7 +49,11 @@ def test_bad_input_is_raised_with_its_advice(toy):
 
 def test_importing_it_imports_no_feature():
     said = sh(sys.executable, "-c", "import sys; from builder import api; print(*sys.modules)").split()
-    assert {name.split(".")[1] for name in said if name.startswith("builder.")} == {"api", "errors"}
+    assert {name for name in said if name.startswith("builder.")} == {
+        "builder.api",
+        "builder.support",
+        "builder.support.errors",
+    }
 
 
 def test_the_manuals_example_runs(toy, registry, no_gpu, monkeypatch):

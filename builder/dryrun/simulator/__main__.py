@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import events
+from . import reporting
 
 _KEPT = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 # Slow to import, and wanted by each of sglang's processes.
@@ -32,9 +32,9 @@ def _stay_on_this_machine() -> None:
 
 def _settle_in(folder: Path) -> dict[str, Any]:
     job: dict[str, Any] = json.loads((folder / "job.json").read_bytes())
-    events.state.job = job
+    reporting.state.job = job
     job["folder"] = str(folder)
-    events.open_channel(str(folder / "events.jsonl"))
+    reporting.open_channel(str(folder / "events.jsonl"))
     for name, path in job["packages"].items():
         if path is None:  # the image's own
             spec = importlib.util.find_spec(name)
@@ -59,14 +59,13 @@ def main() -> None:
         import torch._dynamo
         import torchvision  # noqa: F401
     except ImportError as error:
-        events.report(error)
+        reporting.report(error)
         return
 
-    from . import device, libraries, processes, results, tensors
+    from . import answers, device, libraries, processes, tensors
 
-    events.emit("torch", version=torch.__version__)
     torch.set_num_threads(1)
-    for part in (libraries, device, tensors, results):
+    for part in (libraries, device, tensors, answers):
         part.install()
     if "aiter" in job["packages"]:
         from . import aiter_keys
@@ -84,4 +83,4 @@ def main() -> None:
 
 
 main()
-events.leave()
+reporting.leave()

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from .events import emit, here, state
+from .events import AiterCalled
 from .recorder import Name, listeners
+from .reporting import emit, here, state
 
 _HAS_A_TABLE = re.compile(r"fused_moe|mm|.*gemm.*")
 _PLANS_ATTENTION = re.compile(r"get_\w+_metadata_info\w*")  # takes only sizes, and refuses those that it cannot serve
-layer: dict[str, Any] = {}  # the innermost linear or MoE layer that is running
 
 
 def described(value: Any) -> Any:
@@ -25,10 +25,10 @@ def described(value: Any) -> Any:
 
 def _listen(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     name = path.rpartition(".")[2]
-    event = "aiter" if _HAS_A_TABLE.fullmatch(name) else "aiter-plan" if _PLANS_ATTENTION.fullmatch(name) else None
-    if path.startswith("aiter.") and event:
+    has_table = bool(_HAS_A_TABLE.fullmatch(name))
+    if path.startswith("aiter.") and (has_table or _PLANS_ATTENTION.fullmatch(name)):
         values = [described(value) for value in (*args, *kwargs.values())]
-        emit(event, function=path, values=values, keywords=list(kwargs), role=state.role, layer=layer, **here())
+        emit(AiterCalled(path, values, list(kwargs), has_table, state.role, state.layer, here()))
 
 
 def install() -> None:

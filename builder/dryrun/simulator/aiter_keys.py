@@ -16,9 +16,10 @@ from typing import Any
 import pandas
 import torch
 
-from .events import emit, state
+from .events import CallFailed, CallRefused, Finished, KeyLookedUp
 from .libraries import hooks
 from .recorder import Unknown
+from .reporting import emit, state
 
 _lookups: list[dict[str, Any]] = []
 _files_read: list[str] = []
@@ -95,21 +96,13 @@ def _enum(name: str) -> Any:
     raise LookupError(f"aiter's csrc/include has no enum {name}")
 
 
-def _padded_m(m: int, n: int, k: int, level: int) -> int:
-    """getPaddedM of aiter's csrc/py_itfs_cu/gemm_common.cu."""
-    if level == 0:
-        step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
-        return -(-m // step) * step
-    return 8192 if m > 8192 and n > 4096 else 1 << (m - 1).bit_length()
-
-
 def _compile_ops(_: Any) -> Callable[..., Any]:
     def compile_ops(module: str, fc_name: str | None = None, *_: Any, **__: Any) -> Callable[..., Any]:
         def decorator(function: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(function)
             def compiled(*args: Any, **kwargs: Any) -> Any:
-                if function.__name__ == "get_padded_m":
-                    return _padded_m(*args, **kwargs)
+                if function.__name__ == "get_padded_m":  # the caller copies tables/gemm_padding.py here
+                    return importlib.import_module(".gemm_padding", __package__).padded_m(*args, **kwargs)
                 if fc_name and function.__name__ == f"_{fc_name}" and fc_name[0].isupper():
                     return next(iter(_enum(fc_name)))
                 if state.stage == "keys":
@@ -169,9 +162,9 @@ def _try_plan(index: int, call: dict[str, Any]) -> None:
         frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
         rule = linecache.getline(frame.f_code.co_filename, line).strip()
         sizes = [f"{name} = {value}" for name, value in frame.f_locals.items() if re.search(rf"\b{name}\b", rule)]
-        emit("keys", call=index, refusal=f"{str(error) or rule} ({', '.join(sizes)})".removesuffix(" ()"))
+        emit(CallRefused(index, f"{str(error) or rule} ({', '.join(sizes)})".removesuffix(" ()")))
     except Exception as error:
-        emit("keys", call=index, failure=_in_a_line(error))
+        emit(CallFailed(index, _in_a_line(error)))
 
 
 def _in_a_line(error: Exception) -> str:
@@ -199,11 +192,11 @@ def _answer(index: int, call: dict[str, Any]) -> None:
             pass
         except Exception as error:
             if not _lookups:
-                emit("keys", call=index, failure=_in_a_line(error))
+                emit(CallFailed(index, _in_a_line(error)))
                 return
         if _lookups:
             is_found = any(lookup["found"] for lookup in _lookups)
-            emit("keys", call=index, tokens=tokens, table=_lookups[0]["table"], key=_lookups[0]["key"], found=is_found)
+            emit(KeyLookedUp(index, tokens, _lookups[0]["table"], _lookups[0]["key"], is_found))
 
 
 def run() -> None:
@@ -213,5 +206,8 @@ def run() -> None:
     importlib.import_module("aiter")
     state.stage = "keys"
     for index, call in enumerate(state.job["calls"]):
-        (_try_plan if call["event"] == "aiter-plan" else _answer)(index, call)
-    emit("finished")
+        if call["has_table"]:
+            _answer(index, call)
+        else:
+            _try_plan(index, call)
+    emit(Finished())

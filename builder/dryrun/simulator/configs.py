@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .events import emit
+from .events import UnknownModelType
 from .libraries import hooks
+from .reporting import emit
 
 _UNKNOWN_TYPE = re.compile(r"has model type `([^`]+)` but Transformers does not recognize this architecture")
 
@@ -45,7 +46,7 @@ def _get_config(get: Callable[..., Any]) -> Callable[..., Any]:
         except ValueError as error:
             if not (unknown := _UNKNOWN_TYPE.search(str(error))):
                 raise
-        emit("plain-config", model_type=unknown[1], message=f"The checkpoint {unknown[0]}")
+        emit(UnknownModelType(unknown[1], f"The checkpoint {unknown[0]}"))
         _plain_class(unknown[1])
         return get(*args, **kwargs)
 

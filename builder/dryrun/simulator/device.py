@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .events import state
 from .recorder import Unknown, named
+from .reporting import state
 from .tensors import GPU, bytes_of
 
 _handles = itertools.count(1)

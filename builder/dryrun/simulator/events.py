@@ -1,155 +1,215 @@
-"""What the run reports, and whose fault an error is."""
+"""What the simulator can tell its caller. Both sides import this module, so it needs only the standard library."""
 
-import dis
-import json
-import linecache
-import os
-import re
-import sys
-import traceback
-from types import FrameType
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-_RULE_MAKERS = ("sglang", "transformers", "huggingface_hub", "compressed_tensors")
+Stage = Literal["set-up", "import", "flags", "build", "load", "prepare", "start-up", "forward", "keys"]
+# "ours" is an error that the simulator may have caused; a "refusal" is one that sglang raises on purpose.
+ErrorKind = Literal["refusal", "broken-code", "cuda-only-import", "crash", "ours"]
+Scalar = bool | int | float | str | None
 
 
-class CudaOnlyImport(ModuleNotFoundError):
-    """A library that only NVIDIA's images have."""
+@dataclass(frozen=True)
+class Event:
+    """Each is sent as a line of JSON, with the name of its class."""
 
 
-class _State:
-    job: dict[str, Any]
-    stage = "set-up"
-    role = "target"
-    channel = 1
-    has_sampled_request = False
-    said: set[str]
-    # The functions that took a branch on a value which only a GPU could have given.
-    guessed: dict[int, FrameType]
+@dataclass(frozen=True)
+class CallSite:
+    """The innermost line of sglang on the stack."""
+
+    file: str = ""
+    line: int = 0
+    trail: list[str] = field(default_factory=list)  # the functions that lead there
+    guessed: bool = False  # one of them took a branch on a value that only a GPU could have given
 
 
-state = _State()
-state.said = set()
-state.guessed = {}
+@dataclass(frozen=True)
+class Error(Event):
+    kind: ErrorKind
+    stage: Stage
+    role: str  # "target" or "draft"
+    message: str
+    site: CallSite
+    module: str | None = None  # that could not be imported
+    tensor: str | None = None  # that was being loaded
+    layer: str | None = None  # that was running
+    follows_another: bool = False  # an earlier layer failed, so this one's input was unknown
+    by_parser: bool = False  # sglang's parser refused the flags
 
 
-def open_channel(path: str) -> None:
-    state.channel = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+@dataclass(frozen=True)
+class LimitReached(Event):
+    message: str
 
 
-def emit(event: str, **facts: Any) -> None:
-    line = json.dumps({"event": event, **facts}, default=str)
-    if line not in state.said:
-        state.said.add(line)
-        os.write(state.channel, f"{line}\n".encode())
+@dataclass(frozen=True)
+class DeprecationLogged(Event):
+    text: str
 
 
-def enter(stage: str) -> None:
-    state.stage = stage
-    emit("stage", stage=stage, role=state.role)
+@dataclass(frozen=True)
+class Finished(Event):
+    """The job was done to its end."""
 
 
-def leave(code: int = 0) -> NoReturn:
-    """At once: sglang's own clean-up would wait for processes that were never started."""
-    sys.stderr.flush()
-    os._exit(code)
+@dataclass(frozen=True)
+class ProcessEnded(Event):
+    peak_bytes: int
 
 
-def in_sglang(filename: str) -> str | None:
-    root = state.job["packages"].get("sglang", os.devnull)
-    return "sglang" + filename[len(root) :] if filename.startswith(root + os.sep) else None
+@dataclass(frozen=True)
+class ImportFailed(Event):
+    module: str
+    message: str
+    file: str
 
 
-def callers() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+@dataclass(frozen=True)
+class FlagsListed(Event):
+    names: dict[str, str]  # the setting that each flag sets
+    retired: dict[str, str]  # what sglang says to use in place of each
+    refused: list[str]
+    defaults: dict[str, Scalar]
 
 
-def place_of(frames: list[tuple[FrameType, int]]) -> dict[str, Any]:
-    """The innermost line of sglang among frames that are listed from the inside out, and the way there."""
-    own = [(name, frame, line) for frame, line in frames if (name := in_sglang(frame.f_code.co_filename))]
-    return {
-        "file": own[0][0] if own else "",
-        "line": own[0][2] if own else 0,
-        "trail": list(dict.fromkeys(frame.f_code.co_name for _, frame, _ in reversed(own[:6]))),
-        "guessed": any(id(frame) in state.guessed for frame, _ in frames),
-    }
+@dataclass(frozen=True)
+class ChatTemplateNamed(Event):
+    name: str
+    is_built_in: bool
 
 
-def here() -> dict[str, Any]:
-    return place_of([(frame, frame.f_lineno) for frame in callers()])
+@dataclass(frozen=True)
+class FilesFound(Event):
+    present: list[str]  # of those that the profile names
 
 
-def _is_a_refusal(frame: FrameType, instruction: int) -> bool:
-    """Whether sglang, or a library that it asks, stopped on purpose."""
-    if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RULE_MAKERS:
-        return False
-    return dis.opname[frame.f_code.co_code[instruction]] == "RAISE_VARARGS"
+@dataclass(frozen=True)
+class SettingsResolved(Event):
+    values: dict[str, Scalar]
 
 
-def _causes(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    return chain
+@dataclass(frozen=True)
+class UnknownModelType(Event):
+    model_type: str
+    message: str
 
 
-def _is_of_an_own_package(error: BaseException, last: Any) -> bool:
-    """Whether an import fails for a package that the recipe installs or patches, or inside it."""
-    own = state.job["own_packages"]
-    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in own:
-        return True
-    if isinstance(error, ModuleNotFoundError) or last is None:  # the base may have what our environment lacks
-        return False
-    frame = last.tb_frame
-    if isinstance(error, SyntaxError):
-        return (error.filename or "").startswith(tuple(state.job["sites"]))
-    return frame.f_code.co_name == "<module>" and str(frame.f_globals.get("__name__")).partition(".")[0] in own
+@dataclass(frozen=True)
+class BuiltLayer:
+    name: str
+    kind: str  # "linear" or "moe"
+    scheme: str
+    is_quantised: bool
+    fused_shared_experts: int
 
 
-def _kind_of(error: BaseException) -> str:
-    if isinstance(error, CudaOnlyImport):
-        return "cuda-only-import"
-    if isinstance(error, SyntaxError) and in_sglang(error.filename or ""):
-        return "broken-code"
-    if isinstance(error, ImportError) and (error.name or "").startswith("sglang.") and "cannot import" in str(error):
-        return "broken-code"
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if _is_of_an_own_package(error, last):
-        return "broken-code"
-    if isinstance(error, ImportError | OSError) or last is None:
-        return "ours"
-    if _is_a_refusal(last.tb_frame, last.tb_lasti):
-        return "refusal"
-    if not in_sglang(last.tb_frame.f_code.co_filename):
-        return "ours"
-    return "broken-code" if type(error) is NameError or _unpacks_its_own(error) else "crash"
+@dataclass(frozen=True)
+class ModelBuilt(Event):
+    role: str
+    architecture: str
+    module: str
+    layers: list[BuiltLayer]
+    classes: list[tuple[str, str]]  # the module and name of each of sglang's that it is made of
+    fused_projections: dict[str, Any]
+    looked_up_as: dict[str, list[str]]  # by layer, the names that sglang tried on the exclude list
 
 
-def _unpacks_its_own(error: BaseException) -> bool:
-    """An object of one of sglang's classes is no stand-in of ours, so the node would fail on it too."""
-    found = re.match(r"cannot unpack non-iterable (\w+) object", str(error))
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("sglang.")]
-    return bool(found) and any(
-        getattr(vars(module).get(found[1]), "__module__", None) == module.__name__ for module in modules if found
-    )
+@dataclass(frozen=True)
+class WeightsSized(Event):
+    role: str
+    bytes: int
 
 
-def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    return list(traceback.walk_tb(error.__traceback__))[::-1]
+@dataclass(frozen=True)
+class WeightsLoaded(Event):
+    role: str
+    read: list[str]  # stored tensors
+    empty: list[str]  # parameters that none filled
 
 
-def report(error: BaseException, **facts: Any) -> None:
-    """sglang often wraps an error in another, so the first cause that is not its own refusal decides."""
-    traceback.print_exception(error)
-    chain = [cause for cause in _causes(error) if cause is error or error.__cause__ or str(cause) in str(error)]
-    kinds = [(cause, _kind_of(cause)) for cause in chain]
-    error, kind = next((pair for pair in kinds if pair[1] != "refusal"), kinds[-1])
-    frames = _frames_of(error)
-    place = place_of([*frames, *((frame, frame.f_lineno) for frame in callers())])
-    message = " ".join(f"{type(error).__name__}: {error}".split())[:1500]
-    if isinstance(error, AssertionError) and not str(error):
-        message += f" {linecache.getline(frames[0][0].f_code.co_filename, frames[0][1]).strip()}"
-    module = error.name if isinstance(error, ImportError) else None
-    emit("error", kind=kind, stage=state.stage, role=state.role, message=message, module=module, **place, **facts)
+@dataclass(frozen=True)
+class AttentionBackendBuilt(Event):
+    module: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ServerStarted(Event):
+    kv_tokens: int | None
+
+
+@dataclass(frozen=True)
+class PassRun(Event):
+    role: str
+    mode: str
+
+
+@dataclass(frozen=True)
+class SampledRequestVerified(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class VerifyReadTemperature(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class JitKernelLoaded(Event):
+    files: list[str]
+    wrappers: list[str]
+    site: CallSite
+
+
+@dataclass(frozen=True)
+class TritonConfigLookedUp(Event):
+    role: str
+    file: str
+    found: bool
+
+
+@dataclass(frozen=True)
+class SwitchesRead(Event):
+    switches: dict[str, bool]
+    built: list[str]  # classes, each as MODULE:NAME
+    not_built: list[str]
+
+
+@dataclass(frozen=True)
+class AiterEnvironment(Event):
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class AiterCalled(Event):
+    function: str
+    values: list[Any]  # its arguments, as `aiter_calls.described` gives them
+    keywords: list[str]  # the names of the last of those
+    has_table: bool  # or else it plans attention, from sizes alone
+    role: str
+    layer: str | None  # the innermost linear or MoE layer that was running
+    site: CallSite
+
+
+@dataclass(frozen=True)
+class AiterAnswer(Event):
+    call: int  # its place among the calls of the job
+
+
+@dataclass(frozen=True)
+class KeyLookedUp(AiterAnswer):
+    tokens: int
+    table: str
+    key: dict[str, int | str]
+    found: bool
+
+
+@dataclass(frozen=True)
+class CallRefused(AiterAnswer):
+    message: str
+
+
+@dataclass(frozen=True)
+class CallFailed(AiterAnswer):
+    message: str

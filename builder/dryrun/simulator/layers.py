@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from . import aiter_calls
-from .events import emit, report, state
+from .events import BuiltLayer, ModelBuilt, PassRun
 from .recorder import Unknown, is_unknown
+from .reporting import emit, report, state
 from .tensors import GPU
 
 _TOKENS = 8  # for a layer that no pass reached
@@ -42,25 +42,26 @@ def _loads_quantised(module: Any) -> bool:
 
 
 def describe(model: Any) -> None:
-    layers = [
-        [name, kind, _scheme_of(module), _loads_quantised(module), getattr(module, "num_fused_shared_experts", 0)]
-        for name, module in model.named_modules()
-        if (kind := kind_of(module)) in ("linear", "moe")
-    ]
+    layers = []
+    looked_up_as = {}
+    for name, module in model.named_modules():
+        kind = kind_of(module)
+        if kind in ("linear", "moe"):
+            shared = getattr(module, "num_fused_shared_experts", 0) or 0
+            layers.append(BuiltLayer(name, kind, _scheme_of(module), _loads_quantised(module), int(shared)))
+        if "looked_up_as" in vars(module):
+            looked_up_as[name] = vars(module)["looked_up_as"]
     classes = {(type(module).__module__, type(module).__name__) for module in model.modules()}
-    fused = getattr(model, "packed_modules_mapping", None) or {}
-    emit(
-        "model",
+    built = ModelBuilt(
         role=state.role,
         architecture=type(model).__name__,
         module=type(model).__module__,
         layers=layers,
         classes=sorted(pair for pair in classes if pair[0].startswith("sglang.")),
-        fused_projections=fused,
-        looked_up_as={
-            name: vars(part)["looked_up_as"] for name, part in model.named_modules() if "looked_up_as" in vars(part)
-        },
+        fused_projections=dict(getattr(model, "packed_modules_mapping", None) or {}),
+        looked_up_as=looked_up_as,
     )
+    emit(built)
 
 
 def _activations(width: int) -> torch.Tensor:
@@ -201,7 +202,7 @@ class Watched:
                 self._begin_pass(inspect.signature(forward).bind(*args, **kwargs).arguments)
             if kind:
                 self.called.add(module)
-                aiter_calls.layer.update(name=family_of(name), kind=kind)
+                state.layer = family_of(name)
             try:
                 result = run(module, forward, *args, **kwargs)
             except Exception as error:
@@ -210,7 +211,7 @@ class Watched:
                 result = Unknown()
             finally:
                 if kind:
-                    aiter_calls.layer.clear()
+                    state.layer = None
             self._results[family_of(name)] = result
             return result
 
@@ -223,7 +224,7 @@ class Watched:
         forward_batch = arguments.get("forward_batch")
         batch["tokens"] = len(ids) if isinstance(ids, torch.Tensor) else _TOKENS
         batch["has_failed"] = False
-        emit("pass", role=self.role, mode=getattr(getattr(forward_batch, "forward_mode", None), "name", ""))
+        emit(PassRun(self.role, getattr(getattr(forward_batch, "forward_mode", None), "name", "")))
 
     def call_the_rest(self) -> None:
         """A MoE layer that no pass reached still has its key. Attention reads some linear layers without a call."""

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from .events import CudaOnlyImport, here, state
 from .recorder import KNOWN, named
+from .reporting import CudaOnlyImport, here, state
 
 # What upstream's docker/rocm.Dockerfile installs for the GPU.
 RECORDED = frozenset(
@@ -67,7 +67,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _cuda_only(self, name: str, top: str) -> Any:
         if sys._getframe(3).f_code.co_name == "find_spec":  # only asked whether it is there
             return None
-        if name != top or [top, here()["file"]] in state.job["pretend"]:
+        if name != top or [top, here().file] in state.job["pretend"]:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         raise CudaOnlyImport(f"No module named {top!r}", name=top)
 

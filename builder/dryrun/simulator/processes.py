@@ -17,7 +17,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from .events import emit, leave, report, state
+from .events import LimitReached, ProcessEnded
+from .reporting import emit, leave, report, state
 
 _HANDOVER = Path("next-process.pickle")
 _only_one = threading.RLock()
@@ -90,7 +91,7 @@ def finish(error: BaseException | None = None) -> NoReturn:
             report(error)
         for step in last_words:
             step()
-        emit("end", peak_bytes=_peak_bytes())
+        emit(ProcessEnded(_peak_bytes()))
         leave()
 
 
@@ -107,7 +108,7 @@ def _peak_bytes() -> int:
 def _guard_memory() -> None:
     while _peak_bytes() < state.job["max_bytes"]:
         time.sleep(0.05)
-    emit("limit", what=f"it passed the limit of {state.job['max_bytes'] >> 20} MiB of memory")
+    emit(LimitReached(f"it passed the limit of {state.job['max_bytes'] >> 20} MiB of memory"))
     leave()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .events import state
+from .reporting import state
 
 Answer = Callable[..., Any]
 # By dotted name. A value here is what the library has; a listener hears a call, and may answer it.
@@ -19,18 +19,6 @@ listeners: list[Callable[[str, tuple[Any, ...], dict[str, Any]], Any]] = []
 def _note_guess() -> None:
     frame = sys._getframe(2)
     state.guessed[id(frame)] = frame
-
-
-def count_unpacked() -> int | None:
-    """How many values the caller of a recorded function takes from its result at once, if it does."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    code = frame.f_code.co_code
-    at = frame.f_lasti + 2
-    while dis.opname[code[at]] in ("CACHE", "CALL"):
-        at += 2
-    return code[at + 1] if dis.opname[code[at]] == "UNPACK_SEQUENCE" else None
 
 
 class _Absorbing:

@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .events import state
 from .libraries import hooks
+from .reporting import state
 
 _PACKAGE = "sglang.srt.models"
 _ENTRY = re.compile(r"^EntryClass\b[^=\n]*= *([\[(][^\])]*|\w+)", re.MULTILINE)

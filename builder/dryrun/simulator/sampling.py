@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
-from .events import callers, emit, in_sglang, state
+from .events import VerifyReadTemperature
 from .libraries import hooks
+from .reporting import callers, emit, in_sglang, state
 
 
 def _is_verifying(reader: Any) -> bool:
@@ -16,7 +17,7 @@ def _is_verifying(reader: Any) -> bool:
 def _sampling_batch_info(info_class: Any) -> Any:
     def get_attribute(info: Any, name: str) -> Any:
         if name == "temperatures" and state.has_sampled_request and _is_verifying(sys._getframe(1)):
-            emit("verify-reads-temperature")
+            emit(VerifyReadTemperature())
         return object.__getattribute__(info, name)
 
     info_class.__getattribute__ = get_attribute

@@ -15,9 +15,25 @@ from collections.abc import Callable
 from typing import Any
 
 from . import device, layers, processes, switches, weights
-from .events import emit, enter, here, place_of, state
+from .events import (
+    AiterEnvironment,
+    AttentionBackendBuilt,
+    ChatTemplateNamed,
+    Error,
+    FilesFound,
+    Finished,
+    FlagsListed,
+    ImportFailed,
+    JitKernelLoaded,
+    SampledRequestVerified,
+    ServerStarted,
+    SettingsResolved,
+    TritonConfigLookedUp,
+    WeightsSized,
+)
 from .libraries import hooks
 from .recorder import Unknown
+from .reporting import call_site, emit, enter, here, state
 from .tensors import bytes_of
 
 _PROMPT_TOKENS = 48
@@ -44,7 +60,7 @@ def launch() -> None:
 
 
 def _refuse_flags(parser: Any, message: str) -> None:
-    emit("error", kind="refusal", stage="flags", role="target", message=message, module=None, by_parser=True, **here())
+    emit(Error("refusal", "flags", "target", message, here(), by_parser=True))
     processes.finish()
 
 
@@ -54,12 +70,11 @@ def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
         parse = argparse.ArgumentParser.parse_args
 
         def parse_and_list(parser: Any, *args: Any, **kwargs: Any) -> Any:
-            flags = {flag: action.dest for action in parser._actions for flag in action.option_strings}
-            emit("flags", names=flags, **_about_flags(parser._actions))
+            emit(_flags_of(parser._actions))
             parsed = parse(parser, *args, **kwargs)
             _list_files(parsed)
             if state.job["until"] == "parsed":
-                emit("finished")
+                emit(Finished())
                 processes.finish()
             return parsed
 
@@ -74,8 +89,8 @@ def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
     return prepared
 
 
-def _about_flags(actions: list[Any]) -> dict[str, Any]:
-    """What sglang says to use in place of each retired flag, those that it refuses, and the others' defaults."""
+def _flags_of(actions: list[Any]) -> FlagsListed:
+    names = {flag: action.dest for action in actions for flag in action.option_strings}
     retired: dict[str, str] = {}
     refused: list[str] = []
     defaults = {}
@@ -89,7 +104,7 @@ def _about_flags(actions: list[Any]) -> dict[str, Any]:
             refused += action.option_strings if refusal else []
         elif isinstance(action.default, bool | int | float | str | None):
             defaults[action.dest] = action.default
-    return {"retired": retired, "refused": refused, "defaults": defaults}
+    return FlagsListed(names, retired, refused, defaults)
 
 
 def import_each() -> None:
@@ -98,26 +113,26 @@ def import_each() -> None:
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            place = place_of(list(traceback.walk_tb(error.__traceback__))[::-1])
-            emit("not-imported", module=module, message=f"{type(error).__name__}: {error}"[:300], file=place["file"])
-    emit("finished")
+            site = call_site(list(traceback.walk_tb(error.__traceback__))[::-1])
+            emit(ImportFailed(module, f"{type(error).__name__}: {error}"[:300], site.file))
+    emit(Finished())
 
 
 def _list_files(parsed: argparse.Namespace) -> None:
     if template := getattr(parsed, "chat_template", None):
         from sglang.srt.parser.conversation import chat_template_exists
 
-        emit("template", name=template, is_built_in=bool(chat_template_exists(template)))
-    emit("files", present=[path for path in state.job["paths"] if os.path.exists(path)])
+        emit(ChatTemplateNamed(template, bool(chat_template_exists(template))))
+    emit(FilesFound([path for path in state.job["paths"] if os.path.exists(path)]))
 
 
 def _describe_settings(server_args: Any) -> None:
     resolved = getattr(server_args, "resolved_dict", None)
     values = resolved() if resolved else vars(server_args)
     plain = {name: value for name, value in values.items() if isinstance(value, bool | int | float | str | None)}
-    emit("settings", values=plain)
+    emit(SettingsResolved(plain))
     if state.job["until"] == "resolved":
-        emit("finished")
+        emit(Finished())
         processes.finish()
 
 
@@ -126,7 +141,7 @@ def _initialize_model(initialize: Callable[..., Any]) -> Callable[..., Any]:
         model = initialize(model_config, *args, **kwargs)
         layers.describe(model)
         device.models.append(model)
-        emit("weights", role=state.role, bytes=sum(bytes_of(model).values()))
+        emit(WeightsSized(state.role, sum(bytes_of(model).values())))
         enter("prepare")
         if state.job["tensors"]:
             weights.watch_loading(model)
@@ -142,7 +157,7 @@ def _loader(loader: Any) -> Any:
         state.role = "draft" if device.models else "target"
         enter("build")
         model = load(self, *args, **kwargs)
-        emit("weights", role=state.role, bytes=sum(bytes_of(model).values()))
+        emit(WeightsSized(state.role, sum(bytes_of(model).values())))
         _watched.append(layers.Watched(model, kwargs["model_config"]))
         enter("start-up")
         return model
@@ -168,7 +183,7 @@ def _scheduler(scheduler: Any) -> Any:
         enter("start-up")
         processes.last_words.append(_conclude)
         start(self, *args, **kwargs)
-        emit("started", kv_tokens=getattr(self, "max_total_num_tokens", None))
+        emit(ServerStarted(getattr(self, "max_total_num_tokens", None)))
 
     def process_input_requests(self: Any, received: Any, *args: Any, **kwargs: Any) -> Any:
         state.stage = "forward"
@@ -182,8 +197,8 @@ def _scheduler(scheduler: Any) -> Any:
             requests = [_request("sampled", 256, temperature=0.7, top_p=0.9)]
         elif count % _ROUNDS == 0:
             if any(request.spec_verify_ct for request in sampled):
-                emit("sampled-request-verified")
-            emit("finished")
+                emit(SampledRequestVerified())
+            emit(Finished())
             processes.finish()
         result = process(self, requests, *args, **kwargs)
         sampled.extend(request for request in self.waiting_queue if request.rid == "sampled")
@@ -222,14 +237,14 @@ def _request(name: str, length: int, **settings: float) -> Any:
 def _conclude() -> None:
     for model in _watched:
         model.call_the_rest()
-    emit("environment", values={name: value for name, value in os.environ.items() if re.match(_AITERS_VARIABLES, name)})
+    emit(AiterEnvironment({name: value for name, value in os.environ.items() if re.match(_AITERS_VARIABLES, name)}))
     switches.describe()
 
 
 def _load_jit(_: Any) -> Callable[..., Any]:
     def load_jit(*_: Any, **options: Any) -> Any:
         wrappers = [pair[-1] for pair in options.get("cuda_wrappers") or ()]
-        emit("jit", files=options.get("cuda_files") or [], wrappers=wrappers, role=state.role, **here())
+        emit(JitKernelLoaded(list(options.get("cuda_files") or ()), wrappers, here()))
         return Unknown()
 
     return load_jit
@@ -243,7 +258,7 @@ def _make_cpp_args(make: Callable[..., Any]) -> Callable[..., Any]:
 def _get_moe_configs(find: Callable[..., Any]) -> Callable[..., Any]:
     def get_moe_configs(*args: Any, **kwargs: Any) -> Any:
         found = find(*args, **kwargs)
-        emit("triton-moe", file=_config_names[-1] if _config_names else "", found=found is not None, role=state.role)
+        emit(TritonConfigLookedUp(state.role, _config_names[-1] if _config_names else "", found is not None))
         return found
 
     return get_moe_configs
@@ -271,7 +286,7 @@ def _one_batch_size(sizes_of: Callable[..., Any]) -> Callable[..., Any]:
 
 def _attention_backend(base: Any) -> Any:
     def made(kind: type, *_: Any, **__: Any) -> Any:
-        emit("backend", module=kind.__module__, name=kind.__name__)
+        emit(AttentionBackendBuilt(kind.__module__, kind.__name__))
         return object.__new__(kind)
 
     base.__new__ = made

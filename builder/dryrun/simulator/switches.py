@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .device import models
-from .events import emit
+from .events import SwitchesRead
+from .reporting import emit
 
 
 def _switches() -> Iterator[tuple[str, Any]]:
@@ -39,4 +40,4 @@ def _names(kinds: set[type]) -> list[str]:
 def describe() -> None:
     built = {base for model in models for module in model.modules() for base in type(module).__mro__}
     switches = {name: value for name, value in _switches() if isinstance(value, bool)}
-    emit("switches", switches=switches, built=_names(built), not_built=_names(_subclasses(torch.nn.Module) - built))
+    emit(SwitchesRead(switches, _names(built), _names(_subclasses(torch.nn.Module) - built)))

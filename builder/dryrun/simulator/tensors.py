@@ -171,48 +171,66 @@ def _compute(function: Any, name: str, args: Any, kwargs: Any, tensors: list[tor
     return result if changed is None or result is None else changed
 
 
-class ImaginedGpu(TorchFunctionMode):
+def _device_to_create_on(function: Any, name: str, tensors: list[Any], kwargs: dict[str, Any]) -> Any:
+    """None for a function that computes, and creates nothing."""
+    if kwargs.get("device") is not None:
+        return kwargs["device"]
+    if function in _device._device_constructors():
+        return _device.CURRENT_DEVICE or (place_of(tensors[0]) if tensors and name in _FROM_DATA else _CPU)
+    if name.startswith("new_") or name.endswith("_like"):
+        return place_of(tensors[0])
+    return None
+
+
+def _on_the_inputs_device(result: Any, tensors: list[torch.Tensor], changed: Any) -> Any:
+    places = {place_of(tensor) for tensor in tensors}
+    place = next((each for each in (_META, GPU) if each in places), _CPU)
+
+    def placed(value: Any) -> Any:
+        return _mapped(lambda tensor: _placed(tensor, place), value)
+
+    is_named_tuple = isinstance(result, tuple) and type(result) is not tuple and not isinstance(result, torch.Size)
+    if is_named_tuple:
+        return type(result)([placed(part) for part in result])
+    return placed(result) if changed is None else result
+
+
+def _operate(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = list(_tensors_in([*args, *kwargs.values()]))
+    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    changed = tensors[0] if is_in_place and tensors else kwargs.get("out")
+    if any(isinstance(value, Unknown) for value in tensors) or any(isinstance(value, Name) for value in args):
+        return Unknown() if changed is None else changed
+    for watcher in watchers:
+        watcher(name, tensors, changed)
+    if name in _ANSWERS:
+        return _ANSWERS[name](*args, **kwargs)
+    kwargs.pop("pin_memory", None)
+    device = _device_to_create_on(function, name, tensors, kwargs)
+    if device is not None and changed is None:
+        return _create(function, name, args, kwargs, _as_place(device))
+    if not tensors:
+        kwargs.pop("device", None)
+        return function(*args, **kwargs)
+    return _on_the_inputs_device(_compute(function, name, args, kwargs, tensors, changed), tensors, changed)
+
+
+class SimulatedGpu(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         kwargs = dict(kwargs or {})
         if name == "__get__":
             attribute = getattr(function.__self__, "__name__", "")
-            return _ANSWERS[attribute](*args) if attribute in _ANSWERS else function(*args)
+            return _ANSWERS.get(attribute, function)(*args)
         if name == "__set__":
             return _set_data(*args) if getattr(function.__self__, "__name__", "") == "data" else function(*args)
         if name in _ABOUT_SHAPE or name in ("device", "_parse_to"):
             return function(*args, **kwargs)
-        if implementation := custom_ops.get(
-            getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")
-        ):
+        operator = getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")
+        if operator in custom_ops:
             with self:
-                return implementation(*args, **kwargs)
-        tensors = list(_tensors_in([*args, *kwargs.values()]))
-        is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        changed = tensors[0] if is_in_place and tensors else kwargs.get("out")
-        if any(isinstance(value, Unknown) for value in tensors) or any(isinstance(value, Name) for value in args):
-            return Unknown() if changed is None else changed
-        for watcher in watchers:
-            watcher(name, tensors, changed)
-        if name in _ANSWERS:
-            return _ANSWERS[name](*args, **kwargs)
-        kwargs.pop("pin_memory", None)
-        device = kwargs.get("device")
-        if device is None and function in _device._device_constructors():
-            device = _device.CURRENT_DEVICE or (place_of(tensors[0]) if tensors and name in _FROM_DATA else _CPU)
-        if device is None and (name.startswith("new_") or name.endswith("_like")):
-            device = place_of(tensors[0])
-        if device is not None and changed is None:
-            return _create(function, name, args, kwargs, _as_place(device))
-        if not tensors:
-            kwargs.pop("device", None)
-            return function(*args, **kwargs)
-        places = {place_of(tensor) for tensor in tensors}
-        place = _META if _META in places else GPU if GPU in places else _CPU
-        result = _compute(function, name, args, kwargs, tensors, changed)
-        if isinstance(result, tuple) and type(result) is not tuple and not isinstance(result, torch.Size):
-            return type(result)([_mapped(lambda tensor: _placed(tensor, place), part) for part in result])
-        return result if changed is not None else _mapped(lambda tensor: _placed(tensor, place), result)
+                return custom_ops[operator](*args, **kwargs)
+        return _operate(function, name, args, kwargs)
 
 
 def bytes_of(model: torch.nn.Module) -> dict[int, int]:
@@ -223,12 +241,12 @@ def bytes_of(model: torch.nn.Module) -> dict[int, int]:
 
 
 def install() -> None:
-    ImaginedGpu().__enter__()
+    SimulatedGpu().__enter__()
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
     register = torch.library.Library.impl
 
     def start_in_mode(thread: threading.Thread) -> None:
-        with ImaginedGpu():
+        with SimulatedGpu():
             start(thread)
 
     def register_and_keep(library: Any, name: Any, implementation: Any, dispatch_key: str = "", **options: Any) -> Any:

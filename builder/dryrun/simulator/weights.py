@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from . import tensors
-from .events import emit, enter, report, state
+from .events import WeightsLoaded
 from .processes import finish
+from .reporting import emit, enter, report, state
 
 _TYPES = {
     "BF16": "bfloat16",
@@ -72,7 +73,7 @@ def watch_loading(model: Any) -> None:
             for name, parameter in model.named_parameters()
             if parameter.untyped_storage() is before.get(name) and not hasattr(before[name], "is_filled")
         ]
-        emit("loaded", role=state.role, read=sorted(_read), empty=empty)
+        emit(WeightsLoaded(state.role, sorted(_read), empty))
         enter("prepare")
         return result
 
