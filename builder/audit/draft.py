@@ -8,12 +8,13 @@ from pathlib import Path
 from builder.audit import shapes
 from builder.audit.architectures import module_of
 from builder.audit.dry import dry_audit
-from builder.audit.guards import Draft, draft_guard
+from builder.audit.guards import DraftedGuard, draft_guard
 from builder.audit.layouts import LayoutSearch
 from builder.audit.model import Audit, audit_model, recipes_series_on
-from builder.dryrun.gpus import CARDS
+from builder.dryrun.findings import Finding
+from builder.dryrun.gpus import GPU_MODELS
+from builder.dryrun.hosts import DryRunHost
 from builder.dryrun.model_files import ModelFiles
-from builder.dryrun.places import Place
 from builder.dryrun.runner import DryRunner
 from builder.patches.edit.series_repo import slug_of
 from builder.patches.model import Patch
@@ -33,6 +34,7 @@ from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.release_images import base_for
 from builder.recipe.workspace import Workspace
 from builder.runners.server.profile import Profile
+from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.tables.columns import TOKEN
 from builder.tables.loading import load_table
@@ -44,7 +46,7 @@ _PARSER_FLAGS = ("--tool-call-parser", "--reasoning-parser")
 
 
 @dataclass
-class Drafted:
+class DraftedRecipe:
     name: str
     audit: Audit
     files: FileChanges = field(default_factory=dict)
@@ -53,11 +55,11 @@ class Drafted:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DraftOptions:
     published: Sequence[Profile] = ()
     base: str | None = None
     has_own_aiter: bool = False
-    dry: tuple[ModelFiles, Place] | None = None  # without it, the draft is from the static audit
+    dry: tuple[ModelFiles, DryRunHost] | None = None  # without it, the draft is from the static audit
 
 
 def require_free(workspace: Workspace, name: str) -> None:
@@ -69,7 +71,7 @@ def require_free(workspace: Workspace, name: str) -> None:
 def default_name(checkpoint: Checkpoint, gpu: str) -> str:
     file = Path(checkpoint.file)
     words = checkpoint.name.rpartition("/")[2] if file.name == "config.json" else file.stem
-    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{CARDS[gpu].model.lower()}"
+    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{GPU_MODELS[gpu].model.lower()}"
 
 
 def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[str]) -> list[Patch]:
@@ -98,13 +100,13 @@ def _for_this_model(audit: Audit, notes: list[str]) -> list[Patch]:
 
 
 def _profiles(
-    checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, model: str, wishes: Wishes, notes: list[str]
+    checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, model: str, options: DraftOptions, notes: list[str]
 ) -> list[Profile]:
     manifest = inputs.manifest
-    if wishes.dry and not wishes.published and module_of(source, checkpoint.architecture):
-        files, place = wishes.dry
+    if options.dry and not options.published and module_of(source, checkpoint.architecture):
+        files, place = options.dry
         return LayoutSearch(files, DryRunner(manifest, source, place, inputs.context), notes).profiles()
-    profiles = list(wishes.published)
+    profiles = list(options.published)
     if not profiles:
         notes.append(
             f"with no dry run, the profiles are {manifest.name}'s: check their arguments, and add the model's parsers"
@@ -114,19 +116,69 @@ def _profiles(
     return [p if p.value_of("--revision") else replace(p, args=(*p.args, *revision)) for p in profiles]
 
 
-def _with_base(manifest: Manifest, recipe: Manifest, wishes: Wishes, notes: list[str]) -> Manifest:
+def _with_base(manifest: Manifest, recipe: Manifest, options: DraftOptions, notes: list[str]) -> Manifest:
     pin = manifest.pins["sglang"]
-    base = wishes.base or base_for(replace(recipe, base=manifest.base), pin, notes) or manifest.base
-    if base != recipe.base and not wishes.base:
+    base = options.base or base_for(replace(recipe, base=manifest.base), pin, notes) or manifest.base
+    if base != recipe.base and not options.base:
         notes.append(f"the base's tag, {base}, follows upstream's pattern; `dayzero lock` shows whether it exists")
     if manifest.gpu != recipe.gpu and base == recipe.base:
         notes.append(f"the base is still {base}; set base.image to one for {manifest.gpu}")
-    if base == recipe.base or pin == recipe.pins["sglang"] or wishes.has_own_aiter:
+    if base == recipe.base or pin == recipe.pins["sglang"] or options.has_own_aiter:
         return replace(manifest, base=base)
     notes.append("aiter is the new base's own; --aiter pins another")
     pins = {**manifest.pins, "aiter": manifest.pins["aiter"].in_base()}
     # The tables were chosen for the other aiter, and a source build needs a commit of it.
     return replace(manifest, base=base, pins=pins, tables=(), source_base=None, source_packages=())
+
+
+def _notes_on_shallow_drafts(profiles: Sequence[Profile]) -> list[str]:
+    return [
+        f"{profile.name} drafts {profile.speculation.steps} tokens, and the gate also serves it at depth {GATED_DEPTH}; "
+        "if its kernels cannot do that, say so under [[accept.depth]]"
+        for profile in profiles
+        if profile.speculation and profile.speculation.steps < GATED_DEPTH
+    ]
+
+
+def _next_cuda_only_kernel(audit: Audit, tried: set[str]) -> Finding | None:
+    for finding in audit.findings:
+        if finding.kind == "cuda-only-kernel" and finding.facts["kernel"] not in tried:
+            tried.add(finding.facts["kernel"])
+            return finding
+    return None
+
+
+def _guard_for(
+    finding: Finding,
+    number: int,
+    folder: Path,
+    manifest: Manifest,
+    prover: Prover,
+    result: DraftedRecipe,
+    context: Context,
+) -> Patch | None:
+    """A patch that guards the kernel's include. Its proof, or the reason why there is none, goes into the result."""
+    kernel = finding.facts["kernel"]
+    toolchain = prover.toolchain()
+    if isinstance(toolchain, str):
+        result.notes.append(f"no patch for {kernel}: {toolchain}")
+        return None
+    draft = draft_guard(finding, result.audit.source, manifest.gpu, toolchain, context)
+    if not isinstance(draft, DraftedGuard):
+        result.notes.append(f"no patch for {kernel}: {draft}")
+        return None
+    stem = f"{number:04}-guard-{slug_of(kernel)}"
+    result.files[manifest.proofs / f"{stem}.py"] = draft.proof
+    return parse_patch(draft.patch, folder / f"{stem}.patch")
+
+
+def _series_files(patches: Sequence[Patch], folder: Path) -> FileChanges:
+    """In a folder of their own, so that this model's patches never change another model's image."""
+    files: FileChanges = {folder / patch.name: file_bytes(patch) for patch in patches}
+    is_quilt = any(patch.strip is not None or number_of(patch.name) is None for patch in patches)
+    if is_quilt or not patches:
+        files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
+    return files
 
 
 def draft_recipe(
@@ -136,10 +188,10 @@ def draft_recipe(
     workspace: Workspace,
     name: str,
     model: str,
-    wishes: Wishes | None = None,
-) -> Drafted:
+    options: DraftOptions | None = None,
+) -> DraftedRecipe:
     require_free(workspace, name)
-    wishes = wishes or Wishes()
+    options = options or DraftOptions()
     context = inputs.context
     notes: list[str] = []
     path = workspace.root / "manifests" / f"{name}.toml"
@@ -147,23 +199,18 @@ def draft_recipe(
     prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, context, set_up=True)
     stock = PatchedTree(inputs.tree("sglang"))
     patched = stock.with_patches(_usable_patches(recipe, inputs, prover, notes))
-    inputs = inputs.with_manifest(_with_base(inputs.manifest, recipe.manifest, wishes, notes))
-    if wishes.dry and model != inputs.manifest.model:  # the variables were set for another model
+    inputs = inputs.with_manifest(_with_base(inputs.manifest, recipe.manifest, options, notes))
+    if options.dry and model != inputs.manifest.model:  # the variables were set for another model
         inputs = inputs.with_manifest(replace(inputs.manifest, env={}))
-    profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, wishes, notes)}
-    notes += [
-        f"{profile.name} drafts {profile.speculation.steps} tokens, and the gate also serves it at depth {GATED_DEPTH}; "
-        "if its kernels cannot do that, say so under [[accept.depth]]"
-        for profile in wishes.published
-        if profile.speculation and profile.speculation.steps < GATED_DEPTH
-    ]
+    profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, options, notes)}
+    notes += _notes_on_shallow_drafts(options.published)
     inputs = inputs.with_manifest(replace(inputs.manifest, profiles=profiles, required_tokens={}))
     manifest = replace(inputs.manifest, path=path)
 
     def audited(source: PatchedTree) -> Audit:
-        if wishes.dry is None:
+        if options.dry is None:
             return audit_model(checkpoint, inputs, source)
-        files, place = wishes.dry
+        files, place = options.dry
         return dry_audit(files, inputs, DryRunner(manifest, source, place, context), list(profiles.values()))
 
     audit = audited(patched)
@@ -171,37 +218,19 @@ def draft_recipe(
         causes = [*(finding.message for finding in audit.findings), *audit.unchecked]
         raise CheckFailed(causes[0], hint=audit.findings[0].remedy if audit.findings else "draft with --static")
     patches = _for_this_model(audit, notes)
-    if wishes.dry and len(patches) < len(patched.applied):
+    if options.dry and len(patches) < len(patched.applied):
         audit = audited(stock.with_patches(patches))
-    result = Drafted(name, audit, notes=notes)
+    result = DraftedRecipe(name, audit, notes=notes)
 
     tried: set[str] = set()
-    while finding := next(
-        (f for f in audit.findings if f.kind == "cuda-only-kernel" and f.facts["kernel"] not in tried), None
-    ):
-        tried.add(kernel := finding.facts["kernel"])
-        toolchain = prover.toolchain()
-        draft = (
-            toolchain
-            if isinstance(toolchain, str)
-            else draft_guard(finding, audit.source, manifest.gpu, toolchain, context)
-        )
-        if not isinstance(draft, Draft):
-            notes.append(f"no patch for {kernel}: {draft}")
-            continue
-        stem = f"{next_number(patches):04}-guard-{slug_of(kernel)}"
-        patches.append(parse_patch(draft.patch, folder / f"{stem}.patch"))
-        result.files[manifest.proofs / f"{stem}.py"] = draft.proof
-        # A shared header may mend others.
-        audit = result.audit = audited(stock.with_patches(patches))
+    while finding := _next_cuda_only_kernel(audit, tried):
+        if patch := _guard_for(finding, next_number(patches), folder, manifest, prover, result, context):
+            patches.append(patch)
+            audit = result.audit = audited(stock.with_patches(patches))  # a shared header may fix others
 
     result.patches = [patch.name for patch in patches]
-    # A folder of its own, so that this model's patches never change another model's image.
-    result.files |= {folder / patch.name: file_bytes(patch) for patch in patches}
-    is_quilt = any(patch.strip is not None or number_of(patch.name) is None for patch in patches)
-    if is_quilt or not patches:
-        result.files[folder / QUILT_FILE] = quilt_listing((patch.name, patch.strip) for patch in patches)
-    if wishes.dry:
+    result.files |= _series_files(patches, folder)
+    if options.dry:
         audit.shape = shapes.shape_behind(audit.coverage, checkpoint, manifest)
         if audit.keys_to_tune and not audit.shape:
             notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
@@ -220,7 +249,8 @@ def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[Table
     useful = []
     for pin in inputs.manifest.tables if wanted else ():
         try:
-            useful += [pin] * any(shape(row.key) in wanted for row in load_table(pin, inputs.context).table.rows)
+            if any(shape(row.key) in wanted for row in load_table(pin, inputs.context).table.rows):
+                useful.append(pin)
         except Unavailable:
             if inputs.manifest.moe_shape == audit.shape:
                 useful.append(pin)

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from builder.audit import shapes, untuned
 from builder.audit.architectures import module_of
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model import Audit, missing_architecture, remembered
 from builder.audit.quant import audit_quant, excludes_of
-from builder.audit.reachability import RunFacts, Settings, launch_of
+from builder.audit.reachability import ReachSettings, RunFacts, launch_of
 from builder.audit.sampling import ignored_sampling
-from builder.dryrun.faults import read_run
+from builder.dryrun.analysis import analyse_run
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import CARDS
+from builder.dryrun.gpus import GPU_MODELS
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
@@ -35,25 +37,25 @@ def dry_audit(
 ) -> Audit:
     checkpoint = model.checkpoint
     audit = Audit(checkpoint, runner.source, shapes.for_model(profiles, checkpoint), method="dry-run")
-    excludes_of(checkpoint)  # a malformed list is the user's to mend, before any time is spent
+    excludes_of(checkpoint)  # a malformed list is the user's to fix, before any time is spent
     if module_of(runner.source, checkpoint.architecture) is None:
         audit.findings.append(missing_architecture(checkpoint, runner.source, inputs, audit.unchecked))
         audit.unchecked.append("all the rest: this sglang has no code for the model")
         return audit
     audit.runs = runner.run_all(model, audit.profiles or [Profile("default")])
     for run in audit.runs:
-        reading = read_run(run, model, runner)
-        audit.findings += [*reading.findings, *ignored_sampling(run, inputs.manifest, reading.unchecked)]
-        audit.unchecked += reading.unchecked
-        audit.notes += reading.notes
+        analysis = analyse_run(run, model, runner)
+        audit.findings += [*analysis.findings, *ignored_sampling(run, inputs.manifest, analysis.unchecked)]
+        audit.unchecked += analysis.unchecked
+        audit.notes += analysis.notes
     audit.unchecked = list(dict.fromkeys(audit.unchecked))
     if not model.tensors:
         audit.unchecked.append(f"loading the weights: {model.why_no_tensors}")
     _audit_kernels(audit, inputs)
     if checkpoint.quantization:
         audit.findings += {finding.message: finding for finding in _quant_findings(audit)}.values()
-    if not CARDS[inputs.manifest.gpu].has_fp4:
-        _remark_on_fp4(audit, CARDS[inputs.manifest.gpu].model)
+    if not GPU_MODELS[inputs.manifest.gpu].has_fp4:
+        _remark_on_fp4(audit, GPU_MODELS[inputs.manifest.gpu].model)
     untuned.audit_tables(audit, inputs, runner, stock)
     return audit
 
@@ -123,20 +125,20 @@ def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
     observed = _observed(runs)
 
     def work() -> dict[str, Any]:
-        settings = Settings(steps, unset_keys(source, audit.checkpoint.language), words, observed)
+        settings = ReachSettings(steps, unset_keys(source, audit.checkpoint.language), words, observed)
         with context.progress.task("following the model's code to its kernels"):
             found = audit_kernels(source, gpu, sorted(classes), (), settings, called)
-        return (confirmed(found, source, gpu, toolchain, context) if toolchain else found).to_json()
+        return asdict(confirmed(found, source, gpu, toolchain, context) if toolchain else found)
 
     about = [sorted(classes), steps, words, audit.checkpoint.text, asdict(observed), list(map(asdict, called))]
     question = ["called kernels", about, toolchain and toolchain.description]
-    audit.kernels = KernelAudit.from_json(
-        remembered(inputs, source, question, work, lambda found: not found["unchecked"])
-    )
+    stored = remembered(inputs, source, question, work, lambda found: not found["unchecked"])
+    audit.kernels = msgspec.convert(stored, KernelAudit)
     audit.findings += audit.kernels.reachable
     audit.unchecked += audit.kernels.unchecked
     audit.notes += [
-        f"possibly reached, by a way that no pass took: {kernel.message}" for kernel in audit.kernels.possible
+        f"possibly reached, by a code path that the dry run did not take: {kernel.message}"
+        for kernel in audit.kernels.possible
     ]
     if audit.kernels.reachable and toolchain is None:
         audit.unchecked.append("the compiler's confirmation: none is set up; `dayzero prove` sets one up")

@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from builder.audit.architectures import module_of
-from builder.audit.draft import Wishes, default_name, draft_recipe, require_free
+from builder.audit.draft import DraftOptions, default_name, draft_recipe, require_free
 from builder.audit.dry import dry_audit
 from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, patched_sglang
 from builder.audit.other_gpu import on_gpu
 from builder.audit.published_command import profiles_from_command
+from builder.dryrun.hosts import DryRunHost, InImage
 from builder.dryrun.model_files import model_files
 from builder.dryrun.own_contents import own_contents
-from builder.dryrun.places import InImage, Place
 from builder.dryrun.runner import DryRunner, choose_interpreter
 from builder.image.on_workers import image_to_run
 from builder.oci.reference import parse_reference
@@ -25,6 +25,7 @@ from builder.recipe.sources.checkpoint import Checkpoint, load_checkpoint
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.support.errors import BadInput, Unavailable
+from builder.support.json_records import JsonRecord
 
 
 def _place_or_cause(
@@ -34,7 +35,7 @@ def _place_or_cause(
     static: bool,
     python: str | Path | None,
     image: str | bool,
-) -> Place | str | None:
+) -> DryRunHost | str | None:
     """Where the dry run is to be, or why there can be none, or None where none is wanted."""
     if static and (python or image):
         raise BadInput("--static runs nothing with --python or --image", hint="leave one of them out")
@@ -53,7 +54,7 @@ def _place_or_cause(
         if python or image:
             raise
         cause = "; ".join((error.message, *error.details[-1:]))
-        inputs.context.progress.say(f"warning: no dry run, so only the static audit: {cause}")
+        inputs.context.progress.say(f"warning: there can be no dry run, so only the static audit runs: {cause}")
         return f"the dry run: {cause}"
 
 
@@ -100,7 +101,7 @@ def audit(
 
 
 @dataclass(frozen=True)
-class NewRecipe:
+class NewRecipe(JsonRecord):
     name: str
     manifest: Path
     files: list[str]  # from the workspace's root
@@ -109,9 +110,11 @@ class NewRecipe:
     next_commands: list[str]
     audit: Audit
 
+    json_omits = ("audit",)
+    json_names: ClassVar = {"next_commands": "next"}
+
     def to_json(self) -> dict[str, Any]:
-        own = {"name": self.name, "manifest": str(self.manifest), "files": self.files, "patches": self.patches}
-        return audit_json(self.audit) | own | {"notes": [*self.notes, *self.audit.notes], "next": self.next_commands}
+        return {**audit_json(self.audit), **super().to_json(), "notes": [*self.notes, *self.audit.notes]}
 
 
 def new(
@@ -145,12 +148,12 @@ def new(
     if base:
         parse_reference(base)
     place = _place_or_cause(checkpoint, inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
-    wishes = Wishes(published, base, has_own_aiter=bool(aiter))
+    options = DraftOptions(published, base, has_own_aiter=bool(aiter))
     if place is not None and not isinstance(place, str):
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code, with_tokenizer=True)
-        wishes = replace(wishes, dry=(files, place))
+        options = replace(options, dry=(files, place))
     drafted = draft_recipe(
-        checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name, wishes
+        checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name, options
     )
     drafted.audit.unchecked += [place] if isinstance(place, str) else []
     recipe.commit(drafted.files)

@@ -36,7 +36,7 @@ print(f"compiled for {{kit.gpu()}}")
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftedGuard:
     patch: bytes
     proof: bytes
 
@@ -54,7 +54,9 @@ def _guarded(data: bytes, headers: dict[int, str]) -> bytes:
     return b"".join(lines)
 
 
-def draft_guard(finding: Finding, source: PatchedTree, gpu: str, toolchain: Toolchain, context: Context) -> Draft | str:
+def draft_guard(
+    finding: Finding, source: PatchedTree, gpu: str, toolchain: Toolchain, context: Context
+) -> DraftedGuard | str:
     """The patch and its proof, or why a guard is not enough."""
     kernel, includes, wrappers = (finding.facts[key] for key in ("kernel", "includes", "wrappers"))
     top = f"{source.tree.upstream.package}/{jit_folder(source)}"
@@ -79,7 +81,7 @@ def draft_guard(finding: Finding, source: PatchedTree, gpu: str, toolchain: Tool
     if compiled.code_object is None:
         return f"a guard alone does not repair it: {(compiled.errors or compiled.cuda_headers)[0]}"
     headers = ", ".join(dict.fromkeys(include["header"] for include in includes))
-    return Draft(
+    return DraftedGuard(
         _PATCH.format(kernel=kernel, headers=headers, gpu=gpu).encode() + diff,
         _PROOF.format(kernel=kernel, wrappers=wrappers).encode(),
     )

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from builder.proofs.hip import CUDA_ONLY_HEADER, rocm_defines
 
@@ -35,7 +35,15 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.not_,
 }
+_CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "else", "endif")
 _MAX_DEPTH = 100
+
+
+class _Branch(NamedTuple):
+    """Of an #if that is open."""
+
+    is_active: bool
+    is_decided: bool  # no later #elif or #else can be taken
 
 
 @dataclass(frozen=True)
@@ -116,30 +124,40 @@ class IncludeScanner:
         if file in seen or depth > _MAX_DEPTH:
             return
         seen.add(file)
-        branches: list[list[bool]] = []  # for each open #if: whether it is active, and whether a branch was taken
+        branches: list[_Branch] = []
         directives = self._directives_of(file) or []
         for place, (line, word, rest) in enumerate(directives):
-            where = f"{file}:{line}" if word in ("if", "elif") and _decides_headers(directives, place) else None
-            if word in ("if", "ifdef", "ifndef"):
-                condition = rest if word == "if" else f"{'!' * (word == 'ifndef')}defined({rest})"
-                outer = all(active for active, _ in branches)
-                holds = outer and self._holds(condition, defines, where)
-                branches.append([holds, holds or not outer])
-            elif word in ("elif", "else") and branches:
-                holds = not branches[-1][1] and (word == "else" or self._holds(rest, defines, where))
-                branches[-1] = [holds, holds or branches[-1][1]]
-            elif word == "endif":
-                del branches[-1:]
-            elif not all(active for active, _ in branches):
+            if word in _CONDITIONALS:
+                where = f"{file}:{line}" if word in ("if", "elif") and _decides_headers(directives, place) else None
+                self._follow_conditional(branches, word, rest, defines, where)
+            elif not all(branch.is_active for branch in branches):
                 continue
             elif word == "define" and (macro := re.match(r"(\w+)(\(.*?\))?\s*(.*)", rest)):
                 defines[macro[1]] = macro[3]
             elif word == "undef":
                 defines.pop(rest, None)
             elif word == "include" and (named := re.match(r'([<"])([^>"]+)', rest)):
-                folders = [posixpath.dirname(file)] * (named[1] == '"') + ["include"]
-                paths = (posixpath.normpath(f"{folder}/{named[2]}") for folder in folders)
-                if own := next((path for path in paths if self._directives_of(path) is not None), None):
+                if own := self._own_header(named[2], file, is_quoted=named[1] == '"'):
                     self._visit(own, defines, seen, found, depth + 1)
                 elif CUDA_ONLY_HEADER.fullmatch(named[2]):
                     found.append(CudaInclude(named[2], file, line))
+
+    def _follow_conditional(
+        self, branches: list[_Branch], word: str, rest: str, defines: dict[str, str], where: str | None
+    ) -> None:
+        if word in ("if", "ifdef", "ifndef"):
+            condition = {"if": rest, "ifdef": f"defined({rest})", "ifndef": f"!defined({rest})"}[word]
+            is_reached = all(branch.is_active for branch in branches)
+            holds = is_reached and self._holds(condition, defines, where)
+            branches.append(_Branch(holds, is_decided=holds or not is_reached))
+        elif word == "endif":
+            del branches[-1:]
+        elif branches:
+            was_decided = branches[-1].is_decided
+            holds = not was_decided and (word == "else" or self._holds(rest, defines, where))
+            branches[-1] = _Branch(holds, is_decided=holds or was_decided)
+
+    def _own_header(self, name: str, includer: str, *, is_quoted: bool) -> str | None:
+        folders = [posixpath.dirname(includer), "include"] if is_quoted else ["include"]
+        paths = (posixpath.normpath(f"{folder}/{name}") for folder in folders)
+        return next((path for path in paths if self._directives_of(path) is not None), None)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from builder.audit.includes import KERNEL_SUFFIXES, IncludeScanner
-from builder.audit.reachability import Launch, Reach, Settings, Symbol
+from builder.audit.reachability import Launch, Reachability, ReachSettings, Symbol
 from builder.dryrun.findings import Finding
 from builder.patches.patched_tree import PatchedTree
 from builder.proofs.hip import cuda_headers_reached, jit_root
@@ -24,18 +24,6 @@ class KernelAudit:
     kernel_count: int
     unchecked: list[str]
     possible: list[Finding] = field(default_factory=list)  # within static reach, and called by no dry run
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "KernelAudit":
-        return cls(
-            **{
-                **value,
-                **{key: [Finding(**entry) for entry in value[key]] for key in ("reachable", "others", "possible")},
-            }
-        )
 
 
 def package_reader(source: PatchedTree, folder: str = "") -> Callable[[str], bytes | None]:
@@ -72,11 +60,11 @@ def audit_kernels(
     gpu: str,
     classes: Sequence[Symbol],
     modules: Sequence[str],
-    settings: Settings,
+    settings: ReachSettings,
     called: Sequence[Launch] | None = None,
 ) -> KernelAudit:
     """`classes`, and all classes of `modules`, are where the model's code starts. Given a dry run's calls, only they count."""
-    reach = Reach(package_reader(source), settings)
+    reach = Reachability(package_reader(source), settings)
     try:
         launches = reach.launches([*classes, *(symbol for module in modules for symbol in reach.classes_of(module))])
     except SyntaxError as error:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from builder.dryrun.faults import read_run
+from builder.dryrun.analysis import analyse_run
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import CARDS, GPUS_IN_A_NODE
+from builder.dryrun.gpus import GPU_MODELS, GPUS_IN_A_NODE
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
@@ -50,7 +50,7 @@ class LayoutSearch:
         return [run.profile, *self._replicas(run)]
 
     def _resolved(self, profile: Profile, *args: str) -> DryRun:
-        """sglang may refuse the plain profile for another cause, which is the search's to mend."""
+        """sglang may refuse the plain profile for another cause, which is the search's to fix."""
         for plainer in ((), *_PLAINER_WAYS):
             asking = replace(profile, args=(*profile.args, *args, *plainer))
             (run,) = self._runner.run_all(self._model, [asking], "resolved")
@@ -85,8 +85,8 @@ class LayoutSearch:
         return Speculation(steps, 1, steps + 1)
 
     def _fault_of(self, run: DryRun) -> Finding | None:
-        """A fault in loading is the checkpoint's or the patches', and no layout mends it."""
-        findings = read_run(run, self._model, self._runner).findings
+        """A fault in loading is the checkpoint's or the patches', and no layout fixes it."""
+        findings = analyse_run(run, self._model, self._runner).findings
         stopping = (f for f in findings if f.kind in _STOPS_THE_SERVER and f.facts.get("stage") != "load")
         return next((finding for finding in stopping if "variable" not in finding.facts), None)
 
@@ -123,13 +123,13 @@ class LayoutSearch:
             elif profile.tp < wanted.tp:
                 pending += [(repair, mended) for repair, _ in repairs if repair.tp < profile.tp]
         raise CheckFailed(
-            f"no layout of {GPUS_IN_A_NODE} {CARDS[self._runner.manifest.gpu].model} starts this model",
+            f"no layout of {GPUS_IN_A_NODE} {GPU_MODELS[self._runner.manifest.gpu].model} starts this model",
             details=list(dict.fromkeys(faults)),
             hint="adopt a published command with --from-command, or try another --sglang or --gpu",
         )
 
     def _replicas(self, first: DryRun) -> list[Profile]:
-        room = CARDS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
+        room = GPU_MODELS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
         whole = first.weight_bytes_of("target") * first.profile.tp
         for tp in (1, 2, 4):
             if not whole or tp > first.profile.tp or whole / tp > room:

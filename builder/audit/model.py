@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+import msgspec
+
 from builder.audit import shapes
 from builder.audit.architectures import first_release_with, module_of
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model_subprocess import model_from, probe
 from builder.audit.quant import audit_quant, excludes_of
-from builder.audit.reachability import Settings
+from builder.audit.reachability import ReachSettings
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup
 from builder.dryrun.record import DryRun
-from builder.image.requirements.requirements import check_accepted_kinds
-from builder.patches.merge.series_merge import Carried, CarryJob, series_on
+from builder.image.requirements.record import check_accepted_kinds
+from builder.patches.merge.series_merge import CarriedSeries, CarryJob, series_on
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.series import load_series
 from builder.proofs.model_probe import Model
@@ -91,7 +93,7 @@ def audit_json(audit: Audit) -> dict[str, Any]:
     }
 
 
-def recipes_series_on(recipe: Inputs, inputs: Inputs, prover: Prover | None = None) -> Carried:
+def recipes_series_on(recipe: Inputs, inputs: Inputs, prover: Prover | None = None) -> CarriedSeries:
     """The sglang that `inputs` names, with as much of the recipe's series as can be carried to it."""
     manifest = inputs.manifest
     source = PatchedTree(inputs.tree("sglang"))
@@ -158,9 +160,8 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
         audit.findings += [
             finding for role, model in models.items() for finding in audit_quant(checkpoint, model, role == "draft")
         ]
-        audit.unchecked += ["stored tensor types: no safetensors index or headers are at hand"] * (
-            checkpoint.tensors is None
-        )
+        if checkpoint.tensors is None:
+            audit.unchecked.append("stored tensor types: no safetensors index or headers are at hand")
     try:
         _audit_moe(audit, inputs, models, stock)
     except shapes.ShapeUnknown as error:
@@ -203,17 +204,16 @@ def _audit_kernels(audit: Audit, inputs: Inputs, module: str, draft: Model | Non
     backends = _SPARSE_BACKENDS if audit.checkpoint.language.get("index_topk") else (_ROCM_BACKEND,)
     toolchain = find_toolchain(context.cache)
     keys = unset_keys(source, audit.checkpoint.language)
-    settings = Settings(steps, keys, " ".join(word for profile in audit.profiles for word in profile.args))
+    settings = ReachSettings(steps, keys, " ".join(word for profile in audit.profiles for word in profile.args))
 
     def work() -> dict[str, Any]:
         with context.progress.task("following the model's code to its kernels"):
             found = audit_kernels(source, gpu, classes, backends, settings)
-        return (confirmed(found, source, gpu, toolchain, context) if toolchain else found).to_json()
+        return asdict(confirmed(found, source, gpu, toolchain, context) if toolchain else found)
 
     question = ["kernels", classes, backends, asdict(settings), toolchain and toolchain.description]
-    audit.kernels = KernelAudit.from_json(
-        remembered(inputs, source, question, work, lambda found: not found["unchecked"])
-    )
+    stored = remembered(inputs, source, question, work, lambda found: not found["unchecked"])
+    audit.kernels = msgspec.convert(stored, KernelAudit)
     audit.findings += audit.kernels.reachable
     audit.unchecked += audit.kernels.unchecked
     if audit.kernels.reachable and toolchain is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from builder.dryrun.gpus import CARDS
+from builder.dryrun.gpus import GPU_MODELS
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.support.errors import BadInput
@@ -13,7 +13,7 @@ _IN_UPSTREAMS_TAGS = {"gfx950": "mi35x", "gfx942": "mi30x"}
 
 def on_gpu(inputs: Inputs, name: str | None) -> Inputs:
     manifest = inputs.manifest
-    names = {**{gpu: gpu for gpu in CARDS}, **{card.model.lower(): gpu for gpu, card in CARDS.items()}}
+    names = {**{gpu: gpu for gpu in GPU_MODELS}, **{card.model.lower(): gpu for gpu, card in GPU_MODELS.items()}}
     if name and name.lower() not in names:
         raise BadInput(f"--gpu is {name!r}", hint=did_you_mean(name, names))
     if not name or (gpu := names[name.lower()]) == manifest.gpu:

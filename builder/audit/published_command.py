@@ -81,20 +81,35 @@ def _flag_groups(words: list[str]) -> list[list[str]]:
     return groups
 
 
-def _profile(name: str, words: list[str], script: _Script, notes: list[str]) -> Profile:
-    groups = [group for group in _flag_groups(words) if group[0] not in _NOT_A_PROFILES]
-    notes += [f"{group[0]} is left out: an image must hold no secret" for group in groups if secret_flag_in(group)]
-    groups = [group for group in groups if not secret_flag_in(group)]
+def _flags_to_keep(words: list[str], notes: list[str]) -> list[list[str]]:
+    """Each with its values."""
+    kept = []
+    for group in _flag_groups(words):
+        if group[0] in _NOT_A_PROFILES:
+            continue
+        if secret_flag_in(group):
+            notes.append(f"{group[0]} is left out: an image must hold no secret")
+        elif is_faking_flag(group[0], " ".join(group[1:])):
+            notes.append(f"{' '.join(group)} is left out: {CONSEQUENCE}")
+        else:
+            kept.append(group)
+    return kept
+
+
+def _variables_to_keep(script: _Script, notes: list[str]) -> dict[str, str]:
     env = {key: " ".join(script.values[key]) for key in script.exported if _SERVERS_VARIABLE.fullmatch(key)}
     env = {key: value for key, value in env.items() if not is_secret(key, value)}
-    faking_flags = [group for group in groups if is_faking_flag(group[0], " ".join(group[1:]))]
-    groups = [group for group in groups if group not in faking_flags]
-    for switch in [*map(" ".join, faking_flags), *faking_variables(env)]:
-        notes.append(f"{switch} is left out: {CONSEQUENCE}")
-        env.pop(switch, None)
-    if unset := sorted(
-        {word for word in (*env.values(), *(w for group in groups for w in group)) if re.search("[$`]", word)}
-    ):
+    for name in faking_variables(env):
+        notes.append(f"{name} is left out: {CONSEQUENCE}")
+        del env[name]
+    return env
+
+
+def _profile(name: str, words: list[str], script: _Script, notes: list[str]) -> Profile:
+    groups = _flags_to_keep(words, notes)
+    env = _variables_to_keep(script, notes)
+    values = [*env.values(), *(word for group in groups for word in group)]
+    if unset := sorted({word for word in values if re.search("[$`]", word)}):
         raise BadInput(
             f"{script.file} does not give a value to {', '.join(unset)}",
             hint="write the values in, or set them at the top of the file, like TP=8",

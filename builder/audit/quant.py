@@ -23,6 +23,10 @@ _QUANT_TENSORS = ("weight_scale", "weight_scale_inv", "weight_packed", "qweight"
 _REMEDY = "alias the name in sglang's lookup, as patch 0002 does, or add the run-time name to the checkpoint's list"
 
 
+def _format_word(is_quantised: bool) -> str:
+    return "quantised" if is_quantised else "unquantised"
+
+
 def excludes_of(checkpoint: Checkpoint) -> list[str]:
     lists = [checkpoint.quantization.get(key) or [] for key in _EXCLUDE_KEYS]
     if not all(isinstance(entries, list) and all(isinstance(entry, str) for entry in entries) for entries in lists):
@@ -101,7 +105,7 @@ def audit_quant(checkpoint: Checkpoint, model: Model, is_draft: bool) -> Iterato
         message = {
             "raises": f"{built}, and the lookup raises: {layer.error}",
             "missed": f"the exclude entry {name} does not match: {built} quantised",
-            "stored": f"{name} is stored {'un' * layer.quantised}quantised, but {built} {'un' * (not layer.quantised)}quantised",
+            "stored": f"{name} is stored {_format_word(not layer.quantised)}, but {built} {_format_word(layer.quantised)}",
         }[cause]
         yield Finding(
             "quant-prefix",

@@ -45,7 +45,7 @@ class RunFacts:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReachSettings:
     draft_steps: int
     unset_keys: list[str]  # optional config keys that this model lacks
     server_args: str
@@ -73,8 +73,19 @@ def launch_of(file: str, wrappers: Iterable[str], trail: Iterable[str]) -> Launc
     return Launch(re.escape(file.rpartition("csrc/")[2]), tuple(wrappers), tuple(trail))
 
 
-class Reach:
-    def __init__(self, read: Callable[[str], bytes | None], settings: Settings) -> None:
+def _symbols_named_in(nodes: list[ast.AST], module: _Module, own_name: str) -> list[Symbol]:
+    imported = {alias: target for node in nodes for alias, target in _imported(node, module).items()}
+    found = []
+    for node in nodes:
+        owner, suffix = (node.value, f".{node.attr}") if isinstance(node, ast.Attribute) else (node, "")
+        if isinstance(owner, ast.Name):
+            source, target = imported.get(owner.id, (module.name, own_name if owner.id == "cls" else owner.id))
+            found.append((source, target + suffix))
+    return found
+
+
+class Reachability:
+    def __init__(self, read: Callable[[str], bytes | None], settings: ReachSettings) -> None:
         self._read = read
         self._settings = settings
         self._modules: dict[str, _Module | None] = {}
@@ -118,16 +129,25 @@ class Reach:
         if isinstance(node, ast.BoolOp):
             values = [self._truth(value, module) for value in node.values]
             decisive = isinstance(node.op, ast.Or)
-            return decisive if decisive in values else None if None in values else not decisive
+            if decisive in values:
+                return decisive
+            return None if None in values else not decisive
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return None if (inner := self._truth(node.operand, module)) is None else not inner
+            inner = self._truth(node.operand, module)
+            return None if inner is None else not inner
         if isinstance(node, ast.Compare):
-            subject = _last_name(node.left)
-            test = type(node.ops[0])
-            limit = getattr(node.comparators[0], "value", "")
-            if subject == "speculative_num_steps" and test in _COMPARISONS and isinstance(limit, int):
-                return None if _COMPARISONS[test](self._settings.draft_steps, limit) else False
-            return False if subject in self._settings.unset_keys and test is ast.IsNot and limit is None else None
+            return self._truth_of_comparison(node)
+        return self._truth_of_name(node, module)
+
+    def _truth_of_comparison(self, node: ast.Compare) -> bool | None:
+        subject = _last_name(node.left)
+        test = type(node.ops[0])
+        limit = getattr(node.comparators[0], "value", "")
+        if subject == "speculative_num_steps" and test in _COMPARISONS and isinstance(limit, int):
+            return None if _COMPARISONS[test](self._settings.draft_steps, limit) else False
+        return False if subject in self._settings.unset_keys and test is ast.IsNot and limit is None else None
+
+    def _truth_of_name(self, node: ast.expr, module: _Module) -> bool | None:
         name = _last_name(node)
         observed = self._settings.observed
         if isinstance(node, ast.Call) and observed.switches and (call := ast.unparse(node)) in observed.switches:
@@ -185,19 +205,15 @@ class Reach:
         (name, _, member) = symbol[1].partition(".")
         found: list[Symbol] = [(f"{symbol[0]}.{name}".rstrip("."), member)] if member else []
         if module is None or self._is_out_of_use(symbol):
-            return found * (module is None and symbol[0].startswith("sglang")), []
+            is_package = module is None and symbol[0].startswith("sglang")
+            return found if is_package else [], []
         if name in module.imports:
             found.append((module.imports[name][0], module.imports[name][1] + symbol[1][len(name) :]))
         statements = module.definitions.get(name, [])
         if member and statements and isinstance(statements[0], ast.ClassDef):
             statements = [method for method in statements[0].body if getattr(method, "name", None) == member]
         nodes = [node for statement in statements for node in self._walk(statement, module)]
-        local = {alias: target for node in nodes for alias, target in _imported(node, module).items()}
-        for node in nodes:
-            owner, suffix = (node.value, f".{node.attr}") if isinstance(node, ast.Attribute) else (node, "")
-            if isinstance(owner, ast.Name):
-                source, target = local.get(owner.id, (module.name, name if owner.id == "cls" else owner.id))
-                found.append((source, target + suffix))
+        found += _symbols_named_in(nodes, module, name)
         return found, [node for node in nodes if isinstance(node, ast.Call) and _last_name(node) == "load_jit"]
 
     def _is_out_of_use(self, symbol: Symbol) -> bool:

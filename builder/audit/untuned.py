@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from builder.audit import shapes
 from builder.audit.model import DRAFT_LAYER, MAIN_LAYERS, Audit
-from builder.dryrun.faults import refusals_of
+from builder.dryrun.analysis import refusals_of
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner

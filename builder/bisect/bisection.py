@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from builder.bisect.blame import Blamer
-from builder.bisect.candidates.base_images import Holdings
+from builder.bisect.blame import CulpritSearch
+from builder.bisect.candidates.base_images import BaseContents
 from builder.bisect.candidates.candidate import FROM_SOURCE, METHOD, Candidate
 from builder.bisect.candidates.good_and_bad import End, EndReader
-from builder.bisect.candidates.patch_series import Carrier
+from builder.bisect.candidates.patch_series import SeriesCarrier
 from builder.bisect.candidates.recipe_slots import take_apart
-from builder.bisect.candidates.workspaces import Preparer, Wanted
-from builder.bisect.line_search import Narrower
+from builder.bisect.candidates.workspaces import CandidateBuilder, CandidateOptions
+from builder.bisect.line_search import LineSearch
 from builder.bisect.report import Bisection
 from builder.bisect.search.rounds import EndSkipped, compare_ends
 from builder.bisect.trials.choice import Test
 from builder.bisect.trials.gpu_judges import BenchJudge
 from builder.bisect.trials.scheduler import OutOfTrials, Trials
-from builder.bisect.trials.state import State, read_state
+from builder.bisect.trials.state import BisectState, read_state
 from builder.oci.reference import RegistryReference
 from builder.proofs.runner import Prover
 from builder.recipe.lock import lock_path
@@ -37,7 +37,7 @@ DEFAULT_MOST_TRIALS = 300
 
 
 @dataclass(frozen=True)
-class Request:
+class BisectRequest:
     good: str
     bad: str
     test_for: Callable[[End, End], Test]
@@ -57,7 +57,23 @@ class Request:
     restart: bool = False
 
 
-def run_bisect(request: Request, recipe: Callable[[], Inputs], workspace: Workspace, context: Context) -> Bisection:
+def _resumed_or_new(
+    state: BisectState | None, path: Path, request: BisectRequest, test: Test, ends: tuple[End, End], context: Context
+) -> BisectState:
+    scripts = {str(script): sha256_file(script) for script in test.scripts}
+    if state:
+        _announce_resume(state, scripts, context)
+        return state
+    good, bad = ends
+    fixed = [good.fixed_as or request.good, bad.fixed_as or request.bad]
+    state = BisectState(path, report_folder(request.out, "bisect"), scripts, fixed)
+    state.save()
+    return state
+
+
+def run_bisect(
+    request: BisectRequest, recipe: Callable[[], Inputs], workspace: Workspace, context: Context
+) -> Bisection:
     """The state stays, for the same request to go on from, until there is an answer."""
     words = (request.good, request.bad, request.images, request.stock, request.from_source, request.proofs)
     name = "bisect-" + content_key(words, request.identity, str(Path.cwd()), str(workspace.root))[:16]
@@ -67,30 +83,25 @@ def run_bisect(request: Request, recipe: Callable[[], Inputs], workspace: Worksp
         state = read_state(path) if path.is_file() and not request.restart else None
         good, bad = EndReader(recipe, workspace, context).read(*(state.ends if state else (request.good, request.bad)))
         test = request.test_for(good, bad)
-        holdings = Holdings(context)
+        base_contents = BaseContents(context)
         stock = request.stock or (request.stock_for_refs and good.is_ref and bad.is_ref)
-        ends = take_apart(good, bad, holdings, images=request.images, stock=stock)
+        ends = take_apart(good, bad, base_contents, images=request.images, stock=stock)
         if ends[0].key == ends[1].key:
             raise BadInput(
-                f"{request.good} and {request.bad} come to the same thing",
+                f"{request.good} and {request.bad} resolve to the same recipe",
                 hint="name two that differ; --stock leaves patches and tables out, and --no-image the base and settings",
             )
-        scripts = {str(script): sha256_file(script) for script in test.scripts}
-        if state:
-            _announce_resume(state, scripts, context)
-        else:
-            fixed = [good.fixed_as or request.good, bad.fixed_as or request.bad]
-            state = State(path, report_folder(request.out, "bisect"), scripts, fixed)
-            state.save()
+        state = _resumed_or_new(state, path, request, test, (good, bad), context)
         method = {METHOD: FROM_SOURCE} if request.from_source else {}
         first, second = (end.swapped(method) for end in ends)
-        preparer = _preparer(request, test, (good, bad), (first, second), holdings, workspace, work)
-        preparer.notes += ["our patches are left out, since they would hide the change"] * (stock and not request.stock)
+        builder_ = _builder(request, test, (good, bad), (first, second), base_contents, workspace, work)
+        if stock and not request.stock:
+            builder_.notes.append("our patches are left out, since they would hide the change")
         judge = test.judge
         if isinstance(judge, BenchJudge):
             judge = replace(judge, random_prompts=state.random_prompts)
         trials = Trials(
-            state, preparer, judge, Pool(request.workers, context.progress), request.most_trials, context.progress
+            state, builder_, judge, Pool(request.workers, context.progress), request.most_trials, context.progress
         )
         folder = report_folder(request.out or state.report_folder, "bisect")
         finding = Bisection(
@@ -102,17 +113,17 @@ def run_bisect(request: Request, recipe: Callable[[], Inputs], workspace: Worksp
             test.judge.noise,
             request.confidence,
             folder,
-            preparer.notes,
+            builder_.notes,
         )
         into_commits = not (good.is_ref and bad.is_ref) if request.into_commits is None else request.into_commits
-        _search(request, finding, holdings, into_commits, context)
-        _keep_recipes(finding, preparer)
+        _search(request, finding, base_contents, into_commits, context)
+        _keep_recipes(finding, builder_)
         if finding.ends and all(culprit.is_settled for culprit in finding.culprits):
             shutil.rmtree(work)
     return finding
 
 
-def _announce_resume(state: State, scripts: dict[str, str], context: Context) -> None:
+def _announce_resume(state: BisectState, scripts: dict[str, str], context: Context) -> None:
     if state.trials:
         context.progress.say(f"going on after {len(state.trials)} trials; --restart would forget them")
     for script in (
@@ -121,15 +132,15 @@ def _announce_resume(state: State, scripts: dict[str, str], context: Context) ->
         context.progress.say(f"warning: {script} has changed since those trials")
 
 
-def _preparer(
-    request: Request,
+def _builder(
+    request: BisectRequest,
     test: Test,
     ends: tuple[End, End],
     candidates: tuple[Candidate, Candidate],
-    holdings: Holdings,
+    base_contents: BaseContents,
     workspace: Workspace,
     work: Path,
-) -> Preparer:
+) -> CandidateBuilder:
     template = ends[0].inputs.manifest
     context = ends[0].inputs.context
     other = ends[1].inputs.manifest  # what either end lays over its base, or lets through for that, any candidate may
@@ -141,14 +152,16 @@ def _preparer(
     differing |= {"aiter"} if candidates[0].swap_to(candidates[1], "tables") else set()
     sources = frozenset(UPSTREAMS) if test.wants_all_sources else test.sources
     optional = sources - test.sources - differing - {"sglang"}
-    wanted = Wanted(request.images, sources, optional, test.wants_all_sources, request.push)
-    carrier = Carrier(*candidates, template.gpu, prover, context)
-    return Preparer(
-        template, [end.inputs.lock for end in ends], carrier, holdings, wanted, workspace, work, context, []
+    wanted = CandidateOptions(request.images, sources, optional, test.wants_all_sources, request.push)
+    carrier = SeriesCarrier(*candidates, template.gpu, prover, context)
+    return CandidateBuilder(
+        template, [end.inputs.lock for end in ends], carrier, base_contents, wanted, workspace, work, context, []
     )
 
 
-def _search(request: Request, finding: Bisection, holdings: Holdings, into_commits: bool, context: Context) -> None:
+def _search(
+    request: BisectRequest, finding: Bisection, base_contents: BaseContents, into_commits: bool, context: Context
+) -> None:
     trials = finding.trials
     noise = finding.noise
     error = 1 - request.confidence
@@ -168,14 +181,14 @@ def _search(request: Request, finding: Bisection, holdings: Holdings, into_commi
         raise CheckFailed(
             f"{labels[skipped.end]}, cannot be tested",
             details=[trial.detail, *([f"see {trial.log}"] if trial.log else [])],
-            hint="choose another end or mend the test; --stock leaves our patches out, and --no-image the build",
+            hint="choose another end or fix the test; --stock leaves our patches out, and --no-image the build",
         ) from None
     if finding.ends == "differ" and not request.confirm_only:
-        narrower = Narrower(trials, noise, error, context.progress, finding.notes)
-        finding.culprits = Blamer(narrower, holdings, context, into_commits, finding.notes).blame(*ends)
+        line_search_ = LineSearch(trials, noise, error, context.progress, finding.notes)
+        finding.culprits = CulpritSearch(line_search_, base_contents, context, into_commits, finding.notes).blame(*ends)
 
 
-def _keep_recipes(finding: Bisection, preparer: Preparer) -> None:
+def _keep_recipes(finding: Bisection, builder_: CandidateBuilder) -> None:
     """The nearest candidates on either side of the culprit, as workspaces that build."""
     if not finding.culprits or not (culprit := finding.culprits[-1]).steps:
         return
@@ -183,7 +196,7 @@ def _keep_recipes(finding: Bisection, preparer: Preparer) -> None:
         root = finding.folder / f"nearest-{side}"
         if root.exists():  # from an earlier run into the same folder, and perhaps edited since
             root.rename(next(name for n in count(1) if not (name := root.with_name(f"{root.name}.{n}")).exists()))
-        inputs = preparer.lay_out(candidate, root).inputs
+        inputs = builder_.lay_out(candidate, root).inputs
         write_atomic(inputs.manifest.path, manifest_text(inputs.manifest, root))
         write_atomic(lock_path(inputs.manifest.path), inputs.lock.to_bytes())
         finding.recipes.append(inputs.manifest.path)

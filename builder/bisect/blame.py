@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from builder.bisect.candidates.base_images import Holdings, commit_of, on_one_line
+from builder.bisect.candidates.base_images import BaseContents, commit_of, on_one_line
 from builder.bisect.candidates.candidate import COMPONENTS, FROM_SOURCE, METHOD, Candidate, Slot, Swap, source_part
 from builder.bisect.candidates.steps_between import Step, chain, commit_line, commit_step, release_line, tag_line
-from builder.bisect.line_search import Culprit, Narrower
+from builder.bisect.line_search import Culprit, LineSearch
 from builder.recipe.sources.history import History
 from builder.recipe.upstreams import UPSTREAMS
 from builder.support.context import Context
@@ -16,9 +16,9 @@ _KINDS = {"packages": "package", "patches": "patch", "tables": "row", "settings"
 
 
 @dataclass(frozen=True)
-class Blamer:
-    narrower: Narrower
-    holdings: Holdings
+class CulpritSearch:
+    line_search_: LineSearch
+    base_contents: BaseContents
     context: Context
     into_commits: bool  # go on from a release or an image to its commits
     notes: list[str]
@@ -45,7 +45,9 @@ class Blamer:
             steps = steps[: steps.index(step)]
             alone = Step("alone", step.id, f"{step.title}, alone", None, good.swap_to_all(start))
             rest = Step("rest", "", "with the changes before it", None, {})
-            check = self.narrower.narrow("whether it is enough alone", chain(good, bad, [alone, rest]), is_last=False)
+            check = self.line_search_.narrow(
+                "whether it is enough alone", chain(good, bad, [alone, rest]), is_last=False
+            )
             found[-1] = replace(culprit, confidence=culprit.confidence * check.confidence)
             if not check.is_single:
                 self.notes.append(f"{step.title} could not be tried without the changes before it")
@@ -54,12 +56,12 @@ class Blamer:
 
     def _first(self, what: str, good: Candidate, bad: Candidate, steps: list[Step], is_last: bool) -> Culprit:
         """Changes that cannot be built in one order get a second chance in the other, which then stays in `steps`."""
-        culprit = self.narrower.narrow(what, chain(good, bad, steps, adds_up=True), is_last=is_last)
+        culprit = self.line_search_.narrow(what, chain(good, bad, steps, adds_up=True), is_last=is_last)
         if culprit.is_settled and len(culprit.steps) > 1:
             start = steps.index(culprit.steps[0])
             backwards = culprit.steps[::-1]
             steps[start : start + len(backwards)] = backwards
-            again = self.narrower.narrow(
+            again = self.line_search_.narrow(
                 what, chain(culprit.good, culprit.bad, backwards, adds_up=True), is_last=is_last
             )
             culprit = replace(again, confidence=again.confidence * culprit.confidence)
@@ -86,7 +88,7 @@ class Blamer:
         if not all(pin.release for pin in pins):
             return [self._controlled(self._among_commits(name, outer))]
         line = release_line(name, outer.good, outer.bad, self.context)
-        release = self.narrower.narrow(f"{name} releases", line, is_last=not self.into_commits).within(outer)
+        release = self.line_search_.narrow(f"{name} releases", line, is_last=not self.into_commits).within(outer)
         if self.into_commits and release.is_single:
             try:
                 pinned = replace(
@@ -117,17 +119,21 @@ class Blamer:
             fixes = True
         elif fork != good_commit:  # as between two release branches: the good end may hold a fix of its own
             at_fork = commit_step(fork, "(where the ends part)", good.pin(name))
-            side = self.narrower.narrow("sides of the fork", chain(good, bad, [at_fork, outer.steps[0]]), is_last=False)
+            side = self.line_search_.narrow(
+                "sides of the fork", chain(good, bad, [at_fork, outer.steps[0]]), is_last=False
+            )
             outer = replace(outer, confidence=outer.confidence * side.confidence)
             if side.is_single:
                 good = side.good
                 bad = side.bad
                 fixes = side.steps[0] is at_fork
             else:
-                self.notes.append(f"the ends part at {fork[:12]}, which could not be tried; it is taken to be good")
+                self.notes.append(
+                    f"the two histories diverge at {fork[:12]}, which could not be tried; it is taken to be good"
+                )
         older, newer, tip = (bad, good, good_commit) if fixes else (good, bad, bad_commit)
         line = commit_line(name, older, newer, (fork, tip), history, fixes)
-        return self.narrower.narrow(f"{name} commits", line, is_last=True).within(outer)
+        return self.line_search_.narrow(f"{name} commits", line, is_last=True).within(outer)
 
     def _in_base(self, outer: Culprit) -> list[Culprit]:
         good = outer.good
@@ -137,7 +143,7 @@ class Blamer:
             line = tag_line(good, bad, self.context)
         else:
             line = chain(good, bad, [Step("image", bad.base.ref, outer.steps[0].title, bad.base.ref, {})])
-        image = self.narrower.narrow("images", line, is_last=not self.into_commits).within(outer)
+        image = self.line_search_.narrow("images", line, is_last=not self.into_commits).within(outer)
         if self.into_commits and image.is_single and (ends := self._sources_apart(image)):
             # A base that is left to blame is the image itself, now with its sources ruled out.
             inner = self.blame(*ends)
@@ -152,7 +158,7 @@ class Blamer:
         differ = False
         for name in (name for name in UPSTREAMS if all(end.pin(name).from_base for end in ends)):
             try:
-                pins = [pin for end in ends if end.base and (pin := self.holdings.held(end.base, end.pin(name)))]
+                pins = [pin for end in ends if end.base and (pin := self.base_contents.held(end.base, end.pin(name)))]
                 commits = [str(commit_of(pin, self.context)) for pin in pins]
                 if len(set(commits)) == 2:
                     History(pins[1].git, commits, self.context).fork_point(*commits)
@@ -168,12 +174,12 @@ class Blamer:
                 ends = [end.swapped(swap) for end, swap in zip(ends, swaps, strict=True)]
                 differ = True
         for end, same in zip(ends, (image.good, image.bad), strict=True):
-            self.narrower.trials.count_as(end, same)
+            self.line_search_.trials.count_as(end, same)
         return (ends[0], ends[1]) if differ else None
 
     def _controlled(self, culprit: Culprit) -> Culprit:
         """Where a layer gave way to a source build at the culprit, the way of building may be the cause."""
-        methods = [self.narrower.trials.method_of(each) for each in (culprit.good, culprit.bad)]
+        methods = [self.line_search_.trials.method_of(each) for each in (culprit.good, culprit.bad)]
         if not culprit.is_single or sorted(methods) != ["layer", "source"]:
             return culprit
         layer_is_good = methods[0] == "layer"
@@ -181,7 +187,7 @@ class Blamer:
         method = Step("method", "source", "building from source, instead of as a layer on the base", None, {})
         first, second = (method, culprit.steps[0]) if layer_is_good else (culprit.steps[0], method)
         steps = [replace(first, swap=culprit.good.swap_to_all(control)), second]
-        found = self.narrower.narrow("ways of building", chain(culprit.good, culprit.bad, steps), is_last=False)
+        found = self.line_search_.narrow("ways of building", chain(culprit.good, culprit.bad, steps), is_last=False)
         if not found.is_single:
             self.notes.append("one side of the culprit is a layer and the other a source build, which may be the cause")
             return culprit
@@ -197,7 +203,7 @@ def _why_not_deeper(inner: Sequence[Culprit]) -> str:
     return (
         f"inside the image, no one commit could be named; the suspects run from {suspects[0]} to {suspects[-1]}"
         if suspects
-        else "inside the image, no difference held up"
+        else "inside the image, no difference showed again"
     )
 
 

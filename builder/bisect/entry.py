@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from builder.bisect.bisection import DEFAULT_MOST_TRIALS, Request, run_bisect
+from builder.bisect.bisection import DEFAULT_MOST_TRIALS, BisectRequest, run_bisect
 from builder.bisect.candidates.good_and_bad import End
 from builder.bisect.report import Bisection, in_words, save_report
 from builder.bisect.trials.choice import Test, TrialTest, check_test, test_between
@@ -74,7 +74,7 @@ def bisect(
             chosen = test._replace(proof=str(found.scripts[0]))
         return found
 
-    request = Request(
+    request = BisectRequest(
         good,
         bad,
         test_for,

@@ -5,20 +5,21 @@ from dataclasses import dataclass, field, replace
 
 from builder.bisect.candidates.candidate import Candidate
 from builder.bisect.candidates.steps_between import Line, Step
-from builder.bisect.search.bayesian import OLDER_END, Located, Search
+from builder.bisect.search.bayesian import OLDER_END, ChangeLocation, Search
 from builder.bisect.search.noise import Noise, tally
 from builder.bisect.search.rounds import locate
 from builder.bisect.trials.scheduler import OutOfTrials, Trials
 from builder.support.progress import Progress
+from builder.support.shorten import counted
 
 
 @dataclass(frozen=True)
-class Searched:
+class LineResult:
     """A line and what was measured along it, for the plot."""
 
     line: Line
     values: dict[int, list[float]]
-    located: Located
+    located: ChangeLocation
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Culprit:
     fixes: bool
     good: Candidate  # the nearest that were tried on either side
     bad: Candidate
-    searched: Searched
+    searched: LineResult
     component: str = ""
     inside: tuple[Step, ...] = ()  # the release or image that holds it
 
@@ -46,7 +47,7 @@ class Culprit:
 
 
 @dataclass
-class Narrower:
+class LineSearch:
     trials: Trials
     noise: Noise
     error: float
@@ -62,7 +63,7 @@ class Narrower:
 
         def measure(steps: Sequence[int]) -> list[float | None]:
             left = search.trials_left()
-            status = f"{what} ({last + 1}): about {left} trial{'s' * (left != 1)} left"
+            status = f"{what} ({last + 1}): about {counted(left, 'trial')} left"
             labels = [line.steps[step].title if step >= 0 else "the older end" for step in steps]
             measured = self.trials.run([line.at(step) for step in steps], labels, status)
             for step, value in zip(steps, measured, strict=True):
@@ -70,7 +71,7 @@ class Narrower:
             return measured
 
         try:
-            located = locate(search, self.trials.workers, measure) if last else Located((0,), 1.0, True)
+            located = locate(search, self.trials.workers, measure) if last else ChangeLocation((0,), 1.0, True)
         except OutOfTrials:
             located = search.result()
         if self.noise.is_exact and search.has_contradictions():
@@ -78,7 +79,7 @@ class Narrower:
         older, newer = _neighbours(line, located.steps, [step for step, own in values.items() if own and step >= 0])
         sides = (newer, older) if line.fixes else (older, newer)
         steps = [line.steps[step] for step in located.steps]
-        searched = Searched(line, values, located)
+        searched = LineResult(line, values, located)
         return Culprit(steps, located.is_settled, located.confidence, line.fixes, sides[0], sides[1], searched)
 
 

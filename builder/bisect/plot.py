@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from builder.bisect.candidates.steps_between import Step
-from builder.bisect.line_search import Searched
+from builder.bisect.line_search import LineResult
 from builder.support.chart import BLUE, GREY, ORANGE, Chart, Series, ticks
 
 _LEFT = 110
@@ -21,7 +21,7 @@ def _label(step: Step) -> str:
     return step.id[-_LONGEST_LABEL:]
 
 
-def _columns(searched: Searched) -> list[_Column]:
+def _columns(searched: LineResult) -> list[_Column]:
     """Only what was tried, in order: most trials crowd around the culprit."""
     line = searched.line
     suspects = sum(1 << step for step in searched.located.steps)
@@ -39,7 +39,7 @@ def _columns(searched: Searched) -> list[_Column]:
     return columns
 
 
-def plot(metric: str, searched: Searched | None, good: Sequence[float], bad: Sequence[float]) -> str:
+def plot(metric: str, searched: LineResult | None, good: Sequence[float], bad: Sequence[float]) -> str:
     columns = _columns(searched) if searched else [("good", BLUE, good), ("bad", ORANGE, bad)]
     every = [value for _, _, values in columns for value in values]
     margin = (max(every) - min(every)) / 20 or max(every) / 100

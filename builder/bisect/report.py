@@ -13,6 +13,7 @@ from builder.bisect.plot import plot
 from builder.bisect.search.noise import Ends, Metric, Noise, tally
 from builder.bisect.trials.scheduler import Trials, result_word
 from builder.support.files import readable_json, write_atomic
+from builder.support.shorten import counted
 
 BISECT_FORMAT = 1
 _SHOWN_STEPS = 12
@@ -49,7 +50,7 @@ class Bisection:
     def level(self, candidate: Candidate) -> str:
         values = self.trials.values(candidate)
         if isinstance(self.noise, Metric) and values:
-            return f"{statistics.geometric_mean(values):.5g} over {len(values)} trial{'s' * (len(values) > 1)}"
+            return f"{statistics.geometric_mean(values):.5g} over {counted(len(values), 'trial')}"
         if self.noise.is_exact and values:
             return f"{'fails' if values[0] else 'passes'} ({self.trials.of(candidate)[0].detail})"
         return f"fails {sum(values):g} of {len(values)} trials"
@@ -168,7 +169,8 @@ def in_words(finding: Bisection) -> list[str]:
         "inconclusive": "no answer yet; the same command with a higher --max-trials goes on from here",
     }
     lines = [headings[verdict], *_sides(finding, finding.good, finding.bad)] if verdict in headings else []
-    lines += [f"only these {len(culprits)} changes together cause it"] * (len(culprits) > 1)
+    if len(culprits) > 1:
+        lines.append(f"only these {len(culprits)} changes together cause it")
     lines += [line for culprit in culprits for line in _culprit_lines(finding, culprit)]
     ran = sum(trial.log is not None for trial in finding.trials.all)
     skipped = sum(trial.value is None for trial in finding.trials.all)

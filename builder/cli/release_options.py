@@ -7,7 +7,7 @@ from typing import Any
 from builder.cli.options import context_of, given, manifest_of
 from builder.cli.output import Outcome
 from builder.release.publish import DEFAULT_TEMPLATE, Published
-from builder.release.status import Standing
+from builder.release.status import ReleaseStatus
 from builder.support.files import human_size
 
 
@@ -43,12 +43,12 @@ def add_release_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _standing_lines(standing: Standing | None) -> list[str]:
+def _release_lines(standing: ReleaseStatus | None) -> list[str]:
     if standing is None:
         return []
     if standing.is_met:
         return ["; ".join(filter(None, ["gate     passed", standing.note]))]
-    return [f"gate     {len(standing.failures)} failures stand, and {len(standing.missing)} checks are missing"]
+    return [f"gate     {len(standing.failures)} unresolved failures, and {len(standing.missing)} checks are missing"]
 
 
 def release_of(args: argparse.Namespace) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def published_outcome(done: Published) -> Outcome:
     lines += [
         f"evidence {', '.join(done.attached) or 'none'} ({human_size(done.attached_bytes)}); {'signed' if done.is_signed else 'not signed'}",
         *done.accept.lines(),
-        *_standing_lines(done.standing),
+        *_release_lines(done.standing),
         f"{verb} {done.target}",
         f"digest: {done.digest}",
     ]

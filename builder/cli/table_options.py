@@ -37,7 +37,7 @@ def check_outcome(found: TableCheck) -> Outcome:
         *not_checked(found.not_checked),
     ]
     lines.append(
-        f"{found.rows} rows, {len(found.problems)} problems" + f", against {found.against}" * bool(found.against)
+        f"{found.rows} rows, {len(found.problems)} problems" + (f", against {found.against}" if found.against else "")
     )
     return Outcome(found.to_json(), lines, EXIT_CODES[found.verdict])
 

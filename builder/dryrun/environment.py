@@ -8,16 +8,16 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from builder.dryrun.requirements import Needs
+from builder.dryrun.requirements import PythonRequirements
 from builder.support import process
 from builder.support.context import Context
-from builder.support.environments import Purpose, install_torch, pip_install
+from builder.support.environments import EnvironmentPurpose, install_torch, pip_install
 from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
 _KIND = "dry-run-environments"
 _RECORD = "dayzero.json"
-_PURPOSE = Purpose(
+_PURPOSE = EnvironmentPurpose(
     "the dry run's environment", "name an interpreter that has sglang's requirements with --python, or use --static"
 )
 _NOT_ON_THE_INDEX = re.compile(r"No matching distribution found for ([\w.-]+)")
@@ -38,12 +38,12 @@ def has_any_environment(context: Context) -> bool:
     return (context.cache.root / _KIND).is_dir()
 
 
-def ready_environment(needs: Needs, context: Context) -> Environment | None:
+def ready_environment(needs: PythonRequirements, context: Context) -> Environment | None:
     folder = context.cache.find_folder(_KIND, content_key(needs))
     return _opened(folder) if folder else None
 
 
-def environment_for(needs: Needs, label: str, context: Context) -> Environment:
+def environment_for(needs: PythonRequirements, label: str, context: Context) -> Environment:
     if ready := ready_environment(needs, context):
         return ready
     if context.offline:

@@ -1,4 +1,4 @@
-"""The imagined GPUs, and the environment that upstream's ROCm image gives a server."""
+"""The simulated GPUs, and the environment that upstream's ROCm image gives a server."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,13 @@ GIB = 1 << 30
 GPUS_IN_A_NODE = 8
 
 
-class Card(NamedTuple):
+class GpuModel(NamedTuple):
     model: str
     memory: int
     has_fp4: bool
 
 
-CARDS = {"gfx950": Card("MI355X", 288 * GIB, True), "gfx942": Card("MI300X", 192 * GIB, False)}
+GPU_MODELS = {"gfx950": GpuModel("MI355X", 288 * GIB, True), "gfx942": GpuModel("MI300X", 192 * GIB, False)}
 # From upstream's docker/rocm.Dockerfile, as in dockerfiles/source.Dockerfile.
 IMAGE_ENV = {
     "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",

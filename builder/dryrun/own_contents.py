@@ -7,9 +7,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from builder.dryrun.places import Interpreter, Place
-from builder.patches.patched_tree import PatchedTree, apply_series
-from builder.patches.series import holds_patches, load_series
+from builder.dryrun.hosts import DryRunHost, Interpreter
+from builder.patches.patched_tree import PatchedTree
+from builder.patches.series_inputs import folders_of_package_patches, patched_source
 from builder.recipe.lock import LockedWheel
 from builder.recipe.sources.gpu_packages import FOR_A_GPU, ROCM_BUILDS
 from builder.recipe.sources.inputs import Inputs
@@ -61,12 +61,8 @@ def _import_names(wheel: LockedWheel, context: Context) -> set[str]:
 
 
 def _patched(inputs: Inputs) -> dict[str, PatchedTree]:
-    manifest = inputs.manifest
-    patched = {}
-    for name in filter(_is_real_here, manifest.patched_packages):
-        if holds_patches(manifest.series[name].folder) and (tree := inputs.package_tree(name)):
-            patched[name] = apply_series(tree, load_series(manifest.series[name]).chosen(manifest.gpu, tree.version))
-    return patched
+    names = filter(_is_real_here, folders_of_package_patches(inputs.manifest))
+    return {name: patched_source(inputs, name) for name in names if inputs.package_tree(name)}
 
 
 def _site_of(patched: PatchedTree, context: Context) -> Path:
@@ -76,7 +72,7 @@ def _site_of(patched: PatchedTree, context: Context) -> Path:
     return (folder / patched.tree.upstream.package).parent
 
 
-def own_contents(inputs: Inputs, place: Place, unchecked: list[str]) -> OwnContents:
+def own_contents(inputs: Inputs, place: DryRunHost, unchecked: list[str]) -> OwnContents:
     context = inputs.context
     files = files_of(inputs.manifest)
     package = inputs.manifest.package_paths.get("sglang", SGLANG.official_path)

@@ -23,13 +23,13 @@ _UNDECLARED = ("dill", "jsonschema", "pandas")
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 
-class Needs(NamedTuple):
+class PythonRequirements(NamedTuple):
     python: str
     torch: str | None  # the release's own pin
     packages: tuple[str, ...]
 
 
-def needs_of(tree: SourceTree, context: Context) -> Needs:
+def needs_of(tree: SourceTree, context: Context) -> PythonRequirements:
     if project := tree.read("python/pyproject.toml"):
         table = tomli.loads(project.data.decode()).get("project", {})
         if any(line.startswith("transformers") for line in table.get("dependencies", ())):
@@ -50,7 +50,7 @@ def needs_of(tree: SourceTree, context: Context) -> Needs:
     return needs_from(*known)
 
 
-def needs_from(pythons: str, lines: list[str]) -> Needs:
+def needs_from(pythons: str, lines: list[str]) -> PythonRequirements:
     torch = None
     packages = []
     for requirement in map(Requirement, lines):
@@ -63,4 +63,4 @@ def needs_from(pythons: str, lines: list[str]) -> Needs:
             requirement.marker = None
             packages.append(str(requirement))
     python = next((version for version in _PYTHONS if version in SpecifierSet(pythons)), _PYTHONS[-1])
-    return Needs(python, torch, tuple(sorted({*packages, *_UNDECLARED})))
+    return PythonRequirements(python, torch, tuple(sorted({*packages, *_UNDECLARED})))

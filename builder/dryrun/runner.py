@@ -1,4 +1,4 @@
-"""Running one profile on the imagined GPU, within limits, and remembering the answer."""
+"""Running one profile on the simulated GPU, within limits, and remembering the answer."""
 
 import inspect
 import json
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from builder.dryrun.environment import environment_for, ready_environment
-from builder.dryrun.gpus import CARDS, GIB, GPUS_IN_A_NODE, IMAGE_ENV
+from builder.dryrun.gpus import GIB, GPU_MODELS, GPUS_IN_A_NODE, IMAGE_ENV
+from builder.dryrun.hosts import EVENTS, DryRunHost, Interpreter
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import OwnContents
-from builder.dryrun.places import EVENTS, Interpreter, Place
 from builder.dryrun.record import DryRun, event_from, line_of
 from builder.dryrun.requirements import needs_of
 from builder.dryrun.simulator.events import DeprecationLogged, Error, Event, LimitReached, ProcessEnded, WeightsLoaded
@@ -52,7 +52,7 @@ def choose_interpreter(source: PatchedTree, context: Context, python: str | Path
     return Interpreter(environment.python)
 
 
-def ready_place(source: PatchedTree, context: Context) -> Place | None:
+def ready_place(source: PatchedTree, context: Context) -> DryRunHost | None:
     try:
         environment = ready_environment(needs_of(source.tree, context), context)
     except Unavailable:
@@ -73,7 +73,12 @@ def _may_be_this_machines(event: Event) -> bool:
 
 class DryRunner:
     def __init__(
-        self, manifest: Manifest, source: PatchedTree, place: Place, context: Context, own: OwnContents | None = None
+        self,
+        manifest: Manifest,
+        source: PatchedTree,
+        place: DryRunHost,
+        context: Context,
+        own: OwnContents | None = None,
     ) -> None:
         self.manifest = manifest
         self.place = place
@@ -130,7 +135,7 @@ class DryRunner:
         cache = self.context.cache
         name = source if isinstance(source, str) else source.tree.upstream.name
         content = name if isinstance(source, str) or self.place.holds_the_sources else source.identity
-        card = CARDS[manifest.gpu]
+        card = GPU_MODELS[manifest.gpu]
         gpu = {"arch": manifest.gpu, "name": f"AMD Instinct {card.model}", "memory": card.memory}
         gpu |= {"compute_units": manifest.compute_units, "count": job.get("gpus", 1)}
         env = {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV}

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from builder.gate.report import Report
+from builder.gate.report import SmokeReport
 from builder.gate.smoke import SmokeOptions, not_run, run_smoke, smoke_image
 from builder.image.latest_build import require_current_build
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
-from builder.image.requirements.requirements import Need
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
+from builder.image.requirements.record import ReleaseRequirements
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
@@ -42,7 +42,7 @@ def smoke(
     out: str | Path | None = None,
     workspace: str | Path | None = None,
     context: Context | None = None,
-) -> Report:
+) -> SmokeReport:
     """Run the gate. With no recipe it is the one that `image` records, or else the workspace's default.
 
     `limits` has keys of a manifest's [smoke]. A missing GPU, engine or server gives "not-run", and is not raised.
@@ -55,7 +55,7 @@ def smoke(
     folder = Path(out) if out else None
     context = recipe.context if recipe else context or Context.from_environment()
 
-    def options_for(served: Manifest | Need) -> SmokeOptions:
+    def options_for(served: Manifest | ReleaseRequirements) -> SmokeOptions:
         return SmokeOptions(
             quick=quick,
             image=image,
@@ -69,19 +69,19 @@ def smoke(
             signatures=list(map(Path, signatures)),
             allow_untuned=allow_untuned,
             ready_seconds=timeout,
-            patience=request_timeout,
+            request_timeout=request_timeout,
             limits=with_limits(served.limits, limits or {}),
             out=folder,
         )
 
     if recipe is None and image and workers[0].uses_image:
         try:
-            recorded = Recorded(open_image(parse_reference(image), context), image)
-            need = need_of(recorded) if recorded.label("kind") else None
+            recorded = ImageRecord(open_image(parse_reference(image), context), image)
+            requirements = requirements_of(recorded) if recorded.label("kind") else None
         except Unavailable as error:
             return not_run(image, error, quick=quick, out=folder)
-        if need:
-            return smoke_image(need, options_for(need), context)
+        if requirements:
+            return smoke_image(requirements, options_for(requirements), context)
         context.progress.say(f"{image} records no recipe, so the workspace's is used")
     recipe = recipe or open_recipe(workspace=workspace, context=context)
     if not (image or url) and workers[0].uses_image:

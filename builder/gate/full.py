@@ -11,7 +11,7 @@ from builder.gate.open_ended import OpenEndedReply
 from builder.gate.replies import flaws_in
 from builder.gate.sampling import check_sampling
 from builder.gate.workload import workload_for
-from builder.image.requirements.servers import Serving, depth_name
+from builder.image.requirements.servers import GateServer, depth_name
 from builder.recipe.manifest import Limits
 from builder.runners.server.client import Reply, RequestFailed, Server, request_body
 from builder.support.parallel import in_parallel
@@ -21,7 +21,7 @@ _PROBE_TOKENS = 16
 
 
 @dataclass
-class Observed:
+class ServerResults:
     name: str
     checks: list[Check]
     decoded: list[Reply]  # rounds of one for each decoding prompt, or none if a request failed
@@ -47,14 +47,14 @@ def observe(
     limits: Limits,
     *,
     is_gated: bool,
-    to_score: Sequence[Observed] = (),
+    to_score: Sequence[ServerResults] = (),
     seed: int = 0,
-) -> Observed:
+) -> ServerResults:
     """Examine a server that should run at one of these depths.
 
     One without speculation also scores open-ended replies: its own, and those in `to_score`.
     """
-    observed = Observed(name, [], [])
+    observed = ServerResults(name, [], [])
     checks = observed.checks
     try:
         depth = depth_of(server)
@@ -151,13 +151,13 @@ def _whole_replies(name: str, decoded: list[Reply]) -> Check:
     return judged(name, not flaws, "; ".join(flaws) or f"none of {len(decoded)} replies is empty, broken or repetitive")
 
 
-def comparisons(observed: Observed, serving: Serving, by_depth: Mapping[int, Observed]) -> list[Check]:
+def comparisons(observed: ServerResults, planned: GateServer, by_depth: Mapping[int, ServerResults]) -> list[Check]:
     """The checks of a gated server that need the profile's other servers."""
-    if not serving.is_gated:
+    if not planned.is_gated:
         return []
-    plain = by_depth.get(0) if serving.depth else observed
+    plain = by_depth.get(0) if planned.depth else observed
     judges = {"sampling": check_sampling}
-    if serving.depth:
+    if planned.depth:
         judges = {"agrees-with-no-speculation": check_agreement, **judges}
     checks = []
     for kind, judge in judges.items():
@@ -166,10 +166,10 @@ def comparisons(observed: Observed, serving: Serving, by_depth: Mapping[int, Obs
             checks.append(judge(name, observed.open_ended, plain.noise))
         else:
             checks.append(Check(name, "not-run", "it needs this server's replies, scored by one without speculation"))
-    return checks + [compare_speed(observed, by_depth.get(depth), depth_name(depth)) for depth in serving.baselines]
+    return checks + [compare_speed(observed, by_depth.get(depth), depth_name(depth)) for depth in planned.baselines]
 
 
-def compare_speed(deep: Observed, other: Observed | None, other_name: str) -> Check:
+def compare_speed(deep: ServerResults, other: ServerResults | None, other_name: str) -> Check:
     name = f"{deep.name}/not-slower-than-{other_name}"
     if not deep.is_timed or (other and not other.is_timed):
         return Check(name, "not-run", "a server on the CPU is not timed")

@@ -18,7 +18,7 @@ from builder.tables.kinds import kind_of_file
 from builder.tables.logs import lookups_in
 from builder.tables.table import Key
 
-__all__ = ["Excuses", "Sighting", "Signature", "check_log", "examine_log", "load_signatures"]
+__all__ = ["AllowedFindings", "LogMatch", "Signature", "check_log", "examine_log", "load_signatures"]
 
 ALLOWED = "allowed by --allow-untuned"
 _SHOWN_SHAPES = 5
@@ -46,7 +46,7 @@ _OTHERS = (
 
 
 @dataclass(frozen=True)
-class Excuses:
+class AllowedFindings:
     accept: Accept = field(default_factory=Accept)
     required: Collection[Key] = ()  # these are never excused
     allows: Callable[[Shape], bool] = lambda shape: False
@@ -61,7 +61,7 @@ class Excuses:
 
 
 @dataclass
-class Sighting:
+class LogMatch:
     """The lines of one signature, and of one shape where it has them."""
 
     signature: Signature
@@ -100,11 +100,11 @@ def _evidence(line: str) -> str:
     return redact(re.sub(r"\x1b\[[0-9;]*m", "", line).strip())[:300]
 
 
-def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excuses) -> tuple[list[Sighting], int]:
+def _matches(lines: Iterable[str], signatures: list[Signature], excuses: AllowedFindings) -> tuple[list[LogMatch], int]:
     """What was seen, and the number of lines."""
-    seen: dict[tuple[int, object, object, str | None], Sighting] = {}
+    seen: dict[tuple[int, object, object, str | None], LogMatch] = {}
     ended: set[tuple[int, object]] = set()
-    others: dict[str, Sighting] = {}
+    others: dict[str, LogMatch] = {}
     number = 0
     awaiting_cause = None
     for number, line in enumerate(lines, 1):
@@ -128,27 +128,27 @@ def _sightings(lines: Iterable[str], signatures: list[Signature], excuses: Excus
                     key = (*kind, None, excuse)
                     shape = None
                 if key not in seen:
-                    seen[key] = Sighting(signature, shape, excuse, number, _evidence(line))
+                    seen[key] = LogMatch(signature, shape, excuse, number, _evidence(line))
                     awaiting_cause = seen[key] if "Traceback" in line else awaiting_cause
                 seen[key].lines += 1
         if not is_named:
             _note_other(line, number, others)
-    return [*(sighting for key, sighting in seen.items() if key[:2] not in ended), *others.values()], number
+    return [*(log_match for key, log_match in seen.items() if key[:2] not in ended), *others.values()], number
 
 
-def _note_other(line: str, number: int, others: dict[str, Sighting]) -> None:
+def _note_other(line: str, number: int, others: dict[str, LogMatch]) -> None:
     """`others` is keyed by the words of a line without its numbers, so that every rank's is one."""
     for signature in _OTHERS:
         if found := signature.pattern.search(line.rstrip()):
             words = re.sub(r"\d+", "", found["words"])[:200]
             key = words if words in others or len(others) < _MOST_OTHERS else signature.name
-            others.setdefault(key, Sighting(signature, None, None, number, _evidence(line))).lines += 1
+            others.setdefault(key, LogMatch(signature, None, None, number, _evidence(line))).lines += 1
             return
 
 
-def _complaint(sightings: list[Sighting], log: Path) -> str:
-    first = sightings[0]
-    shapes = [f"{{{shape_text(each.shape)}}}" for each in sightings if each.shape]
+def _complaint(log_matches: list[LogMatch], log: Path) -> str:
+    first = log_matches[0]
+    shapes = [f"{{{shape_text(each.shape)}}}" for each in log_matches if each.shape]
     where = f"{log.name}:{first.number}: {first.text}"
     if shapes:
         more = f" and {len(shapes) - _SHOWN_SHAPES} more" if len(shapes) > _SHOWN_SHAPES else ""
@@ -157,27 +157,33 @@ def _complaint(sightings: list[Sighting], log: Path) -> str:
 
 
 def examine_log(
-    name: str, log: Path | None, signatures: list[Signature], excuses: Excuses
-) -> tuple[Check, list[Sighting]]:
+    name: str, log: Path | None, signatures: list[Signature], excuses: AllowedFindings
+) -> tuple[Check, list[LogMatch]]:
     if log is None:
-        return Check(name, "not-run", "the server's log is not at hand; name it with --log"), []
-    sightings, length = _sightings(text_lines(log), signatures, excuses)
+        return Check(name, "not-run", "the server's log is not available; name it with --log"), []
+    log_matches, length = _matches(text_lines(log), signatures, excuses)
     if not length:
         return Check(name, "not-run", f"{log.name} is empty"), []
-    failing: dict[str, list[Sighting]] = {}
-    for sighting in (each for each in sightings if each.fails):
-        failing.setdefault(sighting.signature.name, []).append(sighting)
-    allowed = sum(each.lines for each in sightings if each.excuse == ALLOWED)
-    accepted = sum(each.lines for each in sightings if each.excuse not in (None, ALLOWED))
-    notes = dict.fromkeys(each.signature.name for each in sightings if each.is_note)
-    let_through = [f"{allowed} allowed fallbacks"] * bool(allowed) + [f"{accepted} accepted lines"] * bool(accepted)
+    failing: dict[str, list[LogMatch]] = {}
+    for log_match in (each for each in log_matches if each.fails):
+        failing.setdefault(log_match.signature.name, []).append(log_match)
+    allowed = sum(each.lines for each in log_matches if each.excuse == ALLOWED)
+    accepted = sum(each.lines for each in log_matches if each.excuse not in (None, ALLOWED))
+    notes = dict.fromkeys(each.signature.name for each in log_matches if each.is_note)
+    let_through = []
+    if allowed:
+        let_through.append(f"{allowed} allowed fallbacks")
+    if accepted:
+        let_through.append(f"{accepted} accepted lines")
     let_through += [f"the note {note}" for note in notes]
     clean = f"{length} lines hold none of {len(signatures)} signatures"
     clean += f", but for {', '.join(let_through)}" if let_through else ""
-    return judged(name, not failing, " | ".join(_complaint(each, log) for each in failing.values()) or clean), sightings
+    return judged(
+        name, not failing, " | ".join(_complaint(each, log) for each in failing.values()) or clean
+    ), log_matches
 
 
 def check_log(name: str, log: Path | None, signatures: list[Signature], may_be_untuned: Callable[[Key], bool]) -> Check:
     """The check alone, with only MoE keys excused."""
-    excuses = Excuses(allows=lambda shape: "token" in shape and may_be_untuned(tuple(map(str, shape.values()))))
+    excuses = AllowedFindings(allows=lambda shape: "token" in shape and may_be_untuned(tuple(map(str, shape.values()))))
     return examine_log(name, log, signatures, excuses)[0]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from builder.image.layer_files import HOME
-from builder.image.requirements.requirements import Need, OwnCheck, quick_checks
+from builder.image.requirements.record import OwnCheck, ReleaseRequirements, quick_checks
 from builder.proofs.gpu_checks import MAIN_FILE, GpuCheck, checks_of, shipped_checks
 from builder.recipe.manifest import Manifest
 from builder.runners.interface import Job, Runner
@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parent.parent
 _IMPORTABLE = ("proofs/standins.py", "proofs/model_probe.py", "proofs/quark.py")  # by a check, as by a proof
 
 
-def _checks_by_file(recipe: Manifest | Need) -> tuple[dict[str, GpuCheck], dict[str, OwnCheck]]:
+def _checks_by_file(recipe: Manifest | ReleaseRequirements) -> tuple[dict[str, GpuCheck], dict[str, OwnCheck]]:
     """Those that are sent along, and those that the image holds."""
     if isinstance(recipe, Manifest):
         return checks_of(recipe), {}
@@ -28,7 +28,9 @@ def _checks_by_file(recipe: Manifest | Need) -> tuple[dict[str, GpuCheck], dict[
     )
 
 
-def write_job(folder: Path, manifest: Manifest | Need, keys: list[Key], *, has_gpu: bool = True) -> list[str]:
+def write_job(
+    folder: Path, manifest: Manifest | ReleaseRequirements, keys: list[Key], *, has_gpu: bool = True
+) -> list[str]:
     """Put the checks and their request into a folder; returns the names of all, whether or not they can run."""
     sent, held = _checks_by_file(manifest)
     names = quick_checks(manifest.smoke_skip, bool(keys), [*sent, *held])
@@ -54,7 +56,7 @@ def write_job(folder: Path, manifest: Manifest | Need, keys: list[Key], *, has_g
 
 def run_quick(
     runner: Runner,
-    manifest: Manifest | Need,
+    manifest: Manifest | ReleaseRequirements,
     keys: list[Key],
     folder: Path,
     log: Path,

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import msgspec
 
-from builder.image.requirements.settings import Strength
+from builder.image.requirements.settings import GateSettings
 from builder.recipe.accept import Accept
 from builder.recipe.sources.weights import Weights
 from builder.release.attached import FailureDelivery
@@ -26,7 +26,7 @@ def now() -> str:
 
 
 @dataclass
-class Report:
+class SmokeReport:
     level: str
     manifest: str
     folder: Path
@@ -35,7 +35,7 @@ class Report:
     settings: dict[str, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     obstacle: Unavailable | None = None  # what kept the machine from running the checks
-    strength: Strength | None = None
+    gate_settings: GateSettings | None = None
     accept: Accept = field(default_factory=Accept)
     server_ids: dict[str, str] = field(default_factory=dict)  # by the name that this report gives the server
     log_findings: list[dict[str, Any]] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Report:
             "kind": "smoke",
             **{name: getattr(self, name) for name in plain},
             "checks": [{**vars(check), "id": self.id_of(check)} for check in self.checks],
-            "strength": self.strength and self.strength.to_json(),
+            "strength": self.gate_settings and self.gate_settings.to_json(),
             "accepted": self.accept.to_json(),
             "log_findings": self.log_findings,
             "weights": msgspec.to_builtins(self.weights),

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from builder.gate import full
-from builder.gate.examiner import Examiner, with_full_log
-from builder.gate.full import Observed, comparisons
-from builder.gate.logcheck import Excuses
+from builder.gate.full import ServerResults, comparisons
+from builder.gate.logcheck import AllowedFindings
 from builder.gate.quick import run_quick
-from builder.gate.report import Report, now
-from builder.gate.toward_release import Aim, aim_at, toward_release
+from builder.gate.release_goal import ReleaseGoal, release_goal_for, release_summary
+from builder.gate.report import SmokeReport, now
+from builder.gate.server_checker import ServerChecker, with_full_log
 from builder.image.on_workers import is_loaded_here, open_target
-from builder.image.requirements.requirements import GATE_EDITION, Need, need_of_recipe
-from builder.image.requirements.servers import SHALLOW, Serving, at_depth, depth_name, server_id, servings_of
-from builder.image.requirements.settings import ALLOW_UNTUNED, Strength
+from builder.image.requirements.record import GATE_EDITION, ReleaseRequirements, requirements_of_recipe
+from builder.image.requirements.servers import SHALLOW, GateServer, at_depth, depth_name, gate_servers_for, server_id
+from builder.image.requirements.settings import ALLOW_UNTUNED, GateSettings
 from builder.image.requirements.signatures import load_signatures, read_signatures
 from builder.oci.model import Image
 from builder.recipe.manifest import Limits, Manifest, default_profile
@@ -55,74 +55,84 @@ class SmokeOptions:
     signatures: Sequence[Path] = ()
     allow_untuned: bool = False
     ready_seconds: float = 3600
-    patience: float = 300
+    request_timeout: float = 300
     limits: Limits = RECIPES_LIMITS
     out: Path | None = None
 
 
-def run_smoke(inputs: Inputs, options: SmokeOptions) -> Report:
+def run_smoke(inputs: Inputs, options: SmokeOptions) -> SmokeReport:
     """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
     manifest = inputs.manifest
     rules = None
     if any(manifest.required_tokens.values()) and (rules := lookup_rules_of(inputs)) is None:
         inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
-    need = need_of_recipe(manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed")
-    return _Smoke(manifest, need, options, inputs.context).run()
+    requirements = requirements_of_recipe(
+        manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed"
+    )
+    return _Smoke(manifest, requirements, options, inputs.context).run()
 
 
-def smoke_image(need: Need, options: SmokeOptions, context: Context) -> Report:
+def smoke_image(requirements: ReleaseRequirements, options: SmokeOptions, context: Context) -> SmokeReport:
     """As `run_smoke`, with the recipe that `options.image` records. It needs no workspace."""
-    return _Smoke(need, need, options, context).run()
+    return _Smoke(requirements, requirements, options, context).run()
 
 
-def not_run(image: str, obstacle: Unavailable, *, quick: bool, out: Path | None) -> Report:
+def not_run(image: str, obstacle: Unavailable, *, quick: bool, out: Path | None) -> SmokeReport:
     """The report on an image that is out of reach."""
-    report = Report("quick" if quick else "full", image, report_folder(out, "smoke"), hardware={"gpus": []})
+    report = SmokeReport("quick" if quick else "full", image, report_folder(out, "smoke"), hardware={"gpus": []})
     _note_obstacle(report, obstacle)
     report.finished = now()
-    report.release = toward_release(report, None)
+    report.release = release_summary(report, None)
     report.save()
     return report
 
 
-def _note_obstacle(report: Report, error: Unavailable) -> None:
+def _note_obstacle(report: SmokeReport, error: Unavailable) -> None:
     report.obstacle = error
     detail = "; ".join(filter(None, [error.message, *error.details, error.hint]))
     report.checks.append(Check("machine", "not-run", detail))
 
 
-def _plan(need: Need, recipe: Manifest | Need, options: SmokeOptions) -> Need:
+def _plan(
+    requirements: ReleaseRequirements, recipe: Manifest | ReleaseRequirements, options: SmokeOptions
+) -> ReleaseRequirements:
     """The need, as the options change it."""
-    profiles = options.profiles or need.gated_profiles
-    if not profiles and (need.profiles or not options.quick):
+    profiles = options.profiles or requirements.gated_profiles
+    if not profiles and (requirements.profiles or not options.quick):
         profiles = [default_profile(recipe)]
-    plan = replace(need, profiles={profile.name: profile for profile in profiles}, edition=GATE_EDITION)
+    plan = replace(requirements, profiles={profile.name: profile for profile in profiles}, edition=GATE_EDITION)
     if options.quick:
         return plan
     return replace(
         plan,
-        model=options.model or need.model,
-        limits=need.limits if options.limits is RECIPES_LIMITS else options.limits,
-        signatures=(*need.signatures, *read_signatures(options.signatures)),
+        model=options.model or requirements.model,
+        limits=requirements.limits if options.limits is RECIPES_LIMITS else options.limits,
+        signatures=(*requirements.signatures, *read_signatures(options.signatures)),
     )
 
 
 class _Smoke:
-    def __init__(self, recipe: Manifest | Need, need: Need, options: SmokeOptions, context: Context) -> None:
+    def __init__(
+        self,
+        recipe: Manifest | ReleaseRequirements,
+        requirements: ReleaseRequirements,
+        options: SmokeOptions,
+        context: Context,
+    ) -> None:
         self._recipe = recipe
         self._options = options
         self._context = context
-        self._need = need
-        self._plan = plan = _plan(need, recipe, options)
-        self._aim: Aim | None = None
+        self._requirements = requirements
+        self._plan = plan = _plan(requirements, recipe, options)
+        self._goal: ReleaseGoal | None = None
         self._image: Image | None = None
         if options.depths and not (options.url or options.quick):
             self._require_speculation()
-        self._strength = self._strength_of_the_run()
-        self._report = report = Report(
+        self._gate_settings = self._settings_of_the_run()
+        self._report = report = SmokeReport(
             "quick" if options.quick else "full", plan.name, report_folder(options.out, "smoke")
         )
-        report.strength = self._strength
+        report.gate_settings = self._gate_settings
         report.accept = plan.accept
         report.settings = {
             "gpu": plan.gpu,
@@ -130,9 +140,9 @@ class _Smoke:
             "allow_untuned": options.allow_untuned,
             **({"lookup_rules": plan.lookup_rules} if plan.keys else {}),
         }
-        excuses = Excuses(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
+        excuses = AllowedFindings(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
         signatures = [*load_signatures(), *plan.signatures]
-        self._examiner = Examiner(plan.limits, signatures, excuses, report, context.progress, plan.smoke_skip)
+        self._checker = ServerChecker(plan.limits, signatures, excuses, report, context.progress, plan.smoke_skip)
 
     def _require_speculation(self) -> None:
         plain = [profile.name for profile in self._plan.profiles.values() if profile.speculation is None]
@@ -141,13 +151,13 @@ class _Smoke:
                 f"the profile {plain[0]} has no speculation", hint="leave out --depth, or name another --profile"
             )
 
-    def _strength_of_the_run(self) -> Strength:
-        strength = self._plan.strength
+    def _settings_of_the_run(self) -> GateSettings:
+        gate_settings = self._plan.gate_settings
         if self._options.allow_untuned and not self._options.quick:
-            return replace(strength, excuses=strength.excuses | {ALLOW_UNTUNED})
-        return strength
+            return replace(gate_settings, excuses=gate_settings.excuses | {ALLOW_UNTUNED})
+        return gate_settings
 
-    def run(self) -> Report:
+    def run(self) -> SmokeReport:
         report = self._report
         options = self._options
         try:
@@ -158,7 +168,7 @@ class _Smoke:
         except Unavailable as error:
             _note_obstacle(report, error)
         except BaseException:
-            # A failure that was seen stands, however the run ends.
+            # A failure that was seen is kept, however the run ends.
             if report.verdict == "fail":
                 report.checks.append(Check("run", "not-run", "it was cut short"))
                 self._keep_unfinished(report)
@@ -166,16 +176,16 @@ class _Smoke:
         self._keep(report)
         return report
 
-    def _keep(self, report: Report) -> None:
+    def _keep(self, report: SmokeReport) -> None:
         report.finished = now()
-        report.release = toward_release(report, self._aim)
+        report.release = release_summary(report, self._goal)
         keep_report(report.to_json(), f"smoke-{report.level}", self._context.cache)
         report.save()
         if self._image:
             report.delivery = attach_failures(self._image, self._context)
             report.save()
 
-    def _keep_unfinished(self, report: Report) -> None:
+    def _keep_unfinished(self, report: SmokeReport) -> None:
         self._keep(report)
         for line in report.delivery.lines():
             self._context.progress.say(line)
@@ -190,12 +200,14 @@ class _Smoke:
             return open_target(self._recipe, options.image, worker, context, needs_gpu=needs_gpu).runner
 
         weights = self._report.weights = identify_weights(
-            options.model, self._need, options.workers, runner_on, context
+            options.model, self._requirements, options.workers, runner_on, context
         )
         if weights.why_not:
             context.progress.say(f"warning: {weights.why_not}")
         model = weights.model or f"an unknown one in {weights.folder}"
-        self._strength = self._report.strength = replace(self._strength, setup={**self._strength.setup, "model": model})
+        self._gate_settings = self._report.gate_settings = replace(
+            self._gate_settings, setup={**self._gate_settings.setup, "model": model}
+        )
 
     def _in_the_image(self) -> None:
         report = self._report
@@ -227,8 +239,8 @@ class _Smoke:
         report.obstacle = target.no_gpu
         report.hardware["on_cpu"] = bool(target.no_gpu) or (on_cpu and not options.quick)
         self._image = target.image
-        self._aim = aim_at(target.image, self._strength, context) if target.image else None
-        report.after = self._aim.earlier_ids if self._aim else []
+        self._goal = release_goal_for(target.image, self._gate_settings, context) if target.image else None
+        report.after = self._goal.earlier_ids if self._goal else []
         with context.cache.scratch() as folder:
             log = report.folder / "quick.log"
             no_gpu = target.no_gpu.message if target.no_gpu else None
@@ -244,63 +256,65 @@ class _Smoke:
     def _launch_each(self, pool: Pool) -> None:
         report = self._report
         plan = self._plan
-        servings = [
-            (profile, serving)
+        planned_servers = [
+            (profile, planned)
             for profile in plan.profiles.values()
-            for serving in servings_of(profile, plan.accept, self._options.depths)
+            for planned in gate_servers_for(profile, plan.accept, self._options.depths)
         ]
-        report.server_ids = {self._name(p, each.depth): server_id(p.name, each.depth) for p, each in servings}
+        report.server_ids = {self._name(p, each.depth): server_id(p.name, each.depth) for p, each in planned_servers}
         report.settings |= {
             "profile": ",".join(plan.profiles),
             "model": plan.model,
-            "depths": sorted({serving.depth for _, serving in servings if serving.is_gated}),
+            "depths": sorted({planned.depth for _, planned in planned_servers if planned.is_gated}),
             "limits": vars(plan.limits),
             "servers": {},
         }
-        runs: dict[str, dict[int, Observed]] = {name: {} for name in plan.profiles}
+        runs: dict[str, dict[int, ServerResults]] = {name: {} for name in plan.profiles}
         broken: set[str] = set()
         results: dict[int, list[Check]] = {}
 
         def examine(place: int, worker: Worker) -> None:
-            profile, serving = servings[place]
+            profile, planned = planned_servers[place]
             if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
                 return
-            to_score = list(runs[profile.name].values()) if serving.scores_others else []
-            observed = self._serve(profile, serving, worker, to_score)
+            to_score = list(runs[profile.name].values()) if planned.scores_others else []
+            observed = self._serve(profile, planned, worker, to_score)
             results[place] = observed.checks
-            runs[profile.name][serving.depth] = observed
+            runs[profile.name][planned.depth] = observed
             broken.update([] if observed.decoded else [profile.name])
             # The other servers may take hours, in which this process can be killed, or the image be promoted.
-            if len(results) < len(servings) and any(check.result == "fail" for check in observed.checks):
+            if len(results) < len(planned_servers) and any(check.result == "fail" for check in observed.checks):
                 so_far = [*report.checks, *observed.checks, Check("run", "not-run", "it had not ended")]
                 self._keep_unfinished(replace(report, checks=so_far))
 
-        last = [place for place, (_, serving) in enumerate(servings) if serving.scores_others]
-        first = [place for place in range(len(servings)) if place not in last]
+        last = [place for place, (_, planned) in enumerate(planned_servers) if planned.scores_others]
+        first = [place for place in range(len(planned_servers)) if place not in last]
         try:
             pool.run([partial(examine, place) for place in first])
             pool.run([partial(examine, place) for place in last])
         finally:  # a lost node takes back nothing that the other servers have shown
             report.checks += [check for _, checks in sorted(results.items()) for check in checks]
-            for profile, serving in servings:
-                if profile.name not in broken and serving.depth in (own := runs[profile.name]):
-                    report.checks += comparisons(own[serving.depth], serving, own)
+            for profile, planned in planned_servers:
+                if profile.name not in broken and planned.depth in (own := runs[profile.name]):
+                    report.checks += comparisons(own[planned.depth], planned, own)
 
-    def _serve(self, profile: Profile, serving: Serving, worker: Worker, to_score: Sequence[Observed]) -> Observed:
+    def _serve(
+        self, profile: Profile, planned: GateServer, worker: Worker, to_score: Sequence[ServerResults]
+    ) -> ServerResults:
         report = self._report
         options = self._options
         progress = self._context.progress
-        name = self._name(profile, serving.depth)
+        name = self._name(profile, planned.depth)
         log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
         target = open_target(self._recipe, options.image, worker, self._context, needs_gpu=not profile.on_cpu)
         if target.digest != report.image_digest:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
-        progress.say(f"starting {profile.name} ({depth_name(serving.depth)}) on {worker.name}")
-        served = with_full_log(at_depth(profile, serving.depth))
+        progress.say(f"starting {profile.name} ({depth_name(planned.depth)}) on {worker.name}")
+        served = with_full_log(at_depth(profile, planned.depth))
         of_the_log: list[Check] = []
 
         def check_log() -> None:
-            of_the_log.append(self._examiner.check_log(name, log))
+            of_the_log.append(self._checker.check_log(name, log))
 
         try:
             with launched(
@@ -309,27 +323,27 @@ class _Smoke:
                 self._plan.model,
                 log,
                 options.ready_seconds,
-                options.patience,
+                options.request_timeout,
                 progress,
                 check_log,
             ) as server:
                 report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
-                observed = self._examiner.examine(name, server, serving, to_score=to_score)
+                observed = self._checker.examine(name, server, planned, to_score=to_score)
         except (NeverReady, RequestFailed) as error:
             check_log()
-            return Observed(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
+            return ServerResults(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
         checks = [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, *of_the_log]
         return replace(observed, checks=checks)
 
     def _attach(self) -> None:
         report = self._report
         options = self._options
-        examiner = self._examiner
+        checker = self._checker
         profile = next(iter(self._plan.profiles.values()))
-        servings = servings_of(profile, self._plan.accept)
-        depths = list(options.depths) or [serving.depth for serving in servings if serving.is_gated]
-        server, *others = (Server(url, options.patience) for url in (str(options.url), *options.baseline_urls))
-        baselines: dict[int, Observed] = {}
+        planned_servers = gate_servers_for(profile, self._plan.accept)
+        depths = list(options.depths) or [planned.depth for planned in planned_servers if planned.is_gated]
+        server, *others = (Server(url, options.request_timeout) for url in (str(options.url), *options.baseline_urls))
+        baselines: dict[int, ServerResults] = {}
         try:
             for each in (server, *others):
                 wait_until_ready(each, options.ready_seconds, self._context.progress)
@@ -341,17 +355,17 @@ class _Smoke:
                     hint="start it as one of those",
                 )
             found = full.depth_of(server)
-            serving = Serving(found if found in depths else max(depths), is_gated=True, is_soaked=True)
-            observed = examiner.examine("server", server, serving, depths)
+            planned = GateServer(found if found in depths else max(depths), is_gated=True, is_soaked=True)
+            observed = checker.examine("server", server, planned, depths)
             for other in others:
                 depth = full.depth_of(other)
-                baseline = Serving(depth, is_gated=False, is_soaked=False)
-                baselines[depth] = examiner.examine(depth_name(depth), other, baseline, to_score=[observed])
+                baseline = GateServer(depth, is_gated=False, is_soaked=False)
+                baselines[depth] = checker.examine(depth_name(depth), other, baseline, to_score=[observed])
         except (NeverReady, RequestFailed) as error:
             report.checks.append(Check("server/starts", "fail", error.message))
         else:
             report.checks += [check for run in (observed, *baselines.values()) for check in run.checks]
-            report.checks += comparisons(observed, serving, baselines)
-        report.checks.append(examiner.check_log("server", options.log))
+            report.checks += comparisons(observed, planned, baselines)
+        report.checks.append(checker.check_log("server", options.log))
         if options.log:
             write_atomic(report.folder / "server.log", (redact(line).encode() for line in text_lines(options.log)))

@@ -127,7 +127,7 @@ def _afterwards(name: str, server: Server, before: Sequence[Reply]) -> Check:
     problems += flaws_in(prompts.DECODING, after)
     then = speed.step_times(before)
     now = speed.step_times(after)
-    pace = "its pace was not compared"
+    pace = "its speed was not compared"
     if then and now and not server.is_on_cpu():
         factor = statistics.median(now) / statistics.median(then)
         pace = f"a step takes {factor:.1f} times as long as before"

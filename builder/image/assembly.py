@@ -4,14 +4,18 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from builder.image.config_label import config_label
-from builder.image.layer_files import Item, layer_entries
+from builder.image.layer_files import ContentItem, layer_entries
 from builder.image.survey import Survey
 from builder.oci.layer import packed, write_tar
 from builder.oci.model import Image, append_layer, digest_of, empty_image
 
 
 def assemble(
-    base: Image | None, contents: Iterable[Item], survey: Survey, labels: Mapping[str, str], env: Mapping[str, str]
+    base: Image | None,
+    contents: Iterable[ContentItem],
+    survey: Survey,
+    labels: Mapping[str, str],
+    env: Mapping[str, str],
 ) -> Image:
     base = base or empty_image()
     for item in contents:

@@ -9,7 +9,7 @@ from builder.image.labels import KIND_LABEL
 from builder.oci.model import Image
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.recipe.manifest import Manifest, Served
+from builder.recipe.manifest import Manifest, ServingRecipe
 from builder.support.cache import Cache
 from builder.support.context import Context
 from builder.support.errors import BadInput
@@ -77,7 +77,7 @@ def reference_in(record: Mapping[str, Any], *, prefer_pushed: bool = False) -> s
 
 
 def image_to_use(
-    manifest: Served, ref: str | None, context: Context, *, prefer_pushed: bool = False
+    manifest: ServingRecipe, ref: str | None, context: Context, *, prefer_pushed: bool = False
 ) -> tuple[Image, str]:
     """The image and its reference."""
     if ref is not None:
@@ -100,7 +100,7 @@ def image_to_use(
 
 
 def runnable_image(
-    manifest: Served, ref: str | None, context: Context, prefer_pushed: bool = False
+    manifest: ServingRecipe, ref: str | None, context: Context, prefer_pushed: bool = False
 ) -> tuple[Image, str]:
     image, ref = image_to_use(manifest, ref, context, prefer_pushed=prefer_pushed)
     if image.labels.get(KIND_LABEL) == "layer-only":

@@ -52,6 +52,28 @@ def _with_emptied_folders(removed: set[str], kept: set[str], nodes: _Nodes, with
     return removed
 
 
+def _folder_entries(
+    folders: Collection[str], removed: Collection[str], nodes: _Nodes
+) -> tuple[list[LayerEntry], dict[str, tuple[int, int]]]:
+    """With each folder's owner. The base's folders stay as they are, and a new one gets its parent's owner."""
+    entries = []
+    owners: dict[str, tuple[int, int]] = {"": (0, 0)}
+    for folder in sorted(folders):
+        node = nodes[folder]
+        owner = owners[folder.rpartition("/")[0]]
+        if node and not node.is_folder and folder not in removed:
+            raise CheckFailed(
+                f"{folder} in the base is not a folder", hint="choose another place for what goes under it"
+            )
+        if node and node.entry and node.is_folder:
+            owner = node.entry.uid, node.entry.gid
+            entries.append(LayerEntry(folder, "folder", b"", node.entry.mode, *owner))
+        elif not node or node.entry:  # one that the base leaves implicit stays so
+            entries.append(LayerEntry(folder, "folder", b"", NEW_FOLDER_MODE, *owner))
+        owners[folder] = owner
+    return entries, owners
+
+
 def entries_for(
     changes: ImageChanges, filesystem: LayerStack, *, within: Collection[str] = (), emptied: Collection[str] = ()
 ) -> list[LayerEntry]:
@@ -68,20 +90,9 @@ def entries_for(
     hidden = [path for path in removed - needed - written.keys() if gone.isdisjoint(_above(path))]
     entries = [*map(whiteout, hidden), *(LayerEntry(f"{folder}/{OPAQUE_WHITEOUT}") for folder in emptied)]
 
-    owners: dict[str, tuple[int, int]] = {"": (0, 0)}
-    for folder in sorted(needed | {folder for path in hidden for folder in _above(path)}):
-        node = nodes[folder]
-        owner = owners[folder.rpartition("/")[0]]
-        if node and not node.is_folder and folder not in removed:
-            raise CheckFailed(
-                f"{folder} in the base is not a folder", hint="choose another place for what goes under it"
-            )
-        if node and node.entry and node.is_folder:
-            owner = node.entry.uid, node.entry.gid
-            entries.append(LayerEntry(folder, "folder", b"", node.entry.mode, *owner))
-        elif not node or node.entry:  # one that the base leaves implicit stays so
-            entries.append(LayerEntry(folder, "folder", b"", NEW_FOLDER_MODE, *owner))
-        owners[folder] = owner
+    folders = needed | {folder for path in hidden for folder in _above(path)}
+    folder_entries, owners = _folder_entries(folders, removed, nodes)
+    entries += folder_entries
     for path, state in written.items():
         old = (node := nodes[path]) and node.entry
         owner = (old.uid, old.gid) if old else owners[path.rpartition("/")[0]]

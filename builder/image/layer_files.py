@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from builder.image.aiter_modules import stale_by_patches
 from builder.image.stale_binaries import whiteouts_in
-from builder.image.survey import NEW_FOLDER_MODE, Question, Survey
+from builder.image.survey import NEW_FOLDER_MODE, Survey, SurveyQuery
 from builder.oci.layer import OPAQUE_WHITEOUT, LayerEntry, whiteout
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
@@ -33,7 +33,7 @@ class FileSwap(NamedTuple):
     after: FileState | None
 
 
-class Item(NamedTuple):
+class ContentItem(NamedTuple):
     """What one kind of content puts into an image."""
 
     swaps: Sequence[FileSwap] = ()  # files of the sglang and aiter packages
@@ -48,18 +48,20 @@ def own_file(name: str, data: bytes) -> LayerEntry:
     return LayerEntry(f"{HOME}/{name}", data=data)
 
 
-def swaps_in(contents: Iterable[Item]) -> list[FileSwap]:
+def swaps_in(contents: Iterable[ContentItem]) -> list[FileSwap]:
     swaps = [swap for item in contents for swap in item.swaps]
     if twice := [name for name, count in Counter(swap.name for swap in swaps).items() if count > 1]:
         raise BadInput("two parts of the recipe write the same file", details=twice, hint="leave it to one of them")
     return swaps
 
 
-def record_of_items(contents: Iterable[Item]) -> dict[str, Any]:
+def record_of_items(contents: Iterable[ContentItem]) -> dict[str, Any]:
     return {key: value for item in contents for key, value in item.record.items()}
 
 
-def question_for(contents: Iterable[Item], manifest: Manifest, kernel_names: list[str] | None) -> Question:
+def survey_query_for(
+    contents: Iterable[ContentItem], manifest: Manifest, kernel_names: list[str] | None
+) -> SurveyQuery:
     swaps = swaps_in(contents)
     files = {swap.name for swap in swaps} | (set() if kernel_names is None else {BAKED_FILE})
     aiter = {
@@ -70,10 +72,10 @@ def question_for(contents: Iterable[Item], manifest: Manifest, kernel_names: lis
     is_on_the_base = any(tree.tree.kind == "image" for name, tree in trees.items() if name not in manifest.pins)
     base_packages = tuple(manifest.patched_packages) if is_on_the_base else ()
     asked = (tuple(sorted(files)), manifest.package_paths, manifest.compute_units, kernel_names, aiter)
-    return Question(*asked, stale or {}, base_packages)
+    return SurveyQuery(*asked, stale or {}, base_packages)
 
 
-def own_files(contents: Iterable[Item], survey: Survey, *, empties_caches: bool = True) -> list[LayerEntry]:
+def own_files(contents: Iterable[ContentItem], survey: Survey, *, empties_caches: bool = True) -> list[LayerEntry]:
     """Everything under /dayzero: the items' own files, and enough of a record to rebuild the layer."""
     files = [
         {
@@ -88,7 +90,7 @@ def own_files(contents: Iterable[Item], survey: Survey, *, empties_caches: bool 
         "format": CONTENTS_FORMAT,
         "files": files,
         **record_of_items(contents),
-        "survey": replace(survey, question="", moe=None, tables=None).to_json(),
+        "survey": replace(survey, query="", moe=None, tables=None).to_json(),
         **({"empties_caches": True} if empties_caches else {}),
     }
     entries = [own_file("contents.json", readable_json(record)), *(file for item in contents for file in item.files)]
@@ -110,7 +112,7 @@ def _emptied(folder: str, survey: Survey) -> list[LayerEntry]:
     return [LayerEntry(folder, "folder", b"", *like_its_parent), LayerEntry(f"{folder}/{OPAQUE_WHITEOUT}")]
 
 
-def layer_entries(contents: Iterable[Item], survey: Survey, *, empties_caches: bool = True) -> list[LayerEntry]:
+def layer_entries(contents: Iterable[ContentItem], survey: Survey, *, empties_caches: bool = True) -> list[LayerEntry]:
     """Earlier layers removed stale caches instead of emptying them, and `verify` must make those again."""
     swaps = swaps_in(contents)
     entries: list[LayerEntry] = []

@@ -17,7 +17,7 @@ _MAX_NAMED_IN_A_LABEL = 150
 _MAX_SHOWN = 8
 
 
-class Laid(NamedTuple):
+class LowerLayer(NamedTuple):
     entries: Sequence[LayerEntry]
     record: Mapping[str, Any]  # for the label; it must not depend on the machine
     summary: str
@@ -25,7 +25,7 @@ class Laid(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-class Packed(NamedTuple):
+class PackedLayer(NamedTuple):
     blob: bytes
     diff_id: str
 
@@ -39,21 +39,21 @@ def hashes_for_a_label(files: Mapping[str, FileState | None]) -> dict[str, str]:
     return hashes if len(hashes) <= _MAX_NAMED_IN_A_LABEL else {f"{len(hashes)} files": content_key(hashes)}
 
 
-def pack(entries: Sequence[LayerEntry], cache: Cache) -> Packed:
+def pack(entries: Sequence[LayerEntry], cache: Cache) -> PackedLayer:
     """A large layer is compressed once."""
     tar = write_tar(entries)
     diff_id = digest_of(tar)
     if len(tar) <= MAX_STORED_SIZE:
-        return Packed(packed(tar), diff_id)
+        return PackedLayer(packed(tar), diff_id)
     if (known := cache.recall("packed", diff_id[7:])) and (file := cache.find_blob(known)):
-        return Packed(file.read_bytes(), diff_id)
+        return PackedLayer(file.read_bytes(), diff_id)
     blob = packed(tar)
     cache.add_blob(sha256(blob), [blob], "a layer")
     cache.remember("packed", diff_id[7:], sha256(blob))
-    return Packed(blob, diff_id)
+    return PackedLayer(blob, diff_id)
 
 
-def with_lower_layer(below: Image, name: str, layer: Packed) -> Image:
+def with_lower_layer(below: Image, name: str, layer: PackedLayer) -> Image:
     names = [*json.loads(below.labels.get(LOWER_LAYERS_LABEL, "[]")), name]
     labels = {LOWER_LAYERS_LABEL: canonical_json(names).decode()}
     return append_layer(below, *layer, labels=labels, env={}, comment=f"dayzero build: {name}")

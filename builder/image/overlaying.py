@@ -2,14 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from packaging.requirements import Requirement
 
 from builder.image.aiter_modules import StaleBuilds, first_start_line, stale_builds, stale_modules
 from builder.image.changes import entries_for
 from builder.image.layer_files import JIT_SUFFIXES
-from builder.image.lower_layers import Laid, hashes_for_a_label, some_of
+from builder.image.lower_layers import LowerLayer, hashes_for_a_label, some_of
 from builder.image.source_difference import SourceDifference
 from builder.image.source_metadata import gaps, metadata_changes, other_kernels
 from builder.image.stale_binaries import binaries_in, whiteouts_in
@@ -17,7 +17,7 @@ from builder.image.survey import jit_builds_in
 from builder.oci.model import Image
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.reach import AITER_BUILD_SETTINGS, is_aiter_kernel
-from builder.recipe.sources.base_python import BasePython, python_of
+from builder.recipe.sources.base_python import BasePython, Distribution, python_of
 from builder.recipe.sources.image_files import ImageFilesystem
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.installed import locate_packages
@@ -108,7 +108,50 @@ def _version_file(version: str) -> FileState:
     return FileState("\n".join([*lines, "__commit_id__ = commit_id = None", ""]).encode())
 
 
-def overlay(name: str, below: Image, inputs: Inputs, *, removes_binaries: bool = True) -> Laid:
+def _write_version_file(difference: SourceDifference, base_version: str | None) -> None:
+    """The base's build generated it, and it would give the base's version."""
+    tree = difference.tree
+    file = f"{tree.upstream.package}/_version.py"
+    if tree.version not in (None, base_version) and file in difference.kept:
+        difference.kept.remove(file)
+        difference.changes[file] = _version_file(str(tree.version))
+
+
+def _unmet_requirements(
+    needs: Sequence[Requirement] | None, python: BasePython | None, old: Distribution | None
+) -> list[str]:
+    if python is None:
+        return ["not compared: its requirements, since the base has no python3"]
+    if needs is None:
+        return ["not compared: its requirements, since it does not list them"]
+    return list(gaps(needs, python, old))
+
+
+def _record_of(difference: SourceDifference, over: str, binaries: Sequence[str]) -> dict[str, object]:
+    tree = difference.tree
+    record: dict[str, object] = {"from": tree.kind, "version": tree.version, "over": over}
+    if tree.kind in ("folder", "image"):
+        record["files"] = hashes_for_a_label(difference.changes)
+    if binaries:
+        record["stale_binaries"] = len(binaries)
+    return record
+
+
+def _details_of(difference: SourceDifference, changed: Collection[str], stale: StaleBuilds) -> list[str]:
+    details = []
+    if difference.left_out:
+        details.append(f"left out, as built for another machine: {some_of(difference.left_out)}")
+    if ignored := _ignored_sources(difference):
+        details.append(f"left out, as git ignores them: {some_of(ignored)}")
+    kept = [path for path in difference.kept if "/jit/build/" not in path and difference.place_of(path) not in changed]
+    if kept:
+        details.append(f"the base's built files stay: {some_of(kept)}")
+    if stale.modules:
+        details.append(first_start_line(stale.names))
+    return details
+
+
+def overlay(name: str, below: Image, inputs: Inputs, *, removes_binaries: bool = True) -> LowerLayer:
     """Earlier layers only emptied the folders of stale builds, and `verify` must make those again."""
     manifest = inputs.manifest
     tree = inputs.tree(name)
@@ -125,41 +168,25 @@ def overlay(name: str, below: Image, inputs: Inputs, *, removes_binaries: bool =
         compiled += [path for path in difference.changes if is_aiter_kernel(tree.upstream, path)]
     _require_accepted(compiled, tree, inputs, notes)
 
-    version_file = f"{tree.upstream.package}/_version.py"
-    if tree.version not in (None, held.version) and version_file in difference.kept:
-        difference.kept.remove(version_file)
-        difference.changes[version_file] = _version_file(str(tree.version))
+    _write_version_file(difference, held.version)
     changes = {difference.place_of(path): state for path, state in difference.changes.items()}
     within = list(difference.folders.values())
-    installed = python.installed if python else {}
-    old = installed.get(tree.upstream.distribution) or installed.get(name)
-    if python and needs is not None:
-        notes += gaps(needs, python, old)
-    else:
-        notes.append(
-            f"not compared: its requirements, since {'it does not list them' if python else 'the base has no python3'}"
-        )
+    old = (python.installed.get(tree.upstream.distribution) or python.installed.get(name)) if python else None
+    notes += _unmet_requirements(needs, python, old)
     if python and old and changes and old.folder.endswith(".dist-info"):
         filesystem.take_in([old.folder])
         within.append(old.folder)
         changes |= metadata_changes(old, tree.version or old.version, needs, python, dict(changes))
+
     stale = stale or StaleBuilds([], [])
     changes |= dict.fromkeys(stale.modules)
     filesystem.take_in(posixpath.dirname(folder) for folder in stale.folders if not folder.startswith(held.path))
     binaries = binaries_in(stale.folders, filesystem) if removes_binaries else []
-
-    removed = sum(state is None for state in difference.changes.values())
-    over = held.version or (held.commit or "")[:12] or "the base's"
-    record: dict[str, object] = {"from": tree.kind, "version": tree.version, "over": over}
-    record |= {"files": hashes_for_a_label(difference.changes)} if tree.kind in ("folder", "image") else {}
-    record |= {"stale_binaries": len(binaries)} if binaries else {}
-    facts = [f"left out, as built for another machine: {some_of(difference.left_out)}"] if difference.left_out else []
-    if ignored := _ignored_sources(difference):
-        facts.append(f"left out, as git ignores them: {some_of(ignored)}")
-    kept = [path for path in difference.kept if "/jit/build/" not in path and difference.place_of(path) not in changes]
-    facts += [f"the base's built files stay: {some_of(kept)}"] if kept else []
-    facts += [first_start_line(stale.names)] if stale.modules else []
-    summary = f"{name} over {over}: {len(difference.changes) - removed} files written, {removed} removed"
     entries = entries_for(changes, filesystem, within=within, emptied=stale.folders)
     entries += whiteouts_in(stale.folders, binaries)
-    return Laid(entries, record, summary, facts, notes)
+
+    over = held.version or (held.commit or "")[:12] or "the base's"
+    record = _record_of(difference, over, binaries)
+    removed = list(difference.changes.values()).count(None)
+    summary = f"{name} over {over}: {len(difference.changes) - removed} files written, {removed} removed"
+    return LowerLayer(entries, record, summary, _details_of(difference, changes, stale), notes)

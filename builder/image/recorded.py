@@ -46,14 +46,14 @@ def entry_of(archive: tarfile.TarFile, member: tarfile.TarInfo) -> LayerEntry:
     return entry._replace(kind="file", data=stream.read()) if stream else entry
 
 
-class Recorded:
+class ImageRecord:
     def __init__(self, image: Image, name: str) -> None:
         self.image = image
         self.name = name
         if self.label("format") not in (None, LABELS_FORMAT):
             raise BadInput(f"{name} was built by a later dayzero", hint="upgrade dayzero")
 
-    def require_ours(self) -> "Recorded":
+    def require_ours(self) -> "ImageRecord":
         if KIND_LABEL not in self.image.labels:
             raise BadInput(f"{self.name} was not built by dayzero", hint="name an image that `dayzero build` made")
         return self

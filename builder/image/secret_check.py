@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from builder.image.layer_files import Item
+from builder.image.layer_files import ContentItem
 from builder.oci.layer import LayerEntry
 from builder.recipe.accept import SECRET
 from builder.recipe.sources.inputs import Inputs
@@ -19,7 +19,7 @@ def files_among(entries: Iterable[LayerEntry]) -> Iterator[NamedFile]:
     return ((entry.path, entry.data) for entry in entries if entry.kind == "file" and entry.data)
 
 
-def files_in_items(items: Sequence[Item]) -> Iterator[NamedFile]:
+def files_in_items(items: Sequence[ContentItem]) -> Iterator[NamedFile]:
     """A file that a patch changes is upstream's but for the patch, which is among the item's own files."""
     for item in items:
         yield from files_among(item.files)

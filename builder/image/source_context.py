@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from builder.image.layer_files import HOME, FileSwap, Item, own_files, swaps_in
+from builder.image.layer_files import HOME, ContentItem, FileSwap, own_files, swaps_in
 from builder.image.survey import Survey
 from builder.recipe.constraints import Constraints
 from builder.recipe.sources.tree import FileState, write_state
@@ -16,7 +16,7 @@ from builder.support.files import MB, decode_verbatim, encode_verbatim, read_lim
 _MAX_LINE = 65_535
 
 
-class Extras(NamedTuple):
+class ExtraContents(NamedTuple):
     """What goes in after sglang and aiter are built."""
 
     packages: Sequence[str] = ()
@@ -24,7 +24,7 @@ class Extras(NamedTuple):
     hashes: Mapping[str, str] = MappingProxyType({})  # of the locked wheels, by NAME==VERSION
 
 
-def _write_extras(folder: Path, extras: Extras, swaps: Iterable[FileSwap]) -> None:
+def _write_extras(folder: Path, extras: ExtraContents, swaps: Iterable[FileSwap]) -> None:
     """Numbered files and a list of their places, since a COPY of a tree would change the owners of the base's folders."""
     steps = [{"path": path} for path in extras.files]
     states: list[FileState | None] = list(extras.files.values())
@@ -42,19 +42,36 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("$", "\\$") + '"'
 
 
+def _dockerfile_with(dockerfile: Path, env: Mapping[str, str], labels: Mapping[str, str]) -> bytes:
+    lines = decode_verbatim(read_limited(dockerfile, MB), dockerfile).splitlines()
+    for instruction, values in (("ENV", env), ("LABEL", dict(sorted(labels.items())))):
+        if values:  # one instruction each: the engine commits an image for every one
+            pairs = " \\\n    ".join(f"{name}={_quoted(value)}" for name, value in values.items())
+            lines.append(f"{instruction} {pairs}")
+    text = encode_verbatim("\n".join([*lines, ""]))
+    longest = max(text.splitlines(), key=len, default=b"")
+    if len(longest) > _MAX_LINE:
+        start = longest[:40].decode(errors="replace").strip()
+        raise BadInput(
+            f"a Dockerfile's line may have {_MAX_LINE} bytes, and this one has {len(longest)}: {start}",
+            hint="shorten that part of the recipe, or use the layer method",
+        )
+    return text
+
+
 def write_context(
     folder: Path,
     dockerfile: Path,
-    contents: Iterable[Item],
+    contents: Iterable[ContentItem],
     survey: Survey,
     *,
     packages: Sequence[str],
     env: Mapping[str, str],
     labels: Mapping[str, str],
     constraints: Constraints | None = None,
-    extras: Extras | None = None,
+    extras: ExtraContents | None = None,
 ) -> None:
-    _write_extras(folder / "extras", extras or Extras(), swaps_in(contents))
+    _write_extras(folder / "extras", extras or ExtraContents(), swaps_in(contents))
     for name, patched in (pair for item in contents for pair in item.trees.items() if pair[0] in UPSTREAMS):
         patched.tree.copy_to(folder / name, patched.changes)
     for swap in swaps_in(item for item in contents if not item.trees):
@@ -73,16 +90,4 @@ def write_context(
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
     (folder / "packages.txt").write_text("".join(f"{package}\n" for package in packages))
-    lines = decode_verbatim(read_limited(dockerfile, MB), dockerfile).splitlines()
-    for instruction, values in (("ENV", env), ("LABEL", dict(sorted(labels.items())))):
-        if values:  # one instruction each: the engine commits an image for every one
-            lines.append(
-                f"{instruction} " + " \\\n    ".join(f"{name}={_quoted(value)}" for name, value in values.items())
-            )
-    text = encode_verbatim("\n".join([*lines, ""]))
-    if len(longest := max(text.splitlines(), key=len, default=b"")) > _MAX_LINE:
-        raise BadInput(
-            f"a Dockerfile's line may have {_MAX_LINE} bytes, and this one has {len(longest)}: {longest[:40].decode(errors='replace').strip()}",
-            hint="shorten that part of the recipe, or use the layer method",
-        )
-    (folder / "Dockerfile").write_bytes(text)
+    (folder / "Dockerfile").write_bytes(_dockerfile_with(dockerfile, env, labels))

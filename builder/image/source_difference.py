@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -136,14 +136,16 @@ class SourceDifference:
         ours = {path: _blob_id(state.data) for path, state in states.items() if state}
         theirs = self.tracked
         if theirs is None:
-            files = (
-                (path.removeprefix(f"{self._checkout}/"), node) for path, node in self.filesystem.walk(self._checkout)
-            )
-            # hipify's output cannot be told from a source.
-            theirs = {
-                p: _blob_id(n.read() or b"")
-                for p, n in files
-                if _FOR_A_COMPILER.fullmatch(p) and (p in ours or "hip" not in p)
-            }
+            theirs = self._sources_in_the_base(self._checkout, ours)
         compiled = {path for path in theirs if _FOR_A_COMPILER.fullmatch(path) and self._is_compiled_outside(path)}
         return sorted(path for path in compiled | ours.keys() if ours.get(path) != theirs.get(path))
+
+    def _sources_in_the_base(self, checkout: str, ours: Collection[str]) -> dict[str, str]:
+        """git's id of each, for a checkout that has no index."""
+        found = {}
+        for place, node in self.filesystem.walk(checkout):
+            path = place.removeprefix(f"{checkout}/")
+            # hipify's output cannot be told from a source.
+            if _FOR_A_COMPILER.fullmatch(path) and (path in ours or "hip" not in path):
+                found[path] = _blob_id(node.read() or b"")
+        return found

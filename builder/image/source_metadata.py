@@ -46,7 +46,7 @@ def gaps(needs: Sequence[Requirement], python: BasePython, old: Distribution | N
         else:
             yield f'it needs {line}, and the image has {held.version if held else "none"}: add "{line}" to python.packages'
     if done_without:
-        yield f"the base did without these already; if they are needed, add to python.packages: {', '.join(done_without)}"
+        yield f"the base lacks these already; if they are needed, add to python.packages: {', '.join(done_without)}"
 
 
 def _metadata(old: Distribution, version: str, needs: Sequence[Requirement] | None, python: BasePython) -> bytes:

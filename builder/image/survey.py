@@ -20,14 +20,14 @@ from builder.support.files import content_key, sha256
 from builder.support.formats import as_stored
 from builder.tables.aiter_files import files_in_image
 from builder.tables.facts import MODEL_TABLES, TABLE_LIST_VARIABLE, merged_tables, read_facts
-from builder.tables.merged_set import SetFacts, SetQuery, examine
+from builder.tables.merged_set import SetFacts, SetQuery, check_merged_set
 
 _SURVEY_VERSION = 1
 NEW_FOLDER_MODE = 0o755
 
 
 @dataclass(frozen=True)
-class Question:
+class SurveyQuery:
     """Files are named from their package's parent, as in sglang/srt/server_args.py."""
 
     files: tuple[str, ...]
@@ -64,7 +64,7 @@ class FoundFile:
 
 @dataclass(frozen=True)
 class Survey:
-    question: str
+    query: str
     packages: Mapping[str, Installed]
     files: Mapping[str, FoundFile]
     folders: Mapping[str, list[int]]  # mode, uid and gid of each folder above something that we write
@@ -87,31 +87,31 @@ class Survey:
     def lists_its_binaries(self) -> bool:
         return self.binaries is not None or not (self.jit_builds or self.stale_builds)
 
-    def answers(self, question: Question) -> bool:
+    def answers(self, query: SurveyQuery) -> bool:
         """An earlier release looked only at the MoE tables, which does for a recipe that adds to no other."""
         if not self.lists_its_binaries:
             return False
-        if self.question != question.key or question.tables is None:
-            return self.question == question.key
+        if self.query != query.key or query.tables is None:
+            return self.query == query.key
         if self.tables:
-            return self.tables.asked == question.tables.key
-        return not question.tables.ours and not any(name.startswith("configs/") for name in question.patched_aiter)
+            return self.tables.asked == query.tables.key
+        return not query.tables.ours and not any(name.startswith("configs/") for name in query.patched_aiter)
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Survey":
         return as_stored(value, cls, "the stored survey of the base", "run: dayzero lock")
 
 
-def assumed_survey(question: Question) -> Survey:
+def assumed_survey(query: SurveyQuery) -> Survey:
     """For a layer without a base: the official image's paths, and no knowledge of what is there."""
     packages = {
-        name: Installed(question.told_paths.get(name, upstream.official_path), None, None)
+        name: Installed(query.told_paths.get(name, upstream.official_path), None, None)
         for name, upstream in UPSTREAMS.items()
     }
-    others = {name.partition("/")[0] for name in question.files} - packages.keys()
+    others = {name.partition("/")[0] for name in query.files} - packages.keys()
     packages |= {name: Installed(f"/site-packages/{name}", None, None) for name in sorted(others)}
-    files = {name: FoundFile(posixpath.normpath(_place(name, packages)), None) for name in question.files}
-    return Survey(question.key, packages, files, {}, [])
+    files = {name: FoundFile(posixpath.normpath(_place(name, packages)), None) for name in query.files}
+    return Survey(query.key, packages, files, {}, [])
 
 
 def _place(name: str, packages: Mapping[str, Installed]) -> str:
@@ -125,57 +125,68 @@ def jit_builds_in(filesystem: LayerStack) -> list[str]:
     return sorted(path for path in builds if JIT_CACHE_PREFIX not in posixpath.dirname(path))
 
 
-def survey_base(base: Image, name: str, question: Question, context: Context) -> Survey:
-    key = content_key(base.digest, question.key, question.tables and question.tables.key)
-    if (known := context.cache.recall("survey", key)) and (survey := Survey.from_json(known)).lists_its_binaries:
-        return survey
-    needed = {"sglang", *(file.partition("/")[0] for file in question.files)}
+def _find_packages(
+    base: Image, name: str, query: SurveyQuery, context: Context
+) -> tuple[ImageFilesystem, dict[str, Installed]]:
+    needed = {"sglang", *(file.partition("/")[0] for file in query.files)}
     others = sorted(needed - UPSTREAMS.keys())
-    is_whole = bool(others or question.stale_modules)
-    filesystem = ImageFilesystem(base, context, packages=question.base_packages, whole=is_whole)
+    is_whole = bool(others or query.stale_modules)
+    filesystem = ImageFilesystem(base, context, packages=query.base_packages, whole=is_whole)
     upstreams = [UPSTREAMS[package] for package in sorted(needed) if package in UPSTREAMS]
-    packages = locate_packages(filesystem, upstreams, question.told_paths, name)
+    packages = locate_packages(filesystem, upstreams, query.told_paths, name)
     for package in others:
         packages[package] = Installed(str(require_python(filesystem, name).folder_of(package)), None, None)
-    stale = stale_builds(question.stale_modules, filesystem, packages["aiter"].path if "aiter" in packages else "")
-    if kernels := [file for file in question.files if file.startswith("aiter/../")]:
-        filesystem.take_in(filesystem.resolve(_place(file, packages)) for file in kernels)
-    moe = (
-        None if question.kernel_names is None else _survey_tables(filesystem, packages["aiter"].path, question, context)
-    )
-    tables = None
-    if question.tables and (aiter := _aiter_to_examine(filesystem, packages, question, name)):
-        tables = examine(
-            files_in_image(filesystem, aiter, question.patched_aiter, stale.modules), question.tables, context
-        )
-        stale = with_modules(stale, tables.rebuilt, filesystem, aiter)
-    jit_builds = jit_builds_in(filesystem)
-    folders: dict[str, list[int]] = {}
-    files = {file: _survey_file(filesystem, _place(file, packages), folders) for file in question.files}
-    for build in (*jit_builds, *stale.modules, *stale.folders):
-        _survey_folders(filesystem, posixpath.dirname(build), folders)
-    builds = [*jit_builds, *stale.folders]
-    binaries = binaries_in(builds, filesystem) if builds else None
-    survey = Survey(question.key, packages, files, folders, jit_builds, moe, *stale, tables, binaries)
-    untold = [UPSTREAMS[package] for package in packages if package in UPSTREAMS and package not in question.told_paths]
+    return filesystem, packages
+
+
+def _refuse_second_copies(
+    filesystem: ImageFilesystem, packages: Mapping[str, Installed], query: SurveyQuery, name: str, context: Context
+) -> None:
+    untold = [UPSTREAMS[package] for package in packages if package in UPSTREAMS and package not in query.told_paths]
     if unread := refuse_older_copies(filesystem, untold, name):
         context.progress.say(
             f"not checked: whether the base's {unread} older layers hold another sglang or aiter; "
             "the gate's patched-files check shows which one Python imports"
         )
+
+
+def survey_base(base: Image, name: str, query: SurveyQuery, context: Context) -> Survey:
+    key = content_key(base.digest, query.key, query.tables and query.tables.key)
+    if (known := context.cache.recall("survey", key)) and (survey := Survey.from_json(known)).lists_its_binaries:
+        return survey
+    filesystem, packages = _find_packages(base, name, query, context)
+    stale = stale_builds(query.stale_modules, filesystem, packages["aiter"].path if "aiter" in packages else "")
+    if kernels := [file for file in query.files if file.startswith("aiter/../")]:
+        filesystem.take_in(filesystem.resolve(_place(file, packages)) for file in kernels)
+    moe = None if query.kernel_names is None else _survey_tables(filesystem, packages["aiter"].path, query, context)
+    tables = None
+    if query.tables and (aiter := _aiter_to_examine(filesystem, packages, query, name)):
+        tables = check_merged_set(
+            files_in_image(filesystem, aiter, query.patched_aiter, stale.modules), query.tables, context
+        )
+        stale = with_modules(stale, tables.rebuilt, filesystem, aiter)
+    jit_builds = jit_builds_in(filesystem)
+    folders: dict[str, list[int]] = {}
+    files = {file: _survey_file(filesystem, _place(file, packages), folders) for file in query.files}
+    for build in (*jit_builds, *stale.modules, *stale.folders):
+        _survey_folders(filesystem, posixpath.dirname(build), folders)
+    builds = [*jit_builds, *stale.folders]
+    binaries = binaries_in(builds, filesystem) if builds else None
+    survey = Survey(query.key, packages, files, folders, jit_builds, moe, *stale, tables, binaries)
+    _refuse_second_copies(filesystem, packages, query, name, context)
     context.cache.remember("survey", key, survey.to_json())
     return survey
 
 
 def _aiter_to_examine(
-    filesystem: ImageFilesystem, packages: Mapping[str, Installed], question: Question, name: str
+    filesystem: ImageFilesystem, packages: Mapping[str, Installed], query: SurveyQuery, name: str
 ) -> str | None:
     """Finding it can take gigabytes more of the base, so it is left alone where nothing is added to its tables."""
     if "aiter" in packages:
         return packages["aiter"].path
-    if question.lower_layers or (question.tables and question.tables.sglangs):
+    if query.lower_layers or (query.tables and query.tables.sglangs):
         with suppress(CheckFailed):  # an image need not have aiter
-            return locate_packages(filesystem, [UPSTREAMS["aiter"]], question.told_paths, name)["aiter"].path
+            return locate_packages(filesystem, [UPSTREAMS["aiter"]], query.told_paths, name)["aiter"].path
     return None
 
 
@@ -211,12 +222,10 @@ def _survey_file(filesystem: ImageFilesystem, spelled: str, folders: dict[str, l
     return FoundFile(path, sha256(state.data), node.entry.uid, node.entry.gid)
 
 
-def _survey_tables(filesystem: ImageFilesystem, aiter: str, question: Question, context: Context) -> dict[str, Any]:
+def _survey_tables(filesystem: ImageFilesystem, aiter: str, query: SurveyQuery, context: Context) -> dict[str, Any]:
     def read(path: str) -> bytes | None:
         return (
-            question.patched_aiter[path]
-            if path in question.patched_aiter
-            else filesystem.read(posixpath.join(aiter, path))
+            query.patched_aiter[path] if path in query.patched_aiter else filesystem.read(posixpath.join(aiter, path))
         )
 
     if listed := filesystem.image.environment.get(TABLE_LIST_VARIABLE):
@@ -231,7 +240,7 @@ def _survey_tables(filesystem: ImageFilesystem, aiter: str, question: Question, 
             )
     else:
         folder = filesystem.find(f"{aiter}/{MODEL_TABLES}")
-        added = [posixpath.basename(path) for path in question.patched_aiter if posixpath.dirname(path) == MODEL_TABLES]
+        added = [posixpath.basename(path) for path in query.patched_aiter if posixpath.dirname(path) == MODEL_TABLES]
         tables = merged_tables([*(folder.children if folder else ()), *added])
-    gpu = question.tables.gpu if question.tables else None
-    return read_facts("", read, tables, question.kernel_names or [], question.compute_units, context, gpu).to_json()
+    gpu = query.tables.gpu if query.tables else None
+    return read_facts("", read, tables, query.kernel_names or [], query.compute_units, context, gpu).to_json()

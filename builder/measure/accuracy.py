@@ -17,7 +17,7 @@ from builder.recipe.manifest import Manifest, default_profile, profiles_named
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.questions import questions_for
 from builder.recipe.sources.weights import Weights, identify_weights
-from builder.release.accuracy import accuracy_standing
+from builder.release.accuracy import accuracy_status
 from builder.release.attached import FailureDelivery
 from builder.release.failures import attach_failures
 from builder.runners.server.choice import ServerChoice
@@ -101,7 +101,7 @@ def measure_accuracy(
         if floors or not model_path:
             weights = identify_weights(model_path, manifest, [worker], lambda _: target.runner, context)
         if floors and weights.why_not:
-            context.progress.say(f"warning: this run will not count for a release: {weights.why_not}")
+            context.progress.say(f"warning: this run will not qualify for a release: {weights.why_not}")
         report["weights"] = msgspec.to_builtins(weights)
 
     starting = ready_server(recipe, choice, served, folder, report, before_start)
@@ -112,9 +112,9 @@ def measure_accuracy(
         if len(plain) < len(asked.runs):
             logs = folder / "transcripts"
             report["results"] += chat_tasks.evaluate_chat(server, asked, questions, request_timeout, logs, context)
-    standing = accuracy_standing(floors, manifest.model, [report])
-    problems = [f"{check}: {why}" for check, why in standing.failures.items()]
-    problems += [f"for a release, {check}: {why}" for check, why in standing.missing.items()]
+    status = accuracy_status(floors, manifest.model, [report])
+    problems = [f"{check}: {why}" for check, why in status.failures.items()]
+    problems += [f"for a release, {check}: {why}" for check, why in status.missing.items()]
     problems += [
         f"{r['task']}: {r['cut_short']} answers were cut short by a limit of tokens"
         for r in report["results"]
@@ -122,5 +122,5 @@ def measure_accuracy(
     ]
     path = save_report(report, folder, recipe)
     delivery = attach_failures(images[0], context) if images else FailureDelivery()
-    verdict: Verdict = "fail" if standing.failures else "pass"
+    verdict: Verdict = "fail" if status.failures else "pass"
     return Measurement(report, path, verdict, [*problems, *delivery.lines()], not_attached=delivery.not_attached)

@@ -14,13 +14,15 @@ from builder.recipe.sources.questions import reported_name
 from builder.runners.server.client import Server
 from builder.support import process
 from builder.support.context import Context
-from builder.support.environments import Purpose, pip_install
+from builder.support.environments import EnvironmentPurpose, pip_install
 from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.files import content_key, readable_json
 
 _KIND = "eval-environments"
 _PACKAGES = ("inspect-evals==0.26.0", "inspect-ai==0.3.298", "openai==3.76.1")
-_PURPOSE = Purpose("the environment of inspect_evals", "it needs Python 3.11 or later, and the package index")
+_PURPOSE = EnvironmentPurpose(
+    "the environment of inspect_evals", "it needs Python 3.11 or later, and the package index"
+)
 
 
 def _python(context: Context) -> Path:
@@ -93,7 +95,7 @@ def _macro(parts: list[dict[str, Any]], method: Mapping[str, Any]) -> dict[str, 
 
 
 def evaluate_chat(
-    server: Server, asked: Evaluation, questions: bytes | None, patience: float, logs: Path, context: Context
+    server: Server, asked: Evaluation, questions: bytes | None, request_timeout: float, logs: Path, context: Context
 ) -> list[dict[str, Any]]:
     """A question's score is its mean over the seeds."""
     if set(TAU2_TASKS) & set(asked.runs) and not server.info().get("tool_call_parser"):
@@ -102,7 +104,7 @@ def evaluate_chat(
     served = {"url": f"{server.url}/v1", "model": "default"}
     results = []
     for task, found in _drive(
-        asked, questions, context, key=server.key, served=served, patience=patience, logs=str(logs)
+        asked, questions, context, key=server.key, served=served, request_timeout=request_timeout, logs=str(logs)
     ).items():
         answers = {question: statistics.fmean(scores) for question, scores in found["answers"].items()}
         results.append(_result(reported_name(task, questions), asked.method_of(task), answers, found["cut"]))

@@ -1,8 +1,8 @@
 """`dayzero compare`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from builder.measure.charts import sweep_charts
 from builder.measure.comparison import (
@@ -18,13 +18,14 @@ from builder.measure.comparison import (
 )
 from builder.support import markdown
 from builder.support.files import write_atomic
+from builder.support.json_records import JsonRecord
 from builder.support.pages import render
 from builder.support.reports import report_folder
 from builder.support.verdicts import Verdict
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(JsonRecord):
     verdict: Verdict
     headline: str
     labels: list[str]  # what A and B are
@@ -33,9 +34,8 @@ class Comparison:
     markdown: Path
     html: Path
 
-    def to_json(self) -> dict[str, Any]:
-        files = {"markdown": str(self.markdown), "html": str(self.html)}
-        return {"verdict": self.verdict, "notes": self.notes, "measures": list(map(asdict, self.rows)), **files}
+    json_omits = ("headline", "labels")
+    json_names: ClassVar = {"rows": "measures"}
 
 
 def _label(letter: str, path: Path, report: Report) -> str:

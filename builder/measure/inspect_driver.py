@@ -33,7 +33,7 @@ def _tau2(domain: str, turns: int, records: list[dict[str, Any]] | None) -> Any:
     task = getattr(importlib.import_module("inspect_evals.tau2"), f"tau2_{domain}")(shuffle=False, message_limit=turns)
     if records is None:
         return task
-    # Its own option for this drops, in silence, each task whose id is not one of the public set's.
+    # Its own option for this drops, silently, each task whose id is not one of the public set's.
     to_sample = importlib.import_module(f"inspect_evals.tau2.{domain}.dataset").get_record_to_sample
     return inspect_ai.task_with(task, dataset=list(map(to_sample(f"{domain.title()}Agent"), records)))
 
@@ -64,16 +64,20 @@ def _run(task: Any, method: dict[str, Any], seed: int, job: dict[str, Any], foun
     if log.status != "success":
         sys.exit(f"it stopped: {log.error.message if log.error else log.status}")
     for sample in log.samples:
-        calls = [event for event in sample.events if event.event == "model"]
-        errors = [str(call.error or "no answer") for call in calls if call.error or call.pending]
-        # tau2 passes over a failed request, and a talk that never took place passes each task that asks for no action.
-        if failed := [error for error in errors if not _TOO_LONG.search(error)] if calls else ["none was made"]:
-            sys.exit(f"a request for question {sample.id} failed: {' '.join(failed[0].split())[-300:]}")
-        reasons = {one.stop_reason for call in calls for one in call.output.choices}
-        (score,) = sample.scores.values()
-        is_too_long = errors or "model_length" in reasons
-        found["cut"] += bool(is_too_long or "max_tokens" in reasons)
-        found["answers"].setdefault(str(sample.id), []).append(0.0 if is_too_long else value_to_float()(score.value))
+        _add_answer(sample, found)
+
+
+def _add_answer(sample: Any, found: dict[str, Any]) -> None:
+    calls = [event for event in sample.events if event.event == "model"]
+    errors = [str(call.error or "no answer") for call in calls if call.error or call.pending]
+    # tau2 passes over a failed request, and a talk that never took place passes each task that asks for no action.
+    if failed := [error for error in errors if not _TOO_LONG.search(error)] if calls else ["none was made"]:
+        sys.exit(f"a request for question {sample.id} failed: {' '.join(failed[0].split())[-300:]}")
+    reasons = {one.stop_reason for call in calls for one in call.output.choices}
+    (score,) = sample.scores.values()
+    is_too_long = errors or "model_length" in reasons
+    found["cut"] += bool(is_too_long or "max_tokens" in reasons)
+    found["answers"].setdefault(str(sample.id), []).append(0.0 if is_too_long else value_to_float()(score.value))
 
 
 def main(job: dict[str, Any]) -> None:

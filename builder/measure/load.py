@@ -4,6 +4,7 @@ import random
 import statistics
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +88,8 @@ def open_loop(
     for thread in threads:
         thread.join()
     summary = _summary(results, workload, started, time.perf_counter())
-    summary["problems"] += [f"this client sent a request {lateness:.1f} s late"] * (lateness > 1)
+    if lateness > 1:
+        summary["problems"].append(f"this client sent a request {lateness:.1f} s late")
     return {"rate": rate, **summary, "tokens_by_window": _windows(results, started, seconds)}
 
 
@@ -102,38 +104,45 @@ def _windows(results: Sequence[Reply | str], started: float, seconds: float) -> 
     return counts
 
 
+def _cache_hit_rate(replies: Sequence[Reply], workload: Workload) -> float | None:
+    if not replies or not all("cached_tokens" in reply.meta for reply in replies):
+        return None
+    cached: int = sum(reply.meta["cached_tokens"] for reply in replies)
+    return cached / sum(int(reply.meta.get("prompt_tokens") or workload.input_tokens) for reply in replies)
+
+
+def _problems(results: Sequence[Reply | str], hit_rate: float | None, workload: Workload) -> list[str]:
+    errors = Counter(result for result in results if isinstance(result, str))
+    problems = [f"{count} requests failed: {error}" for error, count in errors.items()]
+    has_replies = errors.total() < len(results)
+    if has_replies and (hit_rate is None or abs(hit_rate - workload.cache_hit_rate) > CACHE_HIT_TOLERANCE):
+        found = "none" if hit_rate is None else f"{hit_rate:.0%}"
+        problems.append(
+            f"the prefix-cache hit rate should be {workload.cache_hit_rate:.0%}, and the server reports {found}"
+        )
+    return problems
+
+
 def _summary(results: Sequence[Reply | str], workload: Workload, started: float, ended: float) -> dict[str, Any]:
     replies = [reply for reply in results if isinstance(reply, Reply)]
     first_tokens = [r.time_to_first_token for r in replies]
     gaps = [gap for r in replies for gap in r.token_gaps()]
     rates = [rate for reply in replies if (rate := reply.decode_rate)]
-    hit_rate = None
+    hit_rate = _cache_hit_rate(replies, workload)
     steps = sum(reply.meta.get("spec_verify_ct") or 0 for reply in replies)
-    if replies and all("cached_tokens" in reply.meta for reply in replies):
-        hit_rate = sum(r.meta["cached_tokens"] for r in replies) / sum(
-            r.meta.get("prompt_tokens") or workload.input_tokens for r in replies
-        )
-    problems = [
-        f"{results.count(error)} requests failed: {error}"
-        for error in dict.fromkeys(e for e in results if isinstance(e, str))
-    ]
-    if replies and (hit_rate is None or abs(hit_rate - workload.cache_hit_rate) > CACHE_HIT_TOLERANCE):
-        found = "none" if hit_rate is None else f"{hit_rate:.0%}"
-        problems.append(
-            f"the prefix-cache hit rate should be {workload.cache_hit_rate:.0%}, and the server reports {found}"
-        )
+    tokens = sum(reply.tokens for reply in replies)
     return {
         "requests": len(results),
         "success_rate": len(replies) / len(results),
         "seconds": ended - started,
-        "output_tokens": sum(reply.tokens for reply in replies),
-        "tokens_per_second": sum(reply.tokens for reply in replies) / (ended - started),
+        "output_tokens": tokens,
+        "tokens_per_second": tokens / (ended - started),
         "decode_tokens_per_second": statistics.median(rates) if rates else None,
         "ttft": {f"p{p}": percentile(first_tokens, p) for p in (50, 95, 99)},
         "inter_token": {f"p{p}": percentile(gaps, p) for p in (50, 95, 99)},
         "cache_hit_rate": hit_rate,
-        "tokens_a_step": sum(reply.tokens for reply in replies) / steps if steps else None,
-        "problems": problems,
+        "tokens_a_step": tokens / steps if steps else None,
+        "problems": _problems(results, hit_rate, workload),
         "samples": {"ttft": first_tokens, "decode_rate": rates},
     }
 

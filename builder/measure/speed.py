@@ -13,13 +13,14 @@ from builder.measure.measured_server import Measurement, new_report, ready_serve
 from builder.measure.power import sampling_watts
 from builder.measure.prompts import Prompts, TextPrompts, read_text
 from builder.measure.references import references_for
-from builder.recipe.manifest import default_profile, profiles_named
+from builder.recipe.manifest import Manifest, default_profile, profiles_named
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.server.choice import ServerChoice
 from builder.runners.server.client import Server
+from builder.runners.server.profile import Profile
 from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where
-from builder.support.errors import BadInput, CheckFailed, Unavailable
+from builder.support.errors import BadInput, CheckFailed, DayzeroError, Unavailable
 from builder.support.files import readable_json, sha256, write_atomic
 from builder.support.http import host_of, is_loopback
 from builder.support.reports import report_folder
@@ -67,6 +68,29 @@ def check_workload(
     return read_text(data, longest) if data or prompts == "text" else None
 
 
+def _profiles_to_measure(manifest: Manifest, name: str | None) -> tuple[Profile, Profile]:
+    """For the single stream, and for the sweep."""
+    if name:
+        (profile,) = profiles_named(manifest, [name])
+        return profile, profile
+    default = default_profile(manifest)
+    return default, manifest.profiles.get("throughput", default)
+
+
+def _measurement(
+    report: dict[str, Any], path: Path, obstacle: DayzeroError | None, references: Sequence[str]
+) -> Measurement:
+    problems = [f"{name}: {problem}" for name, point in points_of(report).items() for problem in point["problems"]]
+    verdict: Verdict = "pass"
+    if problems or isinstance(obstacle, CheckFailed):
+        verdict = "fail"
+    elif obstacle:
+        verdict = "not-run"
+    if obstacle:
+        problems.append(f"stopped before the end: {obstacle.message}")
+    return Measurement(report, path, verdict, problems, references)
+
+
 def bench(
     recipe: Recipe,
     *,
@@ -103,9 +127,7 @@ def bench(
     )
     manifest = recipe.manifest
     progress = recipe.context.progress
-    chosen = profiles_named(manifest, [profile] if profile else [])
-    latency = chosen[0] if chosen else default_profile(manifest)
-    throughput = chosen[0] if chosen else manifest.profiles.get("throughput", latency)
+    latency, throughput = _profiles_to_measure(manifest, profile)
     single = SINGLE_STREAM.sized(input_tokens, output_tokens)
     sweep = replace(SWEEP.sized(input_tokens, output_tokens), cache_hit_rate=cache_hit_rate)
     references = references_for(manifest.model, recipe.workspace) if (single, sweep) == (SINGLE_STREAM, SWEEP) else []
@@ -152,7 +174,7 @@ def bench(
                 recipe, choice, latency if name == latency.name else throughput, folder, report
             ) as server:
                 if not text and server.info().get("speculative_algorithm"):
-                    progress.say("warning: drafts of random ids are accepted at a rate no user sees")
+                    progress.say("warning: speculation on random token ids runs at another speed than on real text")
                 made = TextPrompts(text, server) if text else load.RANDOM
                 for measure in measures:
                     measure(server, made)
@@ -163,8 +185,4 @@ def bench(
         report["stopped"] = error.message
     path = save_report(report, folder, recipe)
 
-    problems = [f"{name}: {problem}" for name, point in points_of(report).items() for problem in point["problems"]]
-    verdict: Verdict = "fail" if problems or isinstance(obstacle, CheckFailed) else "not-run" if obstacle else "pass"
-    if obstacle:
-        problems.append(f"stopped before the end: {obstacle.message}")
-    return Measurement(report, path, verdict, problems, references)
+    return _measurement(report, path, obstacle, references)

@@ -19,7 +19,7 @@ from builder.oci.archive import ArchiveStore, layer_type, link_target, read_save
 from builder.oci.engine.connection import Connection
 from builder.oci.model import MAX_DOCUMENT_SIZE, OCI, Descriptor, Image, load_image, manifest_for
 from builder.oci.reference import EngineReference
-from builder.oci.scan import Interest, scan_in_passing
+from builder.oci.scan import ScanFilter, scan_in_passing
 from builder.support.context import Context
 from builder.support.errors import NotFound, Unavailable
 from builder.support.files import CHUNK_SIZE, chunks_of, content_key, file_chunks, hex_of, sha256, write_atomic
@@ -27,7 +27,7 @@ from builder.support.streams import as_file, counted
 
 
 class DaemonStore:
-    def __init__(self, reference: EngineReference, context: Context, interest: Interest | None = None) -> None:
+    def __init__(self, reference: EngineReference, context: Context, interest: ScanFilter | None = None) -> None:
         self._interest = interest
         self._reference = reference
         self._context = context
@@ -117,6 +117,6 @@ class DaemonStore:
         return image.read_blob(descriptor)
 
 
-def read_daemon(reference: EngineReference, context: Context, interest: Interest | None = None) -> Image:
+def read_daemon(reference: EngineReference, context: Context, interest: ScanFilter | None = None) -> Image:
     store = DaemonStore(reference, context, interest)
     return load_image(store, store.manifest(), str(reference))

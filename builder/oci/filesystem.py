@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from builder.oci.layer import OPAQUE_WHITEOUT, WHITEOUT
 from builder.oci.model import Descriptor, Image
 from builder.oci.reference import DIGEST
-from builder.oci.scan import Entry, Interest, ScannedLayer, has_scan, scanned_layer
+from builder.oci.scan import Entry, ScanFilter, ScannedLayer, has_scan, scanned_layer
 from builder.support.context import Context
 from builder.support.errors import BadInput
 from builder.support.files import human_size
@@ -38,7 +38,7 @@ def _with_folders_above(path: str) -> Iterator[str]:
 
 
 class LayerStack:
-    def __init__(self, image: Image, context: Context, interest: Interest) -> None:
+    def __init__(self, image: Image, context: Context, interest: ScanFilter) -> None:
         self.image = image
         self._layers = image.layers
         self._context = context
@@ -61,7 +61,7 @@ class LayerStack:
                 self._apply(scanned, known)
         return self._tree
 
-    def interest_for(self, layer: Descriptor) -> Interest:
+    def interest_for(self, layer: Descriptor) -> ScanFilter:
         return self._interest
 
     def _next_layer(self) -> Descriptor:

@@ -18,7 +18,7 @@ OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 
 
-class Family(NamedTuple):
+class MediaTypes(NamedTuple):
     """Media types that belong together; engines refuse an image that mixes families."""
 
     manifest: str
@@ -26,12 +26,12 @@ class Family(NamedTuple):
     layer: str
 
 
-OCI = Family(
+OCI = MediaTypes(
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.oci.image.config.v1+json",
     "application/vnd.oci.image.layer.v1.tar+gzip",
 )
-DOCKER = Family(
+DOCKER = MediaTypes(
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.container.image.v1+json",
     "application/vnd.docker.image.rootfs.diff.tar.gzip",
@@ -100,7 +100,7 @@ class Image:
         return digest_of(self.manifest_bytes)
 
     @property
-    def family(self) -> Family:
+    def family(self) -> MediaTypes:
         return DOCKER if self.manifest.get("mediaType") == DOCKER.manifest else OCI
 
     @property
@@ -145,7 +145,7 @@ def empty_image() -> Image:
     return Image(manifest_for(OCI, config, []), config)
 
 
-def manifest_for(family: Family, config: bytes, layers: list[dict[str, Any]]) -> bytes:
+def manifest_for(family: MediaTypes, config: bytes, layers: list[dict[str, Any]]) -> bytes:
     return canonical_json(
         {
             "schemaVersion": 2,

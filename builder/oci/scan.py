@@ -40,7 +40,7 @@ class Entry(NamedTuple):
         return bool(self.sha256) and self.offset != _NOT_KEPT
 
 
-class Interest(NamedTuple):
+class ScanFilter(NamedTuple):
     """Which files a scan is for."""
 
     key: str  # names the scans in the cache, so it changes when the functions do
@@ -80,15 +80,15 @@ class ScannedLayer:
             return content.read(entry.size)
 
 
-def _cache_key(digest: str, interest: Interest) -> str:
+def _cache_key(digest: str, interest: ScanFilter) -> str:
     return f"{hex_of(digest)}-{interest.key}"
 
 
-def has_scan(layer: Descriptor, context: Context, interest: Interest) -> bool:
+def has_scan(layer: Descriptor, context: Context, interest: ScanFilter) -> bool:
     return find_sealed(context, "layers", _cache_key(layer.digest, interest)) is not None
 
 
-def scanned_layer(image: Image, layer: Descriptor, context: Context, interest: Interest) -> ScannedLayer:
+def scanned_layer(image: Image, layer: Descriptor, context: Context, interest: ScanFilter) -> ScannedLayer:
     def scan(folder: Path, link_targets: Collection[str]) -> set[str]:
         with context.progress.task(f"reading base layer {layer.digest[7:19]}", layer.size) as advance:
             chunks = counted(image.read_blob(layer), advance)
@@ -109,7 +109,7 @@ def scanned_layer(image: Image, layer: Descriptor, context: Context, interest: I
     return ScannedLayer(sealed_folder(context, "layers", _cache_key(layer.digest, interest), fill))
 
 
-def scan_in_passing(chunks: Iterable[bytes], context: Context, interest: Interest | None) -> str:
+def scan_in_passing(chunks: Iterable[bytes], context: Context, interest: ScanFilter | None) -> str:
     """Scan a blob that cannot be asked for again cheaply, and whose digest is not known yet. Returns the digest."""
     hasher = hashlib.sha256()
 
@@ -144,7 +144,7 @@ def _absolute(name: str) -> str:
     return posixpath.normpath(path) if "/." in path or "//" in path else path
 
 
-def _record(chunks: Iterator[bytes], folder: Path, interest: Interest, link_targets: Collection[str]) -> set[str]:
+def _record(chunks: Iterator[bytes], folder: Path, interest: ScanFilter, link_targets: Collection[str]) -> set[str]:
     """Returns the files that had gone by unread when a hard link showed that their content is wanted."""
     known: dict[str, Entry] = {}
     wanted: list[Entry] = []

@@ -11,10 +11,10 @@ from builder.oci.registry import RegistryStore, read_registry
 from builder.support.context import Context
 
 if TYPE_CHECKING:
-    from builder.oci.scan import Interest
+    from builder.oci.scan import ScanFilter
 
 
-def open_image(reference: Reference, context: Context, interest: "Interest | None" = None) -> Image:
+def open_image(reference: Reference, context: Context, interest: "ScanFilter | None" = None) -> Image:
     """With `interest`, an image that can be read only whole is scanned as it passes."""
     if isinstance(reference, RegistryReference):
         return read_registry(reference, context)

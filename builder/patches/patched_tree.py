@@ -2,7 +2,7 @@
 
 import posixpath
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +80,29 @@ def apply_series(tree: SourceTree, patches: Iterable[Patch]) -> PatchedTree:
     return PatchedTree(tree).with_patches(patches)
 
 
+def _source_of(
+    change: FileChange,
+    old: str | None,
+    new: str | None,
+    before: PatchedTree,
+    written: Mapping[str, FileState | None],
+    vacated: Collection[str | None],
+) -> FileState | None:
+    """What a change starts from. Raises if its paths do not fit the tree."""
+    tree = before.tree
+    if not all(tree.can_hold(path) for path in (old, new) if path):
+        raise HunkMismatch(f"it moves to or from outside the package, which this {tree.kind} lacks; use --source git")
+    source = None
+    if old is not None:
+        # git's renames and copies read the tree as it was, so that two files can swap names.
+        source = written[old] if old == new and old in written else before.read(old)
+        if source is None and not _creates_silently(change):
+            raise HunkMismatch(_where_did_it_go(tree, old))
+    if new and new != old and (written.get(new) or (new not in vacated and before.read(new))):
+        raise HunkMismatch("the patch creates it, and it already exists")
+    return source
+
+
 def _apply_commit(before: PatchedTree, patch: Patch, commit: Commit) -> AppliedCommit:
     tree = before.tree
     anchor = find_anchor(patch, commit, tree, before.read)
@@ -96,16 +119,7 @@ def _apply_commit(before: PatchedTree, patch: Patch, commit: Commit) -> AppliedC
         for path in paths:
             _refuse_links_above(before, written, patch, path)
         try:
-            if not all(map(tree.can_hold, paths)):
-                raise HunkMismatch(
-                    f"it moves to or from outside the package, which this {tree.kind} lacks; use --source git"
-                )
-            # git's renames and copies read the tree as it was, so that two files can swap names.
-            source = None if old is None else written[old] if old == new and old in written else before.read(old)
-            if source is None and old is not None and not _creates_silently(change):
-                raise HunkMismatch(_where_did_it_go(tree, old))
-            if new and new != old and (written.get(new) or (new not in vacated and before.read(new))):
-                raise HunkMismatch("the patch creates it, and it already exists")
+            source = _source_of(change, old, new, before, written, vacated)
             result = _apply_change(source, change, patch)
         except HunkMismatch as mismatch:
             raise DoesNotApply(

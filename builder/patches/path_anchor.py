@@ -11,6 +11,9 @@ from builder.recipe.sources.tree import FileState, SourceTree
 from builder.support.errors import BadInput
 from builder.support.files import stays_inside
 
+_EXISTS = 2
+_KNOWN_OUTSIDE = 3
+_APPLIES = 4
 _MOST_STRIPPED = 4
 
 
@@ -42,8 +45,8 @@ def refuse_escapes(patch: Patch) -> None:
                     )
 
 
-def find_anchor(patch: Patch, commit: Commit, tree: SourceTree, read: Callable[[str], FileState | None]) -> Anchor:
-    """The reading of the paths that fits the tree best; git's own reading wins a tie."""
+def _possible_anchors(patch: Patch, commit: Commit, tree: SourceTree) -> list[Anchor]:
+    """git's own reading comes first."""
     folders = tree.upstream.package.split("/")
     prefixes = ["".join(f"{folder}/" for folder in folders[:depth]) for depth in range(len(folders) + 1)]
     if tree.upstream.marker:
@@ -56,36 +59,46 @@ def find_anchor(patch: Patch, commit: Commit, tree: SourceTree, read: Callable[[
     else:
         strips = [1, 0, *range(2, _MOST_STRIPPED + 1)]
     anchors = [Anchor(strip, prefix) for strip in strips for prefix in prefixes]
-    usable = [anchor for anchor in anchors if all(map(anchor.path, spelled))]
-    if not usable:
+    return [anchor for anchor in anchors if all(map(anchor.path, spelled))]
+
+
+def _fit(
+    anchor: Anchor, change: FileChange, patch: Patch, tree: SourceTree, read: Callable[[str], FileState | None]
+) -> float:
+    """How well a change fits the tree under this anchor, from 0 to _APPLIES."""
+    old, new = anchor.paths(change)
+    path = old or new or ""
+    if not tree.can_hold(path):
+        # Any path at all lies outside the package once `python/` is put before it, so that proves nothing.
+        return _KNOWN_OUTSIDE if is_known_outside_package(path) and not anchor.prefix else 0
+    if old and (state := read(old)):
+        try:
+            apply_hunks(state.data, change.hunks, patch_had_crlf=patch.had_crlf)
+        except HunkMismatch:
+            return _EXISTS
+        return _APPLIES
+    # A new file belongs where the most of its own folders already exist.
+    folder = posixpath.dirname(path)
+    while folder and not tree.locate(f"{folder}/").is_dir():
+        folder = posixpath.dirname(folder)
+    own_depth = folder.count("/") + bool(folder) - anchor.prefix.count("/")
+    if own_depth <= 0:
+        return 0.1
+    return (0.5 if old else 1) + min(own_depth, 9) / 10
+
+
+def find_anchor(patch: Patch, commit: Commit, tree: SourceTree, read: Callable[[str], FileState | None]) -> Anchor:
+    """The reading of the paths that fits the tree best; git's own reading wins a tie."""
+    anchors = _possible_anchors(patch, commit, tree)
+    if not anchors:
         raise BadInput(f"{patch.path}: -p{patch.strip} leaves nothing of its paths", hint="correct the series file")
-
-    def fit(anchor: Anchor, change: FileChange) -> float:
-        old, new = anchor.paths(change)
-        path = old or new or ""
-        if not tree.can_hold(path):
-            # Any path at all lies outside the package once `python/` is put before it, so that proves nothing.
-            return 3 if is_known_outside_package(path) and not anchor.prefix else 0
-        if old and (state := read(old)):
-            try:
-                apply_hunks(state.data, change.hunks, patch_had_crlf=patch.had_crlf)
-            except HunkMismatch:
-                return 2
-            return 4
-        # A new file belongs where the most of its own folders already exist.
-        folder = posixpath.dirname(path)
-        while folder and not tree.locate(f"{folder}/").is_dir():
-            folder = posixpath.dirname(folder)
-        own_depth = folder.count("/") + bool(folder) - anchor.prefix.count("/")
-        return (0.5 if old else 1) + min(own_depth, 9) / 10 if own_depth > 0 else 0.1
-
-    best = usable[0]
+    best = anchors[0]
     best_fit = -1.0
-    for anchor in usable:
-        total = sum(fit(anchor, change) for change in commit.changes)
+    for anchor in anchors:
+        total = sum(_fit(anchor, change, patch, tree, read) for change in commit.changes)
         if total > best_fit:
             best = anchor
             best_fit = total
-        if total == 4 * len(commit.changes):
+        if total == _APPLIES * len(commit.changes):
             break
     return best

@@ -26,7 +26,7 @@ class Proof(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class ProofResult:
     verdict: Verdict
     evidence: str = ""
 
@@ -61,11 +61,11 @@ def find_proof(patch: Patch, upstream: str, folder: Path) -> Proof | None:
     return next(map(read_proof, same_name or same_words), None)
 
 
-class Proven(NamedTuple):
+class ProofOutcome(NamedTuple):
     patch: str
     upstream: str
-    before: Result
-    after: Result
+    before: ProofResult
+    after: ProofResult
 
     def in_words(self) -> str:
         if unrun := [result for result in (self.after, self.before) if result.verdict == "not-run"]:
@@ -85,6 +85,6 @@ class ProofRunner(Protocol):
 
     def fingerprint(self, proof: Proof) -> str: ...
 
-    def run(self, proof: Proof, source: PatchedTree) -> Result: ...
+    def run(self, proof: Proof, source: PatchedTree) -> ProofResult: ...
 
-    def prove(self, patched: PatchedTree) -> list[Proven]: ...
+    def prove(self, patched: PatchedTree) -> list[ProofOutcome]: ...

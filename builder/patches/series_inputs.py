@@ -8,7 +8,7 @@ from pathlib import Path
 
 from builder.patches.patched_tree import PatchedTree, apply_series
 from builder.patches.series import holds_patches, load_series
-from builder.recipe.manifest import SeriesChoice
+from builder.recipe.manifest import Manifest, SeriesChoice
 from builder.recipe.python_section import check_packages, python_section, with_packages
 from builder.recipe.sources.fetch import exact_pin
 from builder.recipe.sources.inputs import Inputs
@@ -49,10 +49,15 @@ def at_packages(inputs: Inputs, lines: Sequence[str]) -> Inputs:
     return inputs.with_manifest(replace(manifest, sections={**manifest.sections, "python": section}))
 
 
+def folders_of_package_patches(manifest: Manifest) -> list[str]:
+    """The name of each folder of patches that may be for an installed package."""
+    return [name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder)]
+
+
 def packages_with_patches(inputs: Inputs) -> list[str]:
-    manifest = inputs.manifest
-    names = (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder))
-    return [name for name in names if python_section(manifest.sections).patches or inputs.package_tree(name)]
+    """Those that the manifest names, and those of the others that the image has."""
+    are_named = bool(python_section(inputs.manifest.sections).patches)
+    return [name for name in folders_of_package_patches(inputs.manifest) if are_named or inputs.package_tree(name)]
 
 
 def at_ref(inputs: Inputs, name: str, ref: str | None) -> Inputs:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from builder.patches.model import Patch
 from builder.patches.patched_tree import PatchedTree
-from builder.patches.proof_files import Proof, Proven, Result, find_proof
+from builder.patches.proof_files import Proof, ProofOutcome, ProofResult, find_proof
 from builder.proofs.kit import FAULT_PRESENT
 from builder.proofs.launcher import STARTED_VARIABLE
 from builder.proofs.toolchain import Toolchain, find_toolchain, set_up_toolchain
@@ -61,9 +61,9 @@ class Prover:
             proof.text, proof.path.suffix, helpers, self._gpu, tools, code_hash("proofs"), sys.version_info[:2]
         )
 
-    def run(self, proof: Proof, source: PatchedTree, *, afresh: bool = False) -> Result:
+    def run(self, proof: Proof, source: PatchedTree, *, afresh: bool = False) -> ProofResult:
         if proof.needs_hip and isinstance(reason := self.toolchain(), str):
-            return Result("not-run", reason)
+            return ProofResult("not-run", reason)
         if proof.reads:
             read = tuple(f"{source.tree.upstream.package}/{folder}" for folder in proof.reads)
             source = replace(
@@ -71,13 +71,13 @@ class Prover:
             )
         key = content_key(self.fingerprint(proof), source.identity) if source.identity and not afresh else None
         if key and (known := self._context.cache.recall("proof", key)):
-            return Result(**known)
+            return ProofResult(**known)
         result = self._execute(proof, source)
         if key and result.verdict != "not-run":
             self._context.cache.remember("proof", key, vars(result))
         return result
 
-    def _execute(self, proof: Proof, source: PatchedTree) -> Result:
+    def _execute(self, proof: Proof, source: PatchedTree) -> ProofResult:
         upstream = source.tree.upstream
         with self._context.cache.scratch() as folder:
             root = folder / "source"
@@ -98,18 +98,18 @@ class Prover:
             has_started = proof.path.suffix == ".sh" or (folder / "started").exists()
         said = (finished.stdout.strip() or finished.stderr.strip()).rpartition("\n")[2].replace(f"{root}/", "")[:500]
         if finished.timed_out:
-            return Result("not-run", f"it did not end within {proof.time_limit:g} s")
+            return ProofResult("not-run", f"it did not end within {proof.time_limit:g} s")
         if not has_started:
-            return Result("not-run", f"Python could not start the proof: {said or finished.returncode}")
+            return ProofResult("not-run", f"Python could not start the proof: {said or finished.returncode}")
         if finished.returncode in (0, FAULT_PRESENT):
-            return Result("fail" if finished.returncode else "pass", said)
-        return Result("not-run", said or f"it ended with status {finished.returncode}")
+            return ProofResult("fail" if finished.returncode else "pass", said)
+        return ProofResult("not-run", said or f"it ended with status {finished.returncode}")
 
-    def run_all(self, jobs: Sequence[tuple[Proof, PatchedTree]]) -> list[Result]:
+    def run_all(self, jobs: Sequence[tuple[Proof, PatchedTree]]) -> list[ProofResult]:
         with self._context.progress.task("running proofs"), ThreadPoolExecutor(_PARALLEL_PROOFS) as pool:
             return list(pool.map(lambda job: self.run(*job), jobs))
 
-    def prove(self, patched: PatchedTree) -> list[Proven]:
+    def prove(self, patched: PatchedTree) -> list[ProofOutcome]:
         """Each proof before its patch, and after the whole series: a later patch may bring a fault back."""
         name = patched.tree.upstream.name
         before = PatchedTree(patched.tree)
@@ -122,7 +122,7 @@ class Prover:
             for commit in applied.commits:
                 before = before.changed(commit.changes)
         results = self.run_all(jobs) if jobs else []
-        return [Proven(patch, name, *results[2 * index : 2 * index + 2]) for index, patch in enumerate(names)]
+        return [ProofOutcome(patch, name, *results[2 * index : 2 * index + 2]) for index, patch in enumerate(names)]
 
 
 def prover_for(inputs: Inputs) -> Prover:

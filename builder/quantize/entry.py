@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from builder.dryrun.model_files import ModelFiles, model_files, with_contents
-from builder.quantize.fitting import Fit, LoadCheck, fit
+from builder.quantize.fitting import ExcludeChanges, LoadCheck, fit
 from builder.quantize.output import Output, clear_staging, require_usable
 from builder.quantize.plan import Plan, Planner, bytes_of
 from builder.quantize.quark import QuarkJobs
@@ -41,7 +41,7 @@ def require_loaded(check: LoadCheck, what: str, hint: str) -> None:
         raise Unavailable(f"{what} could not be tried in {check.sglang}", details=check.details[:5], hint=hint)
 
 
-def _fitted(recipe: Recipe, planner: Planner, python: str | Path | None, trust_remote_code: bool) -> Fit:
+def _fitted(recipe: Recipe, planner: Planner, python: str | Path | None, trust_remote_code: bool) -> ExcludeChanges:
     files = model_files(planner.source.checkpoint, recipe.context, trust_remote_code=trust_remote_code)
 
     def draft(aliases: set[str], built_plain: set[str]) -> ModelFiles:
@@ -54,7 +54,7 @@ def _fitted(recipe: Recipe, planner: Planner, python: str | Path | None, trust_r
     return found
 
 
-def _record_of(plan: Plan, found: Fit, quark: str) -> dict[str, Any]:
+def _record_of(plan: Plan, found: ExcludeChanges, quark: str) -> dict[str, Any]:
     source = plan.source
     return {
         "format": RECORD_FORMAT,
@@ -65,7 +65,7 @@ def _record_of(plan: Plan, found: Fit, quark: str) -> dict[str, Any]:
         "exclude": plan.exclude,
         "aliases": sorted(found.aliases - set(plan.exclude)),
         "checks": [check.to_json() for check in found.checks],
-        "notes": [*plan.notes, *[f"not copied: {', '.join(source.left_out[:10])}"] * bool(source.left_out)],
+        "notes": [*plan.notes, *([f"not copied: {', '.join(source.left_out[:10])}"] if source.left_out else [])],
         "tensors": sum(len(shard.origins) for shard in plan.shards),
         "bytes": {"source": sum(map(bytes_of, source.shards.values())), "output": bytes_of(plan.tensors)},
     }
@@ -130,7 +130,7 @@ def quantize(
         raise BadInput(f"Quark {quark.version} has no scheme {SCHEMES[scheme]}", hint="pin a later one")
     wishes = (template or settings.template, [*settings.exclude, *exclude], [*settings.include, *include])
     planner = Planner(source, quark, SCHEMES[scheme], *wishes)
-    found = Fit(checks=[LoadCheck("sglang", "not-run", ["left out by --no-check"])])
+    found = ExcludeChanges(checks=[LoadCheck("sglang", "not-run", ["left out by --no-check"])])
     if check:
         found = _fitted(recipe, planner, check_python, trust_remote_code)
     plan = planner.plan(found.built_plain)

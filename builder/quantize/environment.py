@@ -6,7 +6,7 @@ from pathlib import Path
 
 from builder.support import process
 from builder.support.context import Context
-from builder.support.environments import Purpose, install_torch, pip_install
+from builder.support.environments import EnvironmentPurpose, install_torch, pip_install
 from builder.support.errors import Unavailable
 from builder.support.files import content_key
 
@@ -15,7 +15,7 @@ _PYTHON = "3.12"
 _TORCH = "2.13.0"
 # Quark imports these without requiring them.
 _UNDECLARED = ("safetensors==0.8.0", "transformers==5.16.1")
-_PURPOSE = Purpose("Quark's environment", "name an interpreter that has amd-quark with --python")
+_PURPOSE = EnvironmentPurpose("Quark's environment", "name an interpreter that has amd-quark with --python")
 _COMPILE_SECONDS = 1800
 
 

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from builder.audit.architectures import module_of
 from builder.audit.dry import model_of
 from builder.audit.model import patched_sglang
 from builder.audit.quant import audit_quant, is_stored_quantised, stored_names
 from builder.audit.shapes import for_model
-from builder.dryrun.faults import read_run
+from builder.dryrun.analysis import analyse_run
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import own_contents
 from builder.dryrun.record import DryRun
@@ -24,6 +23,7 @@ from builder.recipe.manifest import Manifest
 from builder.recipe.sources.checkpoint import Checkpoint
 from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.profile import Profile, Speculation
+from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 
 _MAX_ROUNDS = 8
@@ -33,17 +33,14 @@ Draft = Callable[[set[str], set[str]], ModelFiles]
 
 
 @dataclass(frozen=True)
-class LoadCheck:
+class LoadCheck(JsonRecord):
     sglang: str
     result: Verdict
     details: list[str] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self)
-
 
 @dataclass
-class Fit:
+class ExcludeChanges:
     aliases: set[str] = field(default_factory=set)  # the names under which sglang looks unquantised layers up
     built_plain: set[str] = field(default_factory=set)
     checks: list[LoadCheck] = field(default_factory=list)  # the last is the recipe's, and decides
@@ -66,8 +63,8 @@ def _stored_quantised(name: str, tensors: Mapping[str, str]) -> bool | None:
     return False if fused_experts in ("BF16", "F16", "F32") else is_stored_quantised(name, tensors)
 
 
-def _mismatches(run: DryRun, checkpoint: Checkpoint) -> Fit:
-    found = Fit()
+def _mismatches(run: DryRun, checkpoint: Checkpoint) -> ExcludeChanges:
+    found = ExcludeChanges()
     tensors = checkpoint.tensors or {}
     taken: set[str] = set()
     for role, event in run.by_role(ModelBuilt).items():
@@ -99,14 +96,14 @@ def _refused_while_loading(run: DryRun, tensors: Mapping[str, str], taken: set[s
 
 
 def _judged(label: str, run: DryRun, model: ModelFiles, runner: DryRunner) -> LoadCheck:
-    reading = read_run(run, model, runner)
-    faults = [f for f in reading.findings if f.kind == "skipped-weights" or f.facts.get("stage") in _WHILE_LOADING]
+    analysis = analyse_run(run, model, runner)
+    faults = [f for f in analysis.findings if f.kind == "skipped-weights" or f.facts.get("stage") in _WHILE_LOADING]
     for role, event in run.by_role(ModelBuilt).items():
         faults += audit_quant(model.checkpoint, model_of(event), role == "draft")
     if faults:
         return LoadCheck(label, "fail", list(dict.fromkeys(fault.message for fault in faults)))
     if len(run.by_role(WeightsLoaded)) < 1 + bool(run.profile.speculation):
-        return LoadCheck(label, "not-run", [finding.message for finding in reading.findings] or reading.unchecked)
+        return LoadCheck(label, "not-run", [finding.message for finding in analysis.findings] or analysis.unchecked)
     return LoadCheck(label, "pass")
 
 
@@ -131,9 +128,9 @@ def _runners(inputs: Inputs, checkpoint: Checkpoint, python: str | Path | None) 
     return runners
 
 
-def fit(inputs: Inputs, draft: Draft, python: str | Path | None, *, may_exclude: bool) -> Fit:
+def fit(inputs: Inputs, draft: Draft, python: str | Path | None, *, may_exclude: bool) -> ExcludeChanges:
     """Each change is tried on every sglang again. `may_exclude` allows leaving more layers unquantised."""
-    result = Fit()
+    result = ExcludeChanges()
     model = draft(set(), set())
     runners = _runners(inputs, model.checkpoint, python)
     profile = _profile_for(inputs.manifest, model.checkpoint)
@@ -151,7 +148,7 @@ def fit(inputs: Inputs, draft: Draft, python: str | Path | None, *, may_exclude:
         if (aliases, plain) == (result.aliases, result.built_plain) or rounds == _MAX_ROUNDS:
             result.checks.append(_judged(label, run, model, runner))
         else:
-            result = Fit(aliases, plain)
+            result = ExcludeChanges(aliases, plain)
             model = draft(aliases, plain)
             waiting = list(runners)
             rounds = rounds + 1

@@ -23,12 +23,17 @@ def _fits(weight: list[int], scale: list[int], block: list[int] | None) -> bool:
     return scale in ([], [1]) or (len(weight) == 2 and scale in (weight[:1], [weight[0], 1]))
 
 
-def fp8_scales(source: Source) -> Fp8Scales:
+def _block_size(source: Source) -> list[int] | None:
     checkpoint = source.checkpoint
-    stored = {name: (file, *entry) for file, tensors in source.shards.items() for name, entry in tensors.items()}
-    block = checkpoint.quantization.get("weight_block_size")
+    block: list[int] | None = checkpoint.quantization.get("weight_block_size")
     if block and not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
         raise BadInput(f"{checkpoint.file}: weight_block_size is {block!r}", hint="it must be two whole numbers")
+    return block
+
+
+def fp8_scales(source: Source) -> Fp8Scales:
+    stored = {name: (file, *entry) for file, tensors in source.shards.items() for name, entry in tensors.items()}
+    block = _block_size(source)
     found = Fp8Scales({}, set(), block)
     for name, (_, dtype, shape) in stored.items():
         module = name.removesuffix(".weight")

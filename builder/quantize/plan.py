@@ -81,7 +81,9 @@ class Plan:
         """A head that shares the embedding is not stored, and Quark's own loader would take it for quantised."""
         is_tied = not any(name.endswith("head.weight") for name in self.tensors)
         is_tied = is_tied and bool(self.source.checkpoint.language.get("tie_word_embeddings"))
-        return sorted([*(module for shard in self.shards for module in shard.exclude), *["lm_head"] * is_tied])
+        return sorted(
+            [*(module for shard in self.shards for module in shard.exclude), *(["lm_head"] if is_tied else [])]
+        )
 
     def config(self, aliases: Collection[str] = ()) -> dict[str, Any]:
         config = copy.deepcopy(dict(self.source.checkpoint.config))

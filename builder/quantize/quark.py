@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builder.dryrun.places import Interpreter
+from builder.dryrun.hosts import Interpreter
 from builder.image.on_workers import open_target
 from builder.quantize.environment import quark_environment
 from builder.recipe.quantize_section import SCHEMES
@@ -94,9 +94,9 @@ class QuarkJobs:
             code = running.wait(tick=tick)
         if code != 0:
             raise CheckFailed(
-                f"Quark ended with status {code}" + ", as when memory runs out" * (code in (-9, 137)),
+                f"Quark ended with status {code}" + (", as when memory runs out" if code in (-9, 137) else ""),
                 details=last_lines(job.log, 3),
-                hint="mend the cause and run the command again; finished shards are kept",
+                hint="fix the cause and run the command again; finished shards are kept",
             )
 
     def describe(self) -> Quark:

@@ -15,18 +15,15 @@ from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.support.errors import BadInput
 from builder.support.files import write_atomic
+from builder.support.json_records import JsonRecord
 
 
 @dataclass(frozen=True)
-class Repaired:
+class Repaired(JsonRecord):
     config: Path
     added: list[str]
     checks: list[LoadCheck]
     backup: Path | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        files = {"config": str(self.config), "backup": self.backup and str(self.backup)}
-        return {**files, "added": self.added, "checks": [check.to_json() for check in self.checks]}
 
 
 def _backup_of(file: Path) -> Path:
@@ -50,7 +47,9 @@ def quantize_repair(
         raise BadInput(f"there is no {file}", hint="name the checkpoint's folder")
     checkpoint = load_checkpoint(str(file), recipe.context)
     if checkpoint.quantization.get("quant_method") != "quark":
-        raise BadInput(f"{file} is not of a checkpoint that Quark wrote", hint="`dayzero audit` finds what ails it")
+        raise BadInput(
+            f"{file} is not of a checkpoint that Quark wrote", hint="`dayzero audit` finds what is wrong with it"
+        )
     excludes_of(checkpoint)
     files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
     if not (tensors := files.tensors):
@@ -64,7 +63,7 @@ def quantize_repair(
         return with_contents(files, quantization(aliases), tensors)
 
     found = fit(recipe.inputs, draft, check_python, may_exclude=False)
-    require_loaded(found.checks[-1], str(file.parent), "more names do not mend that, so nothing was changed")
+    require_loaded(found.checks[-1], str(file.parent), "more names do not fix that, so nothing was changed")
     added = sorted(found.aliases - set(listed))
     if dry_run or not added:
         return Repaired(file, added, found.checks)

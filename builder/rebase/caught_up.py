@@ -41,4 +41,4 @@ def packages_caught_up(new: Inputs) -> Iterator[str]:
             if any(
                 each.operator == "==" and Version(each.version) < Version(held.version) for each in wanted.specifier
             ):
-                yield f"the new base has {held.name} {held.version}, and {line} would now take it back"
+                yield f"the new base has {held.name} {held.version}, and {line} would now downgrade it"

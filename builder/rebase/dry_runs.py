@@ -10,7 +10,7 @@ from builder.dryrun.launch import launch_findings
 from builder.dryrun.model_files import model_files
 from builder.dryrun.own_contents import own_contents
 from builder.dryrun.runner import DryRunner, choose_interpreter
-from builder.patches.merge.series_merge import Carried
+from builder.patches.merge.series_merge import CarriedSeries
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.series_inputs import patched_source
 from builder.rebase.behaviour import differences
@@ -53,7 +53,7 @@ class BeforeAndAfter:
         except CheckFailed as error:
             raise Unavailable(error.message) from error
 
-    def refusals(self, carried: Carried) -> Mapping[str, str]:
+    def refusals(self, carried: CarriedSeries) -> Mapping[str, str]:
         try:
             with self._new.context.progress.task("importing the patched files"):
                 return broken_imports(carried, self._before, self._runner(self._new, carried.result))

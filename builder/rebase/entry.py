@@ -8,23 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from builder.patches.merge.resolutions import Remembered
+from builder.patches.merge.resolutions import ResolutionStore
 from builder.patches.merge.work_tree import learn
 from builder.patches.series_inputs import patched_source, series_inputs
 from builder.proofs.runner import prover_for
+from builder.rebase.destination import destination_of, plan_request, request_for
 from builder.rebase.dry_runs import BeforeAndAfter, BehaviourChanges
-from builder.rebase.recipe import Rebased, Together, destination_of, plan_request, request_for, run_rebase
-from builder.rebase.state import Destination, Pending, RebaseRequest, discard
+from builder.rebase.recipe import ManifestGroup, RebasePlan, run_rebase
+from builder.rebase.state import Destination, PendingRebase, RebaseRequest, discard
 from builder.rebase.summary import rebase_markdown
 from builder.recipe.manifest_writer import edited_manifest
 from builder.recipe.sources.fetch import Way
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.support.errors import BadInput
 from builder.support.files import write_atomic
+from builder.support.json_records import JsonRecord
 
 
 @dataclass(frozen=True)
-class RebaseResult:
+class RebaseResult(JsonRecord):
     title: str
     moves: list[str]
     patches: list[dict[str, Any]]
@@ -36,27 +38,26 @@ class RebaseResult:
     stopped_at: str | None = None
     review: list[str] = field(default_factory=list)  # flags that were rewritten, or could not be
     behaviour: list[str] = field(default_factory=list)
-    refused_flags: list[str] = field(default_factory=list)  # their profiles will not start until someone mends them
+    refused_flags: list[str] = field(default_factory=list)  # their profiles will not start until someone fixes them
     is_moved: bool = False  # every patch was carried, and the workspace has the new pins
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "patches": self.patches,
-            "title": self.title,
-            "notes": self.notes,
-            "review": self.review,
-            "behaviour": self.behaviour,
-            "refused_flags": self.refused_flags,
-            "summary": str(self.summary),
-            "changed": list(map(str, self.changed)),
-            "work_tree": str(self.work_tree) if self.work_tree else None,
-        }
+    json_omits = ("moves", "verdict", "stopped_at", "is_moved")
 
 
 @contextmanager
 def _own_folder(recipe: Recipe) -> Iterator[Path]:
     with recipe.context.cache.lock(f"rebase-{recipe.work_folder.name}"):
         yield recipe.work_folder / "rebase"
+
+
+def _check_target(refs: Mapping[str, str], base: str | None, *, has_packages: bool, overlay: bool) -> None:
+    if not (refs or has_packages):
+        raise BadInput(
+            "rebase needs a target",
+            hint="pass --sglang REF, --aiter REF or --package LINE; `latest` is the newest release",
+        )
+    if overlay and (base or "sglang" not in refs):
+        raise BadInput("--overlay lays the new sglang over the present base", hint="give --sglang, and no --base")
 
 
 def rebase(
@@ -77,17 +78,12 @@ def rebase(
 ) -> RebaseResult:
     """Move the pins and carry the patches. The workspace changes only if all of them carry; then open it again."""
     refs = {name: ref for name, ref in (("sglang", sglang), ("aiter", aiter)) if ref}
-    if not refs and (not packages or patches or made_for):
-        raise BadInput(
-            "rebase needs a target",
-            hint="pass --sglang REF, --aiter REF or --package LINE; `latest` is the newest release",
-        )
-    if overlay and (base or not sglang):
-        raise BadInput("--overlay lays the new sglang over the present base", hint="give --sglang, and no --base")
-    if every_manifest and (base or patches or made_for or model_path):
+    has_other_series = bool(patches or made_for)
+    _check_target(refs, base, has_packages=bool(packages) and not has_other_series, overlay=overlay)
+    if every_manifest and (base or has_other_series or model_path):
         raise BadInput("--all moves each manifest by its own base, patches and model", hint="move this one alone")
     with _own_folder(recipe) as folder:
-        if waiting := Pending.load(folder):
+        if waiting := PendingRebase.load(folder):
             raise BadInput(
                 f"a rebase is already in progress in {waiting.work_tree}",
                 hint="finish it with --continue, or drop it with --abort",
@@ -123,13 +119,13 @@ def rebase(
             "proofs": proofs,
             "summary": os.path.abspath(summary) if summary else None,
         }
-        return _carry_on(recipe, Pending(folder, request), summary)
+        return _carry_on(recipe, PendingRebase(folder, request), summary)
 
 
 def rebase_continue(recipe: Recipe, *, skip: bool = False, summary: str | Path | None = None) -> RebaseResult:
     """Go on with what the work tree holds. `skip` drops the commit that stopped."""
     with _own_folder(recipe) as folder:
-        pending = Pending.load(folder)
+        pending = PendingRebase.load(folder)
         if pending is None:
             raise BadInput("no rebase is in progress", hint="start one: dayzero rebase --sglang REF")
         waiting_in = None if skip or pending.stop is None else pending.work_tree
@@ -137,7 +133,7 @@ def rebase_continue(recipe: Recipe, *, skip: bool = False, summary: str | Path |
             pending.take_resolution(skip)
         finally:
             if waiting_in and waiting_in.is_dir():
-                learn(waiting_in, Remembered(recipe.context.cache), is_finished=pending.stop is None)
+                learn(waiting_in, ResolutionStore(recipe.context.cache), is_finished=pending.stop is None)
         return _carry_on(recipe, pending, summary)
 
 
@@ -146,14 +142,14 @@ def rebase_abort(recipe: Recipe) -> None:
     with _own_folder(recipe) as folder:
         for work_tree in filter(Path.is_dir, folder.glob("*")):
             with suppress(BadInput):  # it is also the way out of a damaged state
-                learn(work_tree, Remembered(recipe.context.cache), is_finished=False)
+                learn(work_tree, ResolutionStore(recipe.context.cache), is_finished=False)
         if not discard(folder, recipe.context, is_resolved=False):
             raise BadInput("no rebase is in progress", hint="there is nothing to abort")
 
 
 def rebase_forget(recipe: Recipe) -> int:
     """Forget every resolution that was made by hand. Returns their count."""
-    return Remembered(recipe.context.cache).forget()
+    return ResolutionStore(recipe.context.cache).forget()
 
 
 def _opened(recipe: Recipe, path: str | Path, source: Way | None = None) -> Recipe:
@@ -162,7 +158,7 @@ def _opened(recipe: Recipe, path: str | Path, source: Way | None = None) -> Reci
     )
 
 
-def _move(recipe: Recipe, pending: Pending, together: Together) -> tuple[Rebased, BehaviourChanges]:
+def _move(recipe: Recipe, pending: PendingRebase, group: ManifestGroup) -> tuple[RebasePlan, BehaviourChanges]:
     manifest = recipe.manifest
     not_checked: list[str] = []
     request = request_for(manifest, pending.request)
@@ -172,16 +168,17 @@ def _move(recipe: Recipe, pending: Pending, together: Together) -> tuple[Rebased
     runs = BeforeAndAfter(old, new, request.get("model_path"), not_checked)
     prover = prover_for(old) if request["proofs"] else None
     refusals = runs.refusals if is_tried else None
-    done = run_rebase(recipe.inputs, old, recipe.workspace, pending, prover, refusals=refusals, together=together)
+    done = run_rebase(recipe.inputs, old, recipe.workspace, pending, prover, refusals=refusals, group=group)
     found = BehaviourChanges()
     if done.is_clean and is_tried and not request["series_only"]:
         found = runs.changes(done.sglang or patched_source(new, "sglang"))
     for name, keys in found.profiles.items():
-        if not all(together.inherits(manifest, partial(_has_in_profile, name, key)) for key in (*keys, "args")):
+        if not all(group.inherits(manifest, partial(_has_in_profile, name, key)) for key in (*keys, "args")):
             done.edits.setdefault("profiles", {})[name] = keys
             done.files[manifest.path] = edited_manifest(manifest.path, done.edits)
     done.notes += [f"not checked: {line}" for line in dict.fromkeys(not_checked)]
-    done.notes += ["not checked: imports, flags and behaviour, since --no-dry-run is set"] * (not is_tried)
+    if not is_tried:
+        done.notes.append("not checked: imports, flags and behaviour, since --no-dry-run is set")
     return done, found
 
 
@@ -189,18 +186,18 @@ def _has_in_profile(name: str, key: str, data: Mapping[str, Any]) -> bool:
     return key in data.get("profiles", {}).get(name, ())
 
 
-def _carry_on(recipe: Recipe, pending: Pending, summary: str | Path | None) -> RebaseResult:
+def _carry_on(recipe: Recipe, pending: PendingRebase, summary: str | Path | None) -> RebaseResult:
     request = pending.request
     paths = list(map(Path, request.get("manifests", ())))
     summary = Path(summary or request["summary"] or recipe.work_folder / "rebase-summary.md")
     result = RebaseResult("", [], [], [], summary, "fail", [])
     files: dict[Path, bytes | None] = {}
     pages = []
-    together = Together(paths)
+    group = ManifestGroup(paths)
     recipes = [_opened(recipe, path, request["source"]) for path in paths or [recipe.manifest.path]]
     for each in sorted(recipes, key=lambda each: len(each.manifest.parents)):
         path = each.manifest.path
-        (done, found) = _move(each, pending, together)
+        (done, found) = _move(each, pending, group)
         pages.append(rebase_markdown(done.title, done.moves, done.patches, done.notes, found.review, found.lines))
         lists = (
             (result.moves, done.moves),

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from builder.dryrun.record import first_failure
 from builder.dryrun.runner import DryRunner
 from builder.dryrun.simulator.events import Finished, ImportFailed
-from builder.patches.merge.series_merge import Carried
+from builder.patches.merge.series_merge import CarriedSeries
 from builder.patches.patched_tree import PatchedTree
 from builder.support.errors import Unavailable
 
@@ -26,7 +26,7 @@ def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) ->
     return {modules[event.module]: event for event in events if isinstance(event, ImportFailed)}
 
 
-def broken_imports(carried: Carried, before: DryRunner, after: DryRunner) -> dict[str, str]:
+def broken_imports(carried: CarriedSeries, before: DryRunner, after: DryRunner) -> dict[str, str]:
     """By the name of the last patch that changes the file where the import fails, what fails."""
     result = carried.result
     stock = PatchedTree(carried.result.tree)

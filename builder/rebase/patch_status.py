@@ -1,22 +1,25 @@
 """`dayzero patch status` and `dayzero prove`. Neither changes anything."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from builder.patches.proof_files import Proven
+from builder.patches.merge.series_merge import CarryJob
+from builder.patches.proof_files import ProofOutcome
 from builder.patches.series_inputs import at_packages, at_ref, packages_with_patches, series_inputs
-from builder.proofs.runner import prover_for
+from builder.proofs.runner import Prover, prover_for
 from builder.rebase.status import job_for, prove_on, status_of
 from builder.recipe.sources.index import list_releases
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.upstreams import UPSTREAMS
+from builder.support.context import Context
 from builder.support.errors import BadInput
+from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 
 
@@ -51,6 +54,41 @@ def _expand(words: Sequence[str], name: str, inputs: Inputs) -> list[str]:
     return refs
 
 
+def _as_list(words: str | Sequence[str]) -> Sequence[str]:
+    return [words] if isinstance(words, str) else words
+
+
+def _jobs_at_refs(
+    recipe: Recipe, old: Inputs, name: str, words: Sequence[str], prover: Prover | None
+) -> Iterator[tuple[str, CarryJob]]:
+    """Each with the label of its source. With no ref, that is the pin."""
+    for ref in _expand(words, name, old) or [""]:
+        new = at_ref(old, name, ref) if ref else recipe.inputs
+        if job := job_for(old, new, name, prover):
+            yield ref or new.manifest.pins[name].label, job
+
+
+def _status_of_jobs(jobs: Sequence[tuple[str, CarryJob]], series_count: int, context: Context) -> PatchStatus:
+    reports = {}
+    for label, job in jobs:
+        name = job.new.tree.upstream.name
+        reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, context)]
+    unlisted = dict.fromkeys(file for _, job in jobs for file in job.series.unlisted)
+    notes = [f"{file} is left out: the series file does not list it" for file in unlisted]
+    entries = [entry for report in reports.values() for entry in report]
+    return PatchStatus(reports, notes, _verdict_of(entries, series_count))
+
+
+def _verdict_of(entries: Sequence[dict[str, Any]], series_count: int) -> Verdict:
+    # In a matrix of several refs, old or future releases are expected to conflict.
+    if len({entry["ref"] for entry in entries}) > series_count:
+        return "pass"
+    states = {entry["state"] for entry in entries}
+    if states & {"conflict", "blocked"}:
+        return "fail"
+    return "not-run" if "unknown" in states else "pass"
+
+
 def patch_status(
     recipe: Recipe,
     *,
@@ -62,42 +100,27 @@ def patch_status(
     packages: Sequence[str] = (),
 ) -> PatchStatus:
     """How each patch stands against the pins, or against these refs and ranges of releases."""
-    refs = {
-        name: [words] if isinstance(words, str) else words for name, words in (("sglang", sglang), ("aiter", aiter))
-    }
-    names = [name for name in refs if refs[name]] or (["sglang"] if patches or made_for else list(refs))
-    old = series_inputs(recipe, names[0], patches, made_for)
+    refs = {"sglang": _as_list(sglang), "aiter": _as_list(aiter)}
+    names = [name for name in refs if refs[name]]
+    if not names and (patches or made_for):
+        names = ["sglang"]
+    old = series_inputs(recipe, names[0] if names else "sglang", patches, made_for)
     prover = prover_for(old) if proofs else None
-    is_plain = not (sglang or aiter or patches or made_for)
-    others = packages_with_patches(old) if packages or is_plain else []
-    names = [] if packages and is_plain else names
-    reports: dict[str, list[dict[str, Any]]] = {}
-    notes = []
-    for name in names:
-        for ref in _expand(refs[name], name, old) or [""]:
-            new = at_ref(old, name, ref) if ref else recipe.inputs
-            if job := job_for(old, new, name, prover):
-                label = ref or new.manifest.pins[name].label
-                reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, recipe.context)]
-                notes += [f"{file} is left out: the series file does not list it" for file in job.series.unlisted]
+    patched_packages = packages_with_patches(old) if packages or not names else []
+    if not (names or packages):
+        names = list(refs)
+
+    jobs = [each for name in names for each in _jobs_at_refs(recipe, old, name, refs[name], prover)]
     moved = at_packages(old, packages)
-    for name in others:
+    for name in patched_packages:
         if job := job_for(old, moved, name, prover):
-            label = job.new.tree.label
-            reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, recipe.context)]
-    entries = [entry for report in reports.values() for entry in report]
-    # A matrix is a survey, and old or future releases are expected to conflict.
-    is_matrix = len({entry["ref"] for entry in entries}) > len(names) + len(others)
-    has_failed = not is_matrix and any(entry["state"] in ("conflict", "blocked") for entry in entries)
-    is_unknown = not is_matrix and any(entry["state"] == "unknown" for entry in entries)
-    return PatchStatus(
-        reports, list(dict.fromkeys(notes)), "fail" if has_failed else "not-run" if is_unknown else "pass"
-    )
+            jobs.append((job.new.tree.label, job))
+    return _status_of_jobs(jobs, len(names) + len(patched_packages), recipe.context)
 
 
 @dataclass(frozen=True)
-class ProofResults:
-    proofs: list[Proven]
+class ProofResults(JsonRecord):
+    proofs: list[ProofOutcome]
     without_proof: list[str]
 
     @property
@@ -106,9 +129,6 @@ class ProofResults:
             return "fail"
         verdicts = {result.verdict for proof in self.proofs for result in (proof.before, proof.after)}
         return "not-run" if "not-run" in verdicts else "pass"
-
-    def to_json(self) -> dict[str, Any]:
-        return {"proofs": [proof.to_json() for proof in self.proofs], "without_proof": self.without_proof}
 
 
 def prove(

@@ -9,31 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from builder.image.build.lock import survey_for_lock
-from builder.patches.merge.series_merge import Carried, CarryJob, carry
+from builder.patches.merge.series_merge import CarriedSeries, CarryJob, carry
 from builder.patches.merge.work_tree import remove_work_tree
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.refresh import file_bytes
 from builder.patches.series_files import FileChanges, after_rebase
-from builder.patches.series_inputs import at_packages, packages_with_patches
+from builder.patches.series_inputs import packages_with_patches
 from builder.proofs.runner import Prover
 from builder.rebase.caught_up import packages_caught_up, tables_caught_up
-from builder.rebase.state import Destination, Pending, RebaseRequest
+from builder.rebase.destination import destination_of, request_for
+from builder.rebase.state import Destination, PendingRebase, RebaseRequest
 from builder.rebase.status import job_for, status_of
 from builder.recipe.lock import lock_path
-from builder.recipe.manifest import Manifest, Pin
+from builder.recipe.manifest import Manifest
 from builder.recipe.manifest_reader import PIN_KEYS
-from builder.recipe.manifest_writer import edited_manifest, pin_values
+from builder.recipe.manifest_writer import edited_manifest
 from builder.recipe.python_section import python_section
-from builder.recipe.sources.fetch import exact_pin
-from builder.recipe.sources.image_files import ImageFilesystem
 from builder.recipe.sources.inputs import Inputs
-from builder.recipe.sources.installed import locate_packages
-from builder.recipe.sources.release_images import base_for, find_base
-from builder.recipe.sources.remotes import resolve_ref
 from builder.recipe.toml_files import read_toml
-from builder.recipe.upstreams import AITER
 from builder.recipe.workspace import Workspace
-from builder.support.errors import BadInput, DayzeroError, NotFound, Unavailable
+from builder.support.context import Context
+from builder.support.errors import DayzeroError, Unavailable
 from builder.tables.kinds import MOE
 from builder.tables.loading import tables_in_reach
 from builder.tables.recipe_checkers import KnownSources
@@ -41,7 +37,7 @@ from builder.tables.recipe_tables import RecipeTables
 
 
 @dataclass
-class Rebased:
+class RebasePlan:
     title: str
     moves: list[str]
     notes: list[str]
@@ -54,7 +50,7 @@ class Rebased:
 
 
 @dataclass
-class Together:
+class ManifestGroup:
     """The manifests that move in one rebase, and what each has made of the patches that they share."""
 
     manifests: Collection[Path] = ()
@@ -62,7 +58,8 @@ class Together:
 
     def agrees(self, made: Mapping[Path, object]) -> bool:
         is_alike = all(self.patches.get(path, result) == result for path, result in made.items())
-        self.patches |= made if is_alike else {}
+        if is_alike:
+            self.patches |= made
         return is_alike
 
     def inherits(self, manifest: Manifest, has: Callable[[dict[str, Any]], object]) -> bool:
@@ -71,84 +68,7 @@ class Together:
         return giver != manifest.path and giver in self.manifests
 
 
-Refusals = Callable[[Carried], Mapping[str, str]]
-
-
-def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, series_only: bool) -> Destination:
-    manifest = inputs.manifest
-    context = inputs.context
-    notes = []
-    pins = {name: exact_pin(manifest.pins[name], ref, context) for name, ref in refs.items()}
-    for name, pin in pins.items():
-        if pin.release and not pin.commit and not series_only:
-            try:
-                pins[name] = replace(pin, commit=resolve_ref(pin.git, f"v{pin.release}", context))
-            except (Unavailable, BadInput) as error:
-                notes.append(f"the commit of {name} {pin.release} stays unresolved: {error.message}")
-        if pin.image and not series_only and base in (None, pin.image):
-            base = pin.image
-            pins[name] = pin.in_base()
-    if not series_only:
-        if base is None and "sglang" not in manifest.overlays:  # an overlay is for staying on a base
-            base = _new_base(inputs, pins.get("sglang"), notes)
-        if base:
-            pins = _follow_base(inputs.varied(*pins.values(), base=base), pins, notes)
-    return {"pins": {name: pin_values(pin) for name, pin in pins.items()}, "base": base, "notes": notes}
-
-
-def _new_base(inputs: Inputs, pin: Pin | None, notes: list[str]) -> str | None:
-    manifest = inputs.manifest
-    if pin and pin.release and pin.release != manifest.pins["sglang"].release:
-        try:
-            if found := find_base(manifest.base, pin.release, inputs.context):
-                return found
-        except Unavailable as error:
-            if isinstance(error, NotFound):
-                raise
-            notes.append(
-                f"the tags of the base were not listed, so whether the release has one is not known: {error.message}"
-            )
-    return base_for(manifest, pin, notes)
-
-
-def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict[str, Pin]:
-    """A new base usually holds a new aiter, and the layer must be made for that one."""
-    manifest = inputs.manifest
-    aiter = inputs.manifest.pins["aiter"]
-    try:
-        image = inputs.image()
-    except NotFound as error:
-        raise NotFound(
-            f"there is no base image {manifest.base}",
-            details=[error.message],
-            hint="name one with --base, or stay on the present one with --overlay",
-        ) from error
-    except Unavailable as error:
-        notes.append(f"the new base was not checked, and its digest stays unresolved: {error.message}")
-        return pins
-    if "aiter" in pins or not aiter.is_remote:
-        return pins
-    found = locate_packages(ImageFilesystem(image, inputs.context), [AITER], manifest.package_paths, manifest.base)[
-        "aiter"
-    ]
-    if found.commit is None or found.commit == inputs.lock.sources["aiter"].commit:
-        return pins
-    notes.append(f"aiter follows the new base, which holds commit {found.commit}")
-    return {**pins, "aiter": Pin(AITER, aiter.git, found.commit)}
-
-
-def destination_of(inputs: Inputs, request: RebaseRequest) -> Inputs:
-    pins = []
-    for name, values in request["pins"].items():
-        own = inputs.manifest.pins[name]
-        given: dict[str, Any] = {
-            key: Path(str(value)) if key == "path" else value for key, value in values.items() if value
-        }
-        pins.append(Pin(own.upstream, own.git, **given))
-    moved = inputs.varied(*pins, base=request["base"])
-    if request.get("overlay"):
-        moved = moved.with_manifest(replace(moved.manifest, overlays=moved.manifest.overlays | set(request["pins"])))
-    return at_packages(moved, request.get("packages", []))
+Refusals = Callable[[CarriedSeries], Mapping[str, str]]
 
 
 def _moving_packages(old: Inputs, new: Inputs, request: RebaseRequest, notes: list[str]) -> list[str]:
@@ -178,94 +98,128 @@ def _name_series(
     changes.setdefault("python", {}).setdefault("patches", folders)[name] = os.path.relpath(folder, workspace.root)
 
 
-def request_for(manifest: Manifest, request: RebaseRequest) -> RebaseRequest:
-    own = request.get("manifests", {}).get(str(manifest.path))
-    return {**request, **own} if own else request
+def _announced(old: Inputs, new: Inputs, request: RebaseRequest) -> RebasePlan:
+    """The result, with only its title and its moves so far."""
+    packages = request.get("packages", [])
+    targets = [f"{name} {new.manifest.pins[name].label}" for name in request["pins"]]
+    title = f"Rebase {old.manifest.name} onto {' and '.join([*targets, *packages])}"
+    moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
+    moves += [f"python.packages: {line}" for line in packages]
+    if request["base"]:
+        moves.append(f"base: {request['base']}")
+    return RebasePlan(title, moves, list(request["notes"]))
+
+
+def _carry_series(
+    job: CarryJob, work_tree: Path, pending: PendingRebase, refusals: Refusals | None, context: Context
+) -> tuple[CarryJob, CarriedSeries]:
+    """A conflict leaves the work tree, and the state that `--continue` needs."""
+    job = replace(job, resolutions=pending.resolutions)
+    remove_work_tree(work_tree, context, is_resolved=not pending.has_skipped)
+    outcome = carry(job, context, work_tree)
+    if outcome.is_clean and refusals and (refused := refusals(outcome)):
+        job = replace(job, refused=refused)
+        outcome = carry(job, context, work_tree)
+    if outcome.stop:
+        pending.stop = outcome.stop
+        pending.work_tree = work_tree
+        pending.save()
+    return job, outcome
+
+
+def _edits_of_pins(manifest: Manifest, request: RebaseRequest, group: ManifestGroup) -> dict[str, dict[str, Any]]:
+    edits: dict[str, dict[str, Any]] = {}
+    for name, values in request["pins"].items():
+        if not group.inherits(manifest, partial(_names_a_source, name)):
+            edits[name] = dict(values)
+            if request.get("overlay"):
+                edits[name]["overlay"] = True
+    if request["base"] and not group.inherits(manifest, lambda data: data.get("base", {}).get("image")):
+        edits["base"] = {"image": request["base"]}
+    return edits
+
+
+def _plan_series_files(
+    job: CarryJob,
+    carried: CarriedSeries,
+    inputs: Inputs,
+    workspace: Workspace,
+    group: ManifestGroup,
+    result: RebasePlan,
+    *,
+    series_only: bool,
+) -> None:
+    """The new series goes into a folder of its own if another manifest still needs the old one."""
+    name = job.new.tree.upstream.name
+    refreshed: dict[str, bytes] = {}
+    retired: dict[str, str] = {}
+    made: dict[Path, object] = {}
+    for outcome in carried.outcomes:
+        patch = outcome.patch
+        if outcome.new_patch:
+            refreshed[patch.name] = file_bytes(outcome.new_patch)
+        if outcome.state == "upstream":
+            retired[patch.name] = f"at {name} {job.new.tree.label}, {outcome.evidence}"
+        if outcome.state != "not-applicable":
+            made[patch.path] = (patch.name in retired, refreshed.get(patch.name))
+    others = [] if group.agrees(made) else ["other manifests"]
+    if (refreshed or retired) and not (series_only or group.manifests):
+        others = _other_users(workspace, inputs.manifest, name)
+    folder = job.series.folder
+    if others:
+        folder = _free_folder(folder.with_name(f"{name}-{inputs.manifest.name}"))
+        _name_series(result.edits, inputs, name, folder, workspace)
+        place = os.path.relpath(folder, workspace.root)
+        result.notes.append(f"{', '.join(others)} need another series, so the new one is in {place}")
+    result.files |= after_rebase(job.series, folder, refreshed, retired)
+
+
+def _that_differ(files: FileChanges) -> FileChanges:
+    return {path: data for path, data in files.items() if data != (path.read_bytes() if path.is_file() else None)}
 
 
 def run_rebase(
     inputs: Inputs,
     old: Inputs,
     workspace: Workspace,
-    pending: Pending,
+    pending: PendingRebase,
     prover: Prover | None,
     *,
     refusals: Refusals | None = None,
-    together: Together | None = None,
-) -> Rebased:
+    group: ManifestGroup | None = None,
+) -> RebasePlan:
     """`old` is what the series was made for, and `refusals` judges sglang's carried patches. Nothing is written here."""
     request = request_for(inputs.manifest, pending.request)
-    context = inputs.context
-    together = together or Together()
+    group = group or ManifestGroup()
     new = destination_of(old, request)
-    packages = request.get("packages", [])
-    moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
-    title = f"Rebase {inputs.manifest.name} onto " + " and ".join(
-        [*(f"{n} {new.manifest.pins[n].label}" for n in request["pins"]), *packages]
-    )
-    moves += [f"python.packages: {line}" for line in packages]
-    result = Rebased(title, moves + ([f"base: {request['base']}"] if request["base"] else []), list(request["notes"]))
+    result = _announced(old, new, request)
 
-    carried: dict[str, tuple[CarryJob, Carried]] = {}
+    jobs: dict[str, CarryJob] = {}
+    carried: dict[str, CarriedSeries] = {}
     for name in (*request["pins"], *_moving_packages(old, new, request, result.notes)):
         job = job_for(old, new, name, prover)
         if job is None:
             continue
-        job = replace(job, resolutions=pending.resolutions)
         work_tree = pending.folder / name
-        remove_work_tree(work_tree, context, is_resolved=not pending.has_skipped)
-        outcome = carry(job, context, work_tree)
-        if outcome.is_clean and name == "sglang" and refusals and (refused := refusals(outcome)):
-            outcome = carry(job := replace(job, refused=refused), context, work_tree)
-        carried[name] = job, outcome
-        if not outcome.is_clean:
-            result.patches += status_of(job, context)
+        own_refusals = refusals if name == "sglang" else None
+        jobs[name], carried[name] = _carry_series(job, work_tree, pending, own_refusals, inputs.context)
+        if not carried[name].is_clean:
+            result.patches += status_of(jobs[name], inputs.context)
             result.is_clean = False
-            if outcome.stop:
-                pending.stop = outcome.stop
-                pending.work_tree = work_tree
-                result.work_tree = work_tree
-                pending.save()
+            result.work_tree = work_tree if carried[name].stop else None
             return result
-        result.patches += [{**entry.to_json(), "upstream": name} for entry in outcome.outcomes]
+        result.patches += [{**entry.to_json(), "upstream": name} for entry in carried[name].outcomes]
 
-    changes = result.edits
-    result.sglang = carried["sglang"][1].result if "sglang" in carried else None
-    for name, values in request["pins"].items():
-        if not together.inherits(inputs.manifest, partial(_names_a_source, name)):
-            changes[name] = {**values, **({"overlay": True} if request.get("overlay") else {})}
-    if request["base"] and not together.inherits(inputs.manifest, lambda data: data.get("base", {}).get("image")):
-        changes["base"] = {"image": request["base"]}
-    for name, (job, outcome) in carried.items():
-        fresh = {o.patch.name: file_bytes(o.new_patch) for o in outcome.outcomes if o.new_patch}
-        retired = {
-            o.patch.name: f"at {name} {job.new.tree.label}, {o.evidence}"
-            for o in outcome.outcomes
-            if o.state == "upstream"
-        }
-        folder = job.series.folder
-        made = {
-            o.patch.path: (o.state == "upstream", fresh.get(o.patch.name))
-            for o in outcome.outcomes
-            if o.state != "not-applicable"
-        }
-        others = [] if together.agrees(made) else ["other manifests"]
-        if (fresh or retired) and not (request["series_only"] or together.manifests):
-            others = _other_users(workspace, inputs.manifest, name)
-        if others:
-            folder = _free_folder(folder.with_name(f"{name}-{inputs.manifest.name}"))
-            _name_series(changes, inputs, name, folder, workspace)
-            result.notes.append(
-                f"{', '.join(others)} need another series, so the new one is in {os.path.relpath(folder, workspace.root)}"
-            )
-        result.files |= after_rebase(job.series, folder, fresh, retired)
-    if packages:
-        changes.setdefault("python", {})["packages"] = python_section(new.manifest.sections).packages
+    if "sglang" in carried:
+        result.sglang = carried["sglang"].result
+    result.edits = _edits_of_pins(inputs.manifest, request, group)
+    for name, job in jobs.items():
+        _plan_series_files(job, carried[name], inputs, workspace, group, result, series_only=request["series_only"])
+    if request.get("packages"):
+        result.edits.setdefault("python", {})["packages"] = python_section(new.manifest.sections).packages
     if not request["series_only"]:
-        _finish_recipe(new, changes, {name: outcome for name, (_, outcome) in carried.items()}, request, result)
-    result.files = {
-        path: data for path, data in result.files.items() if data != (path.read_bytes() if path.is_file() else None)
-    }
+        _finish_recipe(new, result.edits, carried, request, result)
+    result.files = _that_differ(result.files)
     return result
 
 
@@ -276,9 +230,9 @@ def _names_a_source(upstream: str, data: Mapping[str, Any]) -> bool:
 def _finish_recipe(
     new: Inputs,
     changes: dict[str, dict[str, Any]],
-    carried: Mapping[str, Carried],
+    carried: Mapping[str, CarriedSeries],
     request: Destination,
-    result: Rebased,
+    result: RebasePlan,
 ) -> None:
     manifest = new.manifest
     patched = {name: outcome.result for name, outcome in carried.items()}
@@ -298,7 +252,7 @@ def _finish_recipe(
     }
 
 
-def _check_tables(new: Inputs, aiter: Carried | None, notes: list[str]) -> None:
+def _check_tables(new: Inputs, aiter: CarriedSeries | None, notes: list[str]) -> None:
     """Raises, leaving the workspace untouched, if the new aiter cannot take the tables."""
     loaded, out_of_reach = tables_in_reach(new)
     if out_of_reach:

@@ -12,7 +12,7 @@ from typing import TypedDict
 import msgspec
 from msgspec import Struct
 
-from builder.patches.merge.series_merge import Stop
+from builder.patches.merge.series_merge import ConflictStop
 from builder.patches.merge.work_tree import MARKER, remove_work_tree
 from builder.patches.patched_tree import Changes
 from builder.patches.work_repo import WorkRepo
@@ -56,7 +56,7 @@ class RebaseRequest(Destination, _MadeFor, _Optional):
 
 
 @dataclass(frozen=True)
-class _StoredStop(Stop):
+class _StoredStop(ConflictStop):
     work_tree: str
 
 
@@ -68,11 +68,11 @@ class _StateFile(Struct):
 
 
 @dataclass
-class Pending:
+class PendingRebase:
     folder: Path
     request: RebaseRequest
     resolutions: dict[str, Changes] = field(default_factory=dict)
-    stop: Stop | None = None
+    stop: ConflictStop | None = None
     work_tree: Path | None = None
     has_skipped: bool = False  # in this run, so what the work tree holds has not been taken in
 
@@ -92,7 +92,7 @@ class Pending:
         write_atomic(self.state_file, readable_json(msgspec.to_builtins(stored)))
 
     @classmethod
-    def load(cls, folder: Path) -> "Pending | None":
+    def load(cls, folder: Path) -> "PendingRebase | None":
         path = folder / "state.json"
         if not path.is_file():
             return None

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from builder.patches.merge.resolutions import Remembered
+from builder.patches.merge.resolutions import ResolutionStore
 from builder.patches.merge.series_merge import CarryJob, carry, series_on
 from builder.patches.patched_tree import PatchedTree
-from builder.patches.proof_files import Proven, Result
+from builder.patches.proof_files import ProofOutcome, ProofResult
 from builder.patches.series import load_series
 from builder.proofs.runner import Prover
 from builder.recipe.sources.inputs import Inputs
@@ -47,7 +47,7 @@ def _key(job: CarryJob, context: Context) -> str | None:
         job.gpu,
         patches,
         sorted(job.series.skipped),
-        Remembered(context.cache).identity,
+        ResolutionStore(context.cache).identity,
     )
 
 
@@ -62,15 +62,15 @@ def status_of(job: CarryJob, context: Context) -> list[dict[str, Any]]:
     return report
 
 
-def prove_on(job: CarryJob, prover: Prover, context: Context) -> list[Proven]:
+def prove_on(job: CarryJob, prover: Prover, context: Context) -> list[ProofOutcome]:
     """Each proof without and with its patch, on a source that the series may first have to be carried to."""
     name = job.old.upstream.name
     return [
-        Proven(
+        ProofOutcome(
             outcome.patch.name,
             name,
             outcome.before,
-            outcome.after or Result("not-run", f"the patch is not carried: {outcome.evidence}"),
+            outcome.after or ProofResult("not-run", f"the patch is not carried: {outcome.evidence}"),
         )
         for outcome in series_on(replace(job, prover=prover), context, always_prove=True).outcomes
         if outcome.before

@@ -23,7 +23,7 @@ _Names = Line | Annotated[list[Line], Meta(min_length=1)] | None
 
 
 class _Entry(Section):
-    if_incomplete: ClassVar[str] = "say what the team lives with, and why: every report shows it"
+    if_incomplete: ClassVar[str] = "say what the team accepts, and why: every report shows it"
 
 
 class _Untuned(_Entry):

@@ -120,7 +120,7 @@ def lock_path(manifest_path: Path) -> Path:
     return manifest_path.with_suffix(".lock.json")
 
 
-def set_query_for(pin: Pin) -> dict[str, str]:
+def asked_of(pin: Pin) -> dict[str, str]:
     words = {"commit": pin.commit, "ref": pin.ref, "release": pin.release}
     return {key: value for key, value in words.items() if value}
 
@@ -151,28 +151,42 @@ def read_lock(path: Path) -> Lock:
     return Lock(stored.sources, stored.images, stored.python, stored.quantize)
 
 
+def _known_source(name: str, pin: Pin, known: list[Lock]) -> LockedSource:
+    asked = asked_of(pin)
+    for lock in known:
+        if name in lock.sources and lock.sources[name].asked == asked:
+            return lock.sources[name]
+    return LockedSource(asked, pin.commit)
+
+
+def _known_image(name: str, image: str, known: list[Lock]) -> LockedImage:
+    for lock in known:
+        if name in lock.images and lock.images[name].image == image:
+            return lock.images[name]
+    return LockedImage(image)
+
+
+def _known_packages(packages: tuple[str, ...], base_digest: str | None, known: list[Lock]) -> LockedPackages:
+    for lock in known:
+        if lock.python and lock.python.asked == packages and lock.python.base == base_digest:
+            return lock.python
+    return LockedPackages(packages)
+
+
 def fit_lock(manifest: Manifest, known: list[Lock]) -> Lock:
     """A lock for the manifest as it is now, from those entries of the known locks that still fit it."""
     lock = Lock()
     for name, pin in manifest.pins.items():
         if pin.is_remote:
-            asked = set_query_for(pin)
-            sources = (other.sources[name] for other in known if name in other.sources)
-            lock = lock.with_source(
-                name, next((s for s in sources if s.asked == asked), LockedSource(asked, pin.commit))
-            )
+            lock = lock.with_source(name, _known_source(name, pin, known))
     for name, image in wanted_images(manifest).items():
-        spelled = _portable(image, manifest)
-        images = (other.images[name] for other in known if name in other.images)
-        lock = lock.with_image(name, next((i for i in images if i.image == spelled), LockedImage(spelled)))
+        lock = lock.with_image(name, _known_image(name, _portable(image, manifest), known))
     if packages := tuple(python_section(manifest.sections).packages):
-        base = lock.images["base"].digest
-        fitting = (o.python for o in known if o.python and (o.python.asked, o.python.base) == (packages, base))
-        lock = replace(lock, python=next(fitting, LockedPackages(packages)))
-    if asked_for := manifest.quantize:
-        same = (o.quantize for o in known if o.quantize and o.quantize.source == asked_for.hub_id)
-        kept = next(same, LockedQuantize(asked_for.hub_id, QUARK_VERSION))
-        lock = replace(lock, quantize=replace(kept, quark=asked_for.quark or kept.quark))
+        lock = replace(lock, python=_known_packages(packages, lock.images["base"].digest, known))
+    if settings := manifest.quantize:
+        same = (other.quantize for other in known if other.quantize and other.quantize.source == settings.hub_id)
+        kept = next(same, LockedQuantize(settings.hub_id, QUARK_VERSION))
+        lock = replace(lock, quantize=replace(kept, quark=settings.quark or kept.quark))
     return lock
 
 

@@ -158,7 +158,7 @@ class Manifest:
         return [name for name in self.series if name not in self.pins]
 
 
-class Served(Protocol):
+class ServingRecipe(Protocol):
     """What a manifest, and the record in an image, both say of how a model is served."""
 
     @property
@@ -171,17 +171,17 @@ class Served(Protocol):
     def profiles(self) -> Mapping[str, Profile]: ...
 
 
-def _file_of(manifest: Served) -> object:
+def _file_of(manifest: ServingRecipe) -> object:
     return manifest.path if isinstance(manifest, Manifest) else "the image"
 
 
-def default_profile(manifest: Served) -> Profile:
+def default_profile(manifest: ServingRecipe) -> Profile:
     if not manifest.profiles:
         raise BadInput(f"{_file_of(manifest)} has no serve profile", hint="add one under [profiles]")
     return min(manifest.profiles.values(), key=lambda profile: profile.speculation is None)
 
 
-def profiles_named(manifest: Served, names: Sequence[str]) -> list[Profile]:
+def profiles_named(manifest: ServingRecipe, names: Sequence[str]) -> list[Profile]:
     for name in names:
         if name not in manifest.profiles:
             raise BadInput(f"{_file_of(manifest)} has no profile {name!r}", hint=did_you_mean(name, manifest.profiles))

@@ -37,6 +37,26 @@ LIMIT_KEYS = {
 }
 
 
+def _every_series(data: dict[str, Any], path: Path, workspace_root: Path) -> dict[str, SeriesChoice]:
+    """Of the two upstreams, and of installed packages."""
+    series = {name: _series(name, data[name], path, workspace_root) for name in UPSTREAMS}
+    python = python_section(data)
+    check_packages(python, path)
+    for name, folder in patch_folders(python, path, workspace_root).items():
+        if all(choice.folder != folder for choice in series.values()):
+            series[name] = SeriesChoice(folder)
+    return series
+
+
+def _tables(data: dict[str, Any], path: Path) -> tuple[TablePin, ...]:
+    tables = []
+    for index, entry in enumerate(data.get("moe", {}).get("tables", ())):
+        tables.append(_table(entry, path, f"moe.tables[{index}].", MOE_KIND))
+    for index, entry in enumerate(data.get("tables", ())):
+        tables.append(_table(entry, path, f"tables[{index}].", entry.get("kind")))
+    return tuple(tables)
+
+
 def load_manifest(path: Path, workspace_root: Path) -> Manifest:
     chain = _read_chain(path, workspace_root)
     data: dict[str, Any] = {}
@@ -48,11 +68,8 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
     profiles = {name: _profile(name, entry, path) for name, entry in data.get("profiles", {}).items()}
     if "shape" in moe:
         _require(moe["shape"], path, "moe.shape.", "model_dim", "inter_dim", "experts", "topk", "quant")
-    series = {name: _series(name, data[name], path, workspace_root) for name in UPSTREAMS}
-    check_packages(python := python_section(data), path)
-    for name, folder in patch_folders(python, path, workspace_root).items():
-        if SeriesChoice(folder) not in (replace(choice, skip=()) for choice in series.values()):
-            series[name] = SeriesChoice(folder)
+    smoke = data.get("smoke", {})
+    source_build = data.get("source_build", {})
     manifest = Manifest(
         name=path.stem,
         path=path,
@@ -62,26 +79,20 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         gpu=data["gpu"],
         compute_units=data.get("compute_units", COMPUTE_UNITS[data["gpu"]]),
         pins={name: _pin(upstream, data[name], path) for name, upstream in UPSTREAMS.items()},
-        series=series,
+        series=_every_series(data, path, workspace_root),
         proofs=workspace_root / "patches" / "proofs",
         base=data["base"]["image"],
         package_paths={n: data["base"][f"{n}_path"].rstrip("/") for n in UPSTREAMS if f"{n}_path" in data["base"]},
-        source_base=data.get("source_build", {}).get("base"),
-        source_packages=tuple(data.get("source_build", {}).get("packages", ())),
+        source_base=source_build.get("base"),
+        source_packages=tuple(source_build.get("packages", ())),
         env=data.get("env", {}),
         profiles=profiles,
         moe_shape=MoeShape(**moe["shape"]) if "shape" in moe else None,
-        tables=(
-            *(_table(entry, path, f"moe.tables[{i}].", MOE_KIND) for i, entry in enumerate(moe.get("tables", ()))),
-            *(
-                _table(entry, path, f"tables[{i}].", entry.get("kind"))
-                for i, entry in enumerate(data.get("tables", ()))
-            ),
-        ),
+        tables=_tables(data, path),
         required_tokens={name: tuple(tokens) for name, tokens in moe.get("require", {}).items()},
-        smoke_skip=tuple(data.get("smoke", {}).get("skip", ())),
-        log_signatures=tuple(map(Path, filter(None, [data.get("smoke", {}).get("signatures")]))),
-        limits=with_limits(Limits(), data.get("smoke", {})),
+        smoke_skip=tuple(smoke.get("skip", ())),
+        log_signatures=(Path(smoke["signatures"]),) if smoke.get("signatures") else (),
+        limits=with_limits(Limits(), smoke),
         accept=accept_from(data.get("accept", {}), path),
         gpu_checks=workspace_root / CHECKS_FOLDER,
         sections={name: data[name] for name in CONTENT_KINDS if name in data},
@@ -129,7 +140,7 @@ def _read_chain(path: Path, workspace_root: Path) -> list[tuple[Path, dict[str, 
             raise BadInput(f"{path}: extends names {name}, which is not there", hint=did_you_mean(name[:-5], known))
         if any(parent.samefile(seen) for seen, _ in chain) or len(chain) == MAX_EXTENDS_DEPTH:
             raise BadInput(
-                f"{path}: extends goes in a circle, or over {MAX_EXTENDS_DEPTH} manifests deep",
+                f"{path}: extends forms a cycle, or over {MAX_EXTENDS_DEPTH} manifests deep",
                 details=[" -> ".join(file.name for file in [*(seen for seen, _ in chain), parent])],
                 hint="remove one extends",
             )
@@ -327,7 +338,9 @@ def _table(entry: dict[str, Any], path: Path, prefix: str, kind: str | None) -> 
     pinned = ("git", "commit", "path", "sha256")
     if "file" in entry:
         if not entry.keys().isdisjoint(pinned):
-            raise BadInput(f"{path}: {prefix}file stands beside a pin", hint=f"give file, or {', '.join(pinned)}")
+            raise BadInput(
+                f"{path}: {prefix}file is given together with a pin", hint=f"give file, or {', '.join(pinned)}"
+            )
         file = Path(entry["file"])
         return TablePin(file.name, file, None, None, None, None, **options)
     _require(entry, path, prefix, *pinned)

@@ -9,7 +9,7 @@ from builder.image.requirements.accuracy import AccuracyFloor, Report, _results
 from builder.support.reports import report_id
 
 
-class AccuracyStanding(NamedTuple):
+class AccuracyStatus(NamedTuple):
     missing: dict[str, str]
     failures: dict[str, str]
 
@@ -46,18 +46,18 @@ def _scores(
     return scores
 
 
-def accuracy_standing(
+def accuracy_status(
     floors: Sequence[AccuracyFloor], model: str, reports: Sequence[Report], untrusted: Sequence[Report] = ()
-) -> AccuracyStanding:
+) -> AccuracyStatus:
     """All runs count, by their mean, so that trying again until one is lucky gains little."""
-    standing = AccuracyStanding({}, {})
+    status = AccuracyStatus({}, {})
     for floor in floors:
         passed_over: list[str] = []
         if not (trusted := _scores(floor, reports, model, passed_over)):
             causes = "; ".join(sorted(set(passed_over))[:3])
-            standing.missing[floor.check] = f"no run counts: {causes}" if causes else "not run"
+            status.missing[floor.check] = f"no run qualifies: {causes}" if causes else "not run"
         for metric, scores in [*trusted.items(), *_scores(floor, [*reports, *untrusted], model, []).items()]:
             if not round(mean := statistics.fmean(scores), 9) >= floor.least:
-                runs = f", the mean of {len(scores)} runs," * (len(scores) > 1)
-                standing.failures[floor.check] = f"{metric} {mean:.4f}{runs} is under {floor.least:.4f}, {floor.origin}"
-    return standing
+                runs = f", the mean of {len(scores)} runs," if len(scores) > 1 else ""
+                status.failures[floor.check] = f"{metric} {mean:.4f}{runs} is under {floor.least:.4f}, {floor.origin}"
+    return status

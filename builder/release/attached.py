@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from builder.oci.model import Descriptor
 from builder.oci.referrers import EMPTY_TYPE, EVIDENCE_ANNOTATION, EVIDENCE_FORMAT, Attachment, list_referrers
 from builder.oci.registry import RegistryStore
 from builder.support.errors import BadInput, FailureNotAttached
 from builder.support.files import parse_json_object, readable_json
+from builder.support.json_records import JsonRecord
 from builder.support.secrets import redact_document
 
 PROVENANCE_TYPE = "application/vnd.in-toto+json"
@@ -24,15 +25,13 @@ class Evidence:
     document: dict[str, Any]
 
 
-class FailureDelivery(NamedTuple):
+@dataclass(frozen=True)
+class FailureDelivery(JsonRecord):
     attached_to: tuple[str, ...] = ()  # repositories
     not_attached: tuple[str, ...] = ()  # for each other one: the cause, and what to do
 
     def lines(self) -> list[str]:
         return [*(f"the failure is attached to the image in {name}" for name in self.attached_to), *self.not_attached]
-
-    def to_json(self) -> dict[str, list[str]]:
-        return {"attached_to": list(self.attached_to), "not_attached": list(self.not_attached)}
 
     def require_whole(self) -> None:
         if self.not_attached:

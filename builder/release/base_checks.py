@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from builder.image.config_label import SETTINGS, config_hashes, settings_of
 from builder.image.labels import BASE_DIGEST_LABEL, foreign_labels
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.oci.model import Image, digest_of, empty_image
 from builder.oci.reference import DIGEST, RegistryReference, parse_reference
 from builder.oci.stores import open_image
@@ -42,7 +42,7 @@ def _documents_in(evidence: Iterable[Evidence]) -> dict[str, bytes]:
     return documents
 
 
-def base_at_hand(recorded: Recorded, evidence: Iterable[Evidence], context: Context) -> BaseDocuments:
+def base_at_hand(recorded: ImageRecord, evidence: Iterable[Evidence], context: Context) -> BaseDocuments:
     """From the provenance, the cache or a mirror."""
     documents = _documents_in(evidence)
 
@@ -58,7 +58,9 @@ def base_at_hand(recorded: Recorded, evidence: Iterable[Evidence], context: Cont
     return BaseDocuments()
 
 
-def find_base(recorded: Recorded, evidence: Iterable[Evidence], manifest: Manifest, context: Context) -> BaseDocuments:
+def find_base(
+    recorded: ImageRecord, evidence: Iterable[Evidence], manifest: Manifest, context: Context
+) -> BaseDocuments:
     """What is at hand, or else what is there under its digest where the recipe keeps its own base."""
     found = base_at_hand(recorded, evidence, context)
     digest = recorded.image.labels.get(BASE_DIGEST_LABEL, "")
@@ -72,7 +74,7 @@ def find_base(recorded: Recorded, evidence: Iterable[Evidence], manifest: Manife
     return found
 
 
-def check_base(recorded: Recorded, base: BaseDocuments) -> Check:
+def check_base(recorded: ImageRecord, base: BaseDocuments) -> Check:
     if base.manifest is None:
         return Check("base", "not-run", "its base's manifest is out of reach; publish from the machine that built it")
     try:
@@ -106,10 +108,10 @@ def _unexplained_variables(image: Image, base: Image, recipe_env: Mapping[str, s
     return unexplained
 
 
-def check_config(recorded: Recorded, documents: BaseDocuments, recipe_env: Mapping[str, str]) -> Check:
+def check_config(recorded: ImageRecord, documents: BaseDocuments, recipe_env: Mapping[str, str]) -> Check:
     """`recipe_env` matters only for an image of an earlier dayzero, which has no hashes of its config."""
     if not recorded.has_layer:
-        return Check("config", "not-run", "the config of a source build is the engine's work")
+        return Check("config", "not-run", "the engine writes the config of a source build, so it cannot be checked")
     image = recorded.image
     base = None
     if BASE_DIGEST_LABEL not in image.labels:

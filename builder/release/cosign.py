@@ -100,7 +100,7 @@ class Cosign:
                         *options,
                         str(reference),
                         env=access,
-                        hint="mend that and run the command again; the tag has not moved",
+                        hint="fix that and run the command again; the tag has not moved",
                     )
 
     @staticmethod

@@ -7,21 +7,22 @@ from typing import Any
 from builder.image.config_label import settings_of
 from builder.image.contents.image_recipe import recipe_in, sound_record
 from builder.image.labels import BASE_DIGEST_LABEL, foreign_labels
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
-from builder.image.requirements.requirements import NEED_LABEL
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
+from builder.image.requirements.record import REQUIREMENTS_LABEL
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.accept import shape_text
 from builder.recipe.upstreams import UPSTREAMS
 from builder.support.context import Context
+from builder.support.json_records import JsonRecord
 from builder.support.secrets import holds_a_secret, is_secret, secret_flag_in
 
 _MAY_HOLD_SECRETS = ("environment", "profiles", "config", "labels")
 _FIRST_SECTIONS = ("base", "recipe", "pins", "patches", "tables", "rows", "environment")
 
 
-def _sections(recorded: Recorded, with_layer: bool) -> dict[str, Mapping[str, Any]]:
+def _sections(recorded: ImageRecord, with_layer: bool) -> dict[str, Mapping[str, Any]]:
     image = recorded.image
     pins = (f"{name}.{part}" for name in UPSTREAMS for part in ("release", "commit", "git", "from"))
     sections: dict[str, Mapping[str, Any]] = {
@@ -43,14 +44,14 @@ def _sections(recorded: Recorded, with_layer: bool) -> dict[str, Mapping[str, An
     }
 
 
-def _gate(recorded: Recorded) -> dict[str, Any]:
-    if NEED_LABEL not in recorded.image.labels:
+def _gate(recorded: ImageRecord) -> dict[str, Any]:
+    if REQUIREMENTS_LABEL not in recorded.image.labels:
         return {}
-    need = need_of(recorded)
-    accepted = {f"accept {shape_text(entry.what)}": entry.reason for entry in need.accept.entries}
-    signatures = {f"signature {each.name}": each.pattern.pattern for each in need.signatures}
-    floors = {f"floor {floor.task} {floor.metric or ''}".strip(): floor.least for floor in need.accuracy}
-    return {**vars(need.limits), **floors, "skip": list(need.smoke_skip), **signatures, **accepted}
+    requirements = requirements_of(recorded)
+    accepted = {f"accept {shape_text(entry.what)}": entry.reason for entry in requirements.accept.entries}
+    signatures = {f"signature {each.name}": each.pattern.pattern for each in requirements.signatures}
+    floors = {f"floor {floor.task} {floor.metric or ''}".strip(): floor.least for floor in requirements.accuracy}
+    return {**vars(requirements.limits), **floors, "skip": list(requirements.smoke_skip), **signatures, **accepted}
 
 
 def _hidden(name: str, value: Any) -> Any:
@@ -62,7 +63,7 @@ def _hidden(name: str, value: Any) -> Any:
     return "(hidden)" if isinstance(value, str) and is_secret(name, value) else value
 
 
-def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]:
+def differences(old: ImageRecord, new: ImageRecord) -> dict[str, list[dict[str, Any]]]:
     """For each section that differs: each name with its value in A and in B, None where it is absent."""
     before, after = (_sections(each, old.has_layer and new.has_layer) for each in (old, new))
     found: dict[str, list[dict[str, Any]]] = {}
@@ -79,19 +80,19 @@ def differences(old: Recorded, new: Recorded) -> dict[str, list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class ImageDiff:
+class ImageDiff(JsonRecord):
     a: str  # the digests
     b: str
     differences: dict[str, list[dict[str, Any]]]
     not_compared: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"digest": self.b, **vars(self)}
+        return {"digest": self.b, **super().to_json()}
 
 
 def diff(a: str, b: str, *, context: Context | None = None) -> ImageDiff:
     """What differs between two images. No base layer is read."""
     context = context or Context.from_environment()
-    old, new = (Recorded(open_image(parse_reference(name), context), name) for name in (a, b))
+    old, new = (ImageRecord(open_image(parse_reference(name), context), name) for name in (a, b))
     unread = [] if old.has_layer and new.has_layer else ["rows", "profiles"]
     return ImageDiff(old.image.digest, new.image.digest, differences(old, new), unread)

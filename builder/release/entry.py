@@ -7,7 +7,7 @@ from pathlib import Path
 
 from builder.image.build_records import image_to_use
 from builder.image.latest_build import require_current_build
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.oci.reference import parse_reference, parse_registry_reference
 from builder.oci.stores import open_image
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
@@ -49,11 +49,11 @@ def publish_image(
         raise BadInput(f"{destination} names a digest", hint="name a repository, with or without a tag")
     if isinstance(image, str):
         context = context or Context.from_environment()
-        recorded = Recorded(open_image(parse_reference(image), context), image)
+        recorded = ImageRecord(open_image(parse_reference(image), context), image)
     else:
         require_current_build(image, to_publish=True)
         context = image.context
-        recorded = Recorded(*image_to_use(image.manifest, None, image.context))
+        recorded = ImageRecord(*image_to_use(image.manifest, None, image.context))
     signer = signer_for(sign, key, transparency_log)
     opener = partial(open_recipe, manifest, workspace=workspace, context=context)
     options = PublishOptions(tag_template, candidate, force, dry_run, list(map(Path, reports)), signer, opener)
@@ -71,7 +71,7 @@ def publish_check(
 ) -> None:
     """Raises for what would stop a release even after a pass, such as the login or the tag. It stores nothing."""
     context = context or Context.from_environment()
-    recorded = Recorded(open_image(parse_reference(image), context), image)
+    recorded = ImageRecord(open_image(parse_reference(image), context), image)
     options = PublishOptions(tag_template, force=force, signer=signer_for(False, key, None))
     require_room(recorded, parse_registry_reference(target), options, context)
 
@@ -94,7 +94,7 @@ def promote(
     """Give a published candidate its release tag, if its reports show all that it needs."""
     context = context or Context.from_environment()
     source = parse_registry_reference(candidate)
-    recorded = Recorded(open_image(source, context), candidate).require_ours()
+    recorded = ImageRecord(open_image(source, context), candidate).require_ours()
     if recorded.label("kind") != "complete":
         raise CheckFailed(
             f"{source} is a {recorded.label('kind')} image, which cannot be released", hint="publish a complete build"

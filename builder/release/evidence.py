@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 
 from builder.image.contents.image_recipe import recipe_in
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.image.recorded import Recorded, table_hash
+from builder.image.recorded import ImageRecord, table_hash
 from builder.oci.referrers import Attachment
 from builder.recipe.upstreams import UPSTREAMS
 from builder.release.attached import PROVENANCE_TYPE, SBOM_TYPE
@@ -17,11 +17,11 @@ from builder.support.files import hex_of, readable_json, sha256
 _LICENCES = {"sglang": "Apache-2.0", "aiter": "MIT"}
 
 
-def _components(recorded: Recorded) -> list[dict[str, Any]]:
+def _components(recorded: ImageRecord) -> list[dict[str, Any]]:
     return [each for kind, record in recipe_in(recorded) for each in kind.components(record)]
 
 
-def provenance(recorded: Recorded, repository: str, base: BaseDocuments) -> Attachment:
+def provenance(recorded: ImageRecord, repository: str, base: BaseDocuments) -> Attachment:
     image = recorded.image
     inputs: list[dict[str, Any]] = []
     # With the base's manifest and config here, a verifier need not reach the base's registry.
@@ -63,7 +63,7 @@ def provenance(recorded: Recorded, repository: str, base: BaseDocuments) -> Atta
     return Attachment(PROVENANCE_TYPE, "provenance.json", readable_json(statement))
 
 
-def sbom(recorded: Recorded, repository: str) -> Attachment:
+def sbom(recorded: ImageRecord, repository: str) -> Attachment:
     def hashes(content: str) -> list[dict[str, str]]:
         return [{"alg": "SHA-256", "content": content}]
 

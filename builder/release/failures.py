@@ -4,28 +4,28 @@ from collections.abc import Iterable
 from typing import Any
 
 from builder.image.labels import KIND_LABEL
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
-from builder.image.requirements.requirements import Need
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
+from builder.image.requirements.record import ReleaseRequirements
 from builder.oci.model import Image
 from builder.oci.push_records import push_record_path, repositories_of
 from builder.oci.reference import RegistryReference
 from builder.release.attached import FailureDelivery, report_attachment
 from builder.release.runs import run_of
-from builder.release.status import standing_of
+from builder.release.status import release_status
 from builder.support.context import Context
 from builder.support.errors import DayzeroError
 from builder.support.reports import local_reports
 
 
-def _failing_reports(need: Need, digest: str, context: Context) -> list[dict[str, Any]]:
+def _failing_reports(requirements: ReleaseRequirements, digest: str, context: Context) -> list[dict[str, Any]]:
     """Nothing, if later runs on this machine have resolved every failure."""
     reports = local_reports(digest, context.cache)
-    unresolved = standing_of(need, digest, reports).failures
+    unresolved = release_status(requirements, digest, reports).failures
     if not unresolved:
         return []
-    failing = [report for report in reports if report["kind"] == "smoke" and run_of(report, need).failed]
-    if any(floor.check in unresolved for floor in need.accuracy):  # it is the mean of them all that fails
+    failing = [report for report in reports if report["kind"] == "smoke" and run_of(report, requirements).failed]
+    if any(floor.check in unresolved for floor in requirements.accuracy):  # it is the mean of them all that fails
         failing += [report for report in reports if report["kind"] == "eval"]
     return failing
 
@@ -45,7 +45,7 @@ def attach_failures(image: Image, context: Context, also: Iterable[RegistryRefer
     repositories = [*repositories_of(image, context.cache), *(each.pinned(image.digest) for each in also)]
     if KIND_LABEL not in image.labels or not repositories:
         return FailureDelivery()
-    reports = _failing_reports(need_of(Recorded(image, image.digest)), image.digest, context)
+    reports = _failing_reports(requirements_of(ImageRecord(image, image.digest)), image.digest, context)
     if not reports:
         return FailureDelivery()
     from builder.oci.push import Pusher

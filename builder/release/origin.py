@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from builder.image.build_records import record_of
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.release.attached import PROVENANCE_TYPE, Evidence
 from builder.release.base_checks import BaseDocuments, base_at_hand, check_base, check_config, find_base
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     doubt: str | None = None  # why it cannot be told that dayzero built the image
 
 
-def _refuse_if_altered(recorded: Recorded, checks: Sequence[Check]) -> None:
+def _refuse_if_altered(recorded: ImageRecord, checks: Sequence[Check]) -> None:
     if failed := [f"{check.name}: {check.detail}" for check in checks if check.result == "fail"]:
         raise CheckFailed(
             f"{recorded.name} is not the image that dayzero built",
@@ -30,7 +30,7 @@ def _refuse_if_altered(recorded: Recorded, checks: Sequence[Check]) -> None:
 
 
 def origin_of(
-    recorded: Recorded, evidence: Sequence[Evidence], open_recipe: Callable[[], Recipe], context: Context
+    recorded: ImageRecord, evidence: Sequence[Evidence], open_recipe: Callable[[], Recipe], context: Context
 ) -> Origin:
     """It is ours if it was built here, has provenance already, or can be made again. An altered one is refused."""
     base = base_at_hand(recorded, evidence, context)

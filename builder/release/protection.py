@@ -31,8 +31,8 @@ def refuse_to_move_a_release(target: RegistryReference, digest: str | None, cont
 
 def _has_passed(target: RegistryReference, digest: str, context: Context) -> bool:
     """A later failure does not free the tag: people may be running what it names."""
-    from builder.image.recorded import Recorded
-    from builder.image.requirements.from_image import need_of
+    from builder.image.recorded import ImageRecord
+    from builder.image.requirements.from_image import requirements_of
     from builder.oci.stores import open_image
     from builder.release.attached import attached_evidence, reports_among
     from builder.release.runs import passes_the_gate, run_of
@@ -41,5 +41,5 @@ def _has_passed(target: RegistryReference, digest: str, context: Context) -> boo
     smoke = [report for report in reports if report.get("kind") == "smoke"]
     if not smoke or any(passes_the_gate(report, digest) for report in smoke):
         return bool(smoke)
-    need = need_of(Recorded(open_image(target.pinned(digest), context), str(target)))
-    return set(need.checks) <= {check for report in smoke for check in run_of(report, need).passed}
+    requirements = requirements_of(ImageRecord(open_image(target.pinned(digest), context), str(target)))
+    return set(requirements.checks) <= {check for report in smoke for check in run_of(report, requirements).passed}

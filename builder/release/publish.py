@@ -8,8 +8,8 @@ from typing import Any
 
 from builder.image.build_records import record_of
 from builder.image.labels import tag_for
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
 from builder.oci.model import Image
 from builder.oci.push import Pusher, Transfer, mount_source
 from builder.oci.push_records import push_record_path, record_push, repositories_of
@@ -24,7 +24,7 @@ from builder.release.evidence import provenance, sbom
 from builder.release.failures import attach_failures
 from builder.release.origin import origin_of
 from builder.release.protection import CANDIDATE, is_candidate
-from builder.release.status import Standing, failures_after_a_pass, standing_of
+from builder.release.status import ReleaseStatus, failures_after_a_pass, release_status
 from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.files import hex_of
@@ -53,7 +53,7 @@ class Published:
     transfers: list[Transfer]
     attached: list[str] = field(default_factory=list)
     attached_bytes: int = 0
-    standing: Standing | None = None
+    standing: ReleaseStatus | None = None
     accept: Accept = field(default_factory=Accept)
     dry_run: bool = False
     is_signed: bool = False
@@ -80,7 +80,7 @@ class Published:
         }
 
 
-def tag_from(template: str, recorded: Recorded) -> str:
+def tag_from(template: str, recorded: ImageRecord) -> str:
     values = {
         "model": str(recorded.label("model")).rstrip("/").rpartition("/")[2].lower(),
         "manifest": str(recorded.label("manifest")),
@@ -149,7 +149,7 @@ def _distinct(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(by_id.values())
 
 
-def _require_met(standing: Standing, digest: str, reports: list[dict[str, Any]]) -> None:
+def _require_met(standing: ReleaseStatus, digest: str, reports: list[dict[str, Any]]) -> None:
     if standing.is_met:
         return
     if all(
@@ -176,7 +176,7 @@ def _holder_of(target: RegistryReference, pusher: Pusher, digest: str, *, may_mo
     return holder
 
 
-def require_room(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> None:
+def require_room(recorded: ImageRecord, asked: RegistryReference, options: PublishOptions, context: Context) -> None:
     """Raises for what would stop a release of this image after its gate: the login, the key, a tag that is taken, or
     a failure that no run with the image's own settings resolves."""
     if options.signer:
@@ -188,16 +188,16 @@ def require_room(recorded: Recorded, asked: RegistryReference, options: PublishO
     digest = recorded.image.digest
     _holder_of(target, pusher, digest, may_move=options.force)
     evidence = _evidence_at(_repositories_to_read(recorded.image, target, True, context), digest, context)
-    need = need_of(recorded)
+    requirements = requirements_of(recorded)
     reports = [*reports_among(evidence), *local_reports(digest, context.cache)]
-    if lasting := failures_after_a_pass(need, need.strength, digest, reports):
+    if lasting := failures_after_a_pass(requirements, requirements.gate_settings, digest, reports):
         raise CheckFailed(f"{digest} could not be released even if it passed the gate now", details=lasting)
 
 
-def publish(recorded: Recorded, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
+def publish(recorded: ImageRecord, asked: RegistryReference, options: PublishOptions, context: Context) -> Published:
     image = recorded.require_ours().image
     kind = str(recorded.label("kind"))
-    need = need_of(recorded)
+    requirements = requirements_of(recorded)
     tag = tag_for(asked.tag or tag_from(options.template, recorded), kind)
     target = asked.tagged(tag_for(tag, CANDIDATE) if options.candidate else tag)
     is_release = kind == "complete" and not is_candidate(target)
@@ -207,9 +207,9 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
     pusher = Pusher(target, context, mount_source(image, target))
     repositories = _repositories_to_read(image, target, is_release, context)
 
-    def weigh(evidence: list[Evidence]) -> tuple[Standing, list[dict[str, Any]]]:
+    def weigh(evidence: list[Evidence]) -> tuple[ReleaseStatus, list[dict[str, Any]]]:
         known = [*_deciding_reports(evidence, image.digest), *local_reports(image.digest, context.cache), *reports]
-        standing = standing_of(need, image.digest, known)
+        standing = release_status(requirements, image.digest, known)
         if is_release:
             _require_met(standing, image.digest, known)
         return standing, known
@@ -237,7 +237,7 @@ def publish(recorded: Recorded, asked: RegistryReference, options: PublishOption
         [attachment.name for attachment in attachments],
         sum(len(attachment.data) for attachment in attachments),
         standing,
-        need.accept,
+        requirements.accept,
         options.dry_run,
         options.signer is not None,
         origin.doubt,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from builder.image.contents.image_recipe import recipe_in, sound_record
 from builder.image.contents.layer_kind import layer_kinds
 from builder.image.layer_files import layer_entries
-from builder.image.recorded import Recorded, files_in
+from builder.image.recorded import ImageRecord, files_in
 from builder.image.scripts import SCRIPT_PATHS, is_known
 from builder.oci.layer import gzip_stored, packed, write_tar
 from builder.oci.model import Image, digest_of
@@ -19,7 +19,7 @@ from builder.support.verdicts import Check
 _SHOWN_FILES = 5
 
 
-def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes:
+def rebuild_layer(recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> bytes:
     """The layer's tar."""
     with sound_record(recorded):
         items = [kind.remake(record, recorded, inputs, notes) for kind, record in recipe_in(recorded)]
@@ -27,21 +27,21 @@ def rebuild_layer(recorded: Recorded, inputs: Inputs, notes: list[str]) -> bytes
         return write_tar(layer_entries(items, recorded.survey, empties_caches=empties_caches))
 
 
-def files_that_differ(recorded: Recorded, rebuilt: bytes) -> list[str]:
+def files_that_differ(recorded: ImageRecord, rebuilt: bytes) -> list[str]:
     with tarfile.open(fileobj=io.BytesIO(rebuilt)) as archive:
         ours = files_in(archive)
         theirs = recorded.files
     return sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
 
 
-def rebuild_lower_layers(recorded: Recorded, inputs: Inputs, notes: list[str]) -> Iterator[tuple[str, bytes]]:
+def rebuild_lower_layers(recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> Iterator[tuple[str, bytes]]:
     """The name and the tar of each, lowest first. The base's layers are read for that."""
     kinds = {kind.name: kind for kind in layer_kinds()}
     if unknown := [name for name in recorded.lower_layers if name not in kinds]:
         raise Unavailable(f"its layer of {unknown[0]} is of a kind that this dayzero does not know")
     for place, name in enumerate(recorded.lower_layers, recorded.base_layer_count):
         with sound_record(recorded):
-            entries = kinds[name].lay_again(
+            entries = kinds[name].remake_layer(
                 kinds[name].read(recorded) or {}, recorded.up_to(place), recorded, inputs, notes
             )
         yield name, write_tar(entries)
@@ -53,7 +53,7 @@ def _is_layer(image: Image, place: int, tar: bytes) -> bool:
     return digest_of(tar) == image.diff_ids[place] and image.layers[place].digest in blobs
 
 
-def check_layer(recorded: Recorded, inputs: Inputs) -> Check:
+def check_layer(recorded: ImageRecord, inputs: Inputs) -> Check:
     if not recorded.has_layer:
         return Check("layer", "not-run", "a source build is not reproducible")
     notes: list[str] = []

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from builder.image.requirements.requirements import Need
-from builder.image.requirements.settings import ALLOW_UNTUNED, Strength
+from builder.image.requirements.record import ReleaseRequirements
+from builder.image.requirements.settings import ALLOW_UNTUNED, GateSettings
 from builder.support.reports import report_id
 
 UNNAMED = "the gate"  # the id of a failure that its report does not name
@@ -17,15 +17,15 @@ _DAMAGE = (msgspec.ValidationError, ValueError, LookupError, TypeError, Attribut
 
 
 @dataclass(frozen=True)
-class Run:
+class GateRun:
     id: str
     passed: frozenset[str]  # the ids of the checks that passed on a GPU
     failed: Mapping[str, str]  # the detail of each that failed
-    strength: Strength | None  # None where the report does not say what was run
+    gate_settings: GateSettings | None  # None where the report does not say what was run
     times: tuple[float, float] | None  # its start and its end; the first edition of the gate kept none
     after: frozenset[str]
 
-    def is_later_than(self, other: "Run") -> bool:
+    def is_later_than(self, other: "GateRun") -> bool:
         """What a run knew of when it began counts before the clocks, which differ between machines."""
         if other.id in self.after:
             return True
@@ -34,7 +34,7 @@ class Run:
         return self.times[0] >= other.times[1]
 
 
-def run_of(report: Mapping[str, Any], need: Need) -> Run:
+def run_of(report: Mapping[str, Any], requirements: ReleaseRequirements) -> GateRun:
     """A damaged report shows no pass, and still shows its failure."""
     listed = report["checks"] if isinstance(report.get("checks"), list) else []
     checks = [(_id_of(check, report), check) for check in listed if isinstance(check, dict)]
@@ -43,16 +43,20 @@ def run_of(report: Mapping[str, Any], need: Need) -> Run:
         failed = {UNNAMED: "a report's verdict is a failure"}
     on_cpu = tuple(name.removesuffix("on-gpu") for name, _ in checks if name.endswith("/on-gpu"))
     passed = {name for name, check in checks if check.get("result") == "pass" and not name.startswith(on_cpu)}
-    strength = None
+    gate_settings = None
     times = None
     after = frozenset[str]()
     with suppress(*_DAMAGE):
-        strength = Strength.from_json(report["strength"]) if "strength" in report else _first_edition(report, need)
+        gate_settings = (
+            msgspec.convert(report["strength"], GateSettings)
+            if "strength" in report
+            else _first_edition(report, requirements)
+        )
     with suppress(*_DAMAGE):
         started, finished = (datetime.fromisoformat(report[name]).timestamp() for name in ("started", "finished"))
         times = (started, finished)
         after = frozenset(report["after"])
-    return Run(report_id(report), frozenset(passed if "gpu" in passed else ()), failed, strength, times, after)
+    return GateRun(report_id(report), frozenset(passed if "gpu" in passed else ()), failed, gate_settings, times, after)
 
 
 def _id_of(check: Mapping[str, Any], report: Mapping[str, Any]) -> str:
@@ -70,10 +74,10 @@ def _id_of(check: Mapping[str, Any], report: Mapping[str, Any]) -> str:
     return name
 
 
-def _first_edition(report: Mapping[str, Any], need: Need) -> Strength:
+def _first_edition(report: Mapping[str, Any], requirements: ReleaseRequirements) -> GateSettings:
     """Such a report names its manifest and its profiles, and does not say what they held."""
     settings = report["settings"]
-    own = need.strength
+    own = requirements.gate_settings
     setup = {"gpu": settings["gpu"], "manifest": report["manifest"]}
     limits = {"edition": 1.0}
     if report["level"] == "full" and "model" in settings:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import ClassVar
 
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
 from builder.oci.reference import Reference, RegistryReference, parse_reference
 from builder.oci.registry import RegistryStore
 from builder.oci.stores import open_image
@@ -20,9 +20,10 @@ from builder.release.cosign import Cosign, access_to, has_signature
 from builder.release.evidence import subject_of
 from builder.release.protection import is_candidate
 from builder.release.rebuilt_layer import check_layer
-from builder.release.status import standing_of
+from builder.release.status import release_status
 from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed
+from builder.support.json_records import JsonRecord
 from builder.support.reports import local_reports
 from builder.support.verdicts import Check, Verdict, judged, overall
 
@@ -33,15 +34,13 @@ _NO_SIGNER = Check(SIGNATURE, "not-run", "the image is signed; name its signer w
 
 
 @dataclass(frozen=True)
-class Verification:
+class Verification(JsonRecord):
     digest: str
     verdict: Verdict
     checks: list[Check]
     accept: Accept
 
-    def to_json(self) -> dict[str, Any]:
-        checks = [vars(check) for check in self.checks]
-        return {"digest": self.digest, "verdict": self.verdict, "checks": checks, "accepted": self.accept.to_json()}
+    json_names: ClassVar = {"accept": "accepted"}
 
 
 def verify_image(
@@ -58,23 +57,24 @@ def verify_image(
     issuer = certificate_oidc_issuer
     if bool(identity) != bool(issuer) or (key and identity):
         raise BadInput(
-            "the signer is not clear", hint="give --key, or --certificate-identity with --certificate-oidc-issuer"
+            "the options do not name exactly one signer",
+            hint="give --key, or --certificate-identity with --certificate-oidc-issuer",
         )
     reference = parse_reference(image)
     signer = Cosign(key, identity, issuer, transparency_log) if key or identity else None
-    recorded = Recorded(open_image(reference, recipe.context), image)
+    recorded = ImageRecord(open_image(reference, recipe.context), image)
     checks = verify(recorded, reference, recipe.inputs, signer)
     verdict = overall({check.result for check in checks if check != _UNSIGNED})
     return Verification(recorded.image.digest, verdict, checks, _accepted_by(recorded))
 
 
-def _accepted_by(recorded: Recorded) -> Accept:
+def _accepted_by(recorded: ImageRecord) -> Accept:
     with suppress(CheckFailed):  # a damaged record fails a check
-        return need_of(recorded).accept
+        return requirements_of(recorded).accept
     return Accept()
 
 
-def verify(recorded: Recorded, reference: Reference, inputs: Inputs, signer: Cosign | None) -> list[Check]:
+def verify(recorded: ImageRecord, reference: Reference, inputs: Inputs, signer: Cosign | None) -> list[Check]:
     recorded.require_ours()
     if not isinstance(reference, RegistryReference):
         base = find_base(recorded, [], inputs.manifest, inputs.context)
@@ -129,7 +129,7 @@ def _check_evidence(digest: str, evidence: list[Evidence]) -> Check:
 
 
 def _check_smoke(
-    recorded: Recorded,
+    recorded: ImageRecord,
     reference: RegistryReference,
     trusted: list[Evidence],
     attached: list[Evidence],
@@ -138,7 +138,7 @@ def _check_smoke(
     """Only trusted evidence can show a pass. A failure counts whoever reported it, this machine included."""
     digest = recorded.image.digest
     try:
-        need = need_of(recorded)
+        requirements = requirements_of(recorded)
     except CheckFailed as error:
         yield Check("smoke", "fail", error.message)
         return
@@ -147,11 +147,15 @@ def _check_smoke(
     is_marked_incomplete = kind != "complete" and str(reference.tag).endswith(f"-{kind}")
     promises_nothing = is_candidate(reference) or is_marked_incomplete
     is_release = bool(reference.tag) and not promises_nothing
-    standing = standing_of(need, digest, shown, is_released=is_release)
-    known = standing_of(need, digest, [*shown, *local_reports(digest, context.cache)], reports_among(attached))
-    standing = replace(standing, failures={**known.failures, **standing.failures})
-    if standing.is_met and kind == "complete":
-        yield Check("smoke", "pass", standing.note or f"the attached reports show all {len(need.checks)} needed checks")
-    elif standing.failures or not promises_nothing:
-        detail = "; ".join(standing.lines()) or f"it is a {kind} image"
-        yield Check("smoke", "fail" if standing.failures or is_release else "not-run", detail)
+    status = release_status(requirements, digest, shown, is_released=is_release)
+    known = release_status(
+        requirements, digest, [*shown, *local_reports(digest, context.cache)], reports_among(attached)
+    )
+    status = replace(status, failures={**known.failures, **status.failures})
+    if status.is_met and kind == "complete":
+        yield Check(
+            "smoke", "pass", status.note or f"the attached reports show all {len(requirements.checks)} needed checks"
+        )
+    elif status.failures or not promises_nothing:
+        detail = "; ".join(status.lines()) or f"it is a {kind} image"
+        yield Check("smoke", "fail" if status.failures or is_release else "not-run", detail)

@@ -4,6 +4,7 @@ from builder.runners.site import Site
 from builder.runners.workers import MAX_WORKERS, Where, Worker
 from builder.support import plugins
 from builder.support.errors import BadInput
+from builder.support.shorten import counted
 
 
 def site_of(worker: Worker) -> Site:
@@ -35,7 +36,7 @@ def workers_for(where: Where, default: str = "engine", *, may_share_machine: boo
     if not 1 <= where.workers <= MAX_WORKERS:
         raise BadInput(f"--workers is {where.workers}", hint=f"give 1 to {MAX_WORKERS}")
     if not (site.queues_jobs or (site.runs_processes_here and may_share_machine)):
-        machines = f"{len(workers)} machine{'s' * (len(workers) > 1)}"
+        machines = counted(len(workers), "machine")
         raise BadInput(
             f"--workers {where.workers} does not fit {machines}: each takes one GPU job at a time",
             hint="leave it out and give --runner ssh://HOST for each node, or use --runner slurm",

@@ -117,7 +117,7 @@ class Pool:
             raise JobLost(
                 f"every worker lost {LOSSES_IN_A_ROW} jobs in a row; the last: {error.message}",
                 details=error.details,
-                hint=error.hint or "mend the cause and run the command again",
+                hint=error.hint or "fix the cause and run the command again",
             ) from error
         then = (
             "trying again" if index in self._usable() else f"going on without this {self._workers[index].name} worker"

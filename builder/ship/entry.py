@@ -19,10 +19,11 @@ from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where
 from builder.ship import plan, steps
 from builder.ship.page import ship_page
-from builder.ship.plan import SKIPPABLE, Orders, gpu_profiles, plan_of
-from builder.ship.state import SHIP_FORMAT, Built, ShipState, ShipStep
+from builder.ship.plan import SKIPPABLE, ShipOptions, gpu_profiles, plan_of
+from builder.ship.state import SHIP_FORMAT, BuiltImage, ShipState, ShipStep
 from builder.support.errors import BadInput, DayzeroError, Unavailable
 from builder.support.files import content_key, readable_json, sha256_file, write_atomic
+from builder.support.json_records import JsonRecord
 from builder.support.reports import report_folder
 from builder.support.secrets import redact
 from builder.support.suggest import did_you_mean
@@ -30,7 +31,7 @@ from builder.support.verdicts import Verdict
 
 
 @dataclass
-class Shipment:
+class ShipResult(JsonRecord):
     manifest: str
     steps: list[ShipStep]
     verdict: Verdict = "pass"
@@ -39,10 +40,10 @@ class Shipment:
     page: Path | None = None
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # untuned against tuned, by profile
 
+    json_omits = ("comparisons",)
+
     def to_json(self) -> dict[str, Any]:
-        about = {"format": SHIP_FORMAT, "kind": "ship", "manifest": self.manifest, "verdict": self.verdict}
-        found = {"digest": self.digest, "ref": self.ref, "page": self.page and str(self.page)}
-        return {**about, **found, "steps": [step.to_json() for step in self.steps]}
+        return {"format": SHIP_FORMAT, "kind": "ship", **super().to_json()}
 
 
 class _Stopped(Exception):
@@ -50,14 +51,16 @@ class _Stopped(Exception):
 
 
 class _Run:
-    def __init__(self, recipe: Recipe, orders: Orders, result: Shipment, state_file: Path, state: ShipState) -> None:
+    def __init__(
+        self, recipe: Recipe, ship_options: ShipOptions, result: ShipResult, state_file: Path, state: ShipState
+    ) -> None:
         self.recipe = recipe
-        self.orders = orders
+        self.ship_options = ship_options
         self.result = result
         self.state_file = state_file
         self.state = state
-        self.for_nodes = site_of(workers_for(orders.where)[0]).queues_jobs
-        self.built: Built | None = None
+        self.for_nodes = site_of(workers_for(ship_options.where)[0]).queues_jobs
+        self.built: BuiltImage | None = None
 
     def _place(self, name: str, profile: str | None) -> int:
         return [(step.name, step.profile) for step in self.result.steps].index((name, profile))
@@ -87,13 +90,13 @@ class _Run:
             raise _Stopped
         return step
 
-    def _key(self, name: str, image: Built, profile: str | None, settings: object) -> str:
-        return content_key(name, image.digest, profile, self.orders.model_path, settings)
+    def _key(self, name: str, image: BuiltImage, profile: str | None, settings: object) -> str:
+        return content_key(name, image.digest, profile, self.ship_options.model_path, settings)
 
     def on_gpu(
         self,
         name: str,
-        image: Built,
+        image: BuiltImage,
         work: Callable[[Path], ShipStep],
         profile: str | None = None,
         settings: object = None,
@@ -116,11 +119,11 @@ class _Run:
 
         return self.do(name, once, profile)
 
-    def build(self, name: str) -> Built:
+    def build(self, name: str) -> BuiltImage:
         def work() -> ShipStep:
             recipe = self.recipe  # opened again, since its manifest may have gained tables
             self.recipe = open_recipe(recipe.manifest.path, workspace=recipe.workspace.root, context=recipe.context)
-            step, self.built = steps.build(self.recipe, self.orders, name, for_nodes=self.for_nodes)
+            step, self.built = steps.build(self.recipe, self.ship_options, name, for_nodes=self.for_nodes)
             return step
 
         self.do(name, work)
@@ -128,7 +131,7 @@ class _Run:
         self.result.digest = self.built.digest
         return self.built
 
-    def _untuned(self, built: Built) -> Built:
+    def _untuned(self, built: BuiltImage) -> BuiltImage:
         """The image that this run began with, if only tables have changed since."""
         first = self.state.untuned
         is_same = first and first.apart_from_tables == built.apart_from_tables
@@ -139,15 +142,17 @@ class _Run:
         return built
 
     def all_steps(self) -> None:
-        orders = self.orders
+        ship_options = self.ship_options
         manifest = self.recipe.manifest
-        self.do(plan.DRY_RUN, lambda: steps.dry_run(self.recipe, orders))
+        self.do(plan.DRY_RUN, lambda: steps.dry_run(self.recipe, ship_options))
         current = self.build(plan.BUILD)
         first = self._untuned(current)
-        self.on_gpu(plan.QUICK_GATE, first, lambda out: steps.gate(self.recipe, orders, first.reference, out, None))
-        settings = [orders.budget, manifest.accept.to_json()]
+        self.on_gpu(
+            plan.QUICK_GATE, first, lambda out: steps.gate(self.recipe, ship_options, first.reference, out, None)
+        )
+        settings = [ship_options.budget, manifest.accept.to_json()]
         tuning = self.on_gpu(
-            plan.TUNE, first, lambda _: steps.tune(self.recipe, orders, current.reference), None, settings
+            plan.TUNE, first, lambda _: steps.tune(self.recipe, ship_options, current.reference), None, settings
         )
         self.do(plan.ADD, lambda: steps.add_tables(self.recipe, tuning.data))
         final = self.build(plan.REBUILD)
@@ -162,34 +167,35 @@ class _Run:
             self.on_gpu(
                 plan.EVAL,
                 final,
-                lambda out: steps.evaluate(self.recipe, orders, final.reference, out),
+                lambda out: steps.evaluate(self.recipe, ship_options, final.reference, out),
                 None,
                 questions,
             )
         reports = [s.report for s in self.result.steps if s.report and s.data.get("image_digest") == final.digest]
         self.result.ref = self.do(
-            plan.PUBLISH, lambda: steps.publish(self.recipe, orders, final.reference, reports)
+            plan.PUBLISH, lambda: steps.publish(self.recipe, ship_options, final.reference, reports)
         ).summary
 
-    def _gate(self, image: Built, profile: str) -> None:
+    def _gate(self, image: BuiltImage, profile: str) -> None:
         def work(out: Path) -> ShipStep:
-            return steps.gate(self.recipe, self.orders, image.reference, out, profile)
+            return steps.gate(self.recipe, self.ship_options, image.reference, out, profile)
 
         self.on_gpu(plan.FULL_GATE, image, work, profile)
 
-    def _bench(self, name: str, image: Built, profile: str) -> ShipStep:
+    def _bench(self, name: str, image: BuiltImage, profile: str) -> ShipStep:
         measure: Callable[..., ShipStep] = steps.bench if name == plan.BENCH else steps.baseline
         # A measurement is of one node.
-        orders = replace(
-            self.orders, where=self.orders.where._replace(runners=self.orders.where.runners[:1], workers=None)
+        ship_options = replace(
+            self.ship_options,
+            where=self.ship_options.where._replace(runners=self.ship_options.where.runners[:1], workers=None),
         )
 
         def work(out: Path) -> ShipStep:
-            return measure(self.recipe, orders, image.reference, out, profile)
+            return measure(self.recipe, ship_options, image.reference, out, profile)
 
-        return self.on_gpu(name, image, work, profile, dict(self.orders.bench))
+        return self.on_gpu(name, image, work, profile, dict(self.ship_options.bench))
 
-    def _compare(self, profile: str, first: Built, final: Built, tuned: ShipStep) -> None:
+    def _compare(self, profile: str, first: BuiltImage, final: BuiltImage, tuned: ShipStep) -> None:
         if first.digest == final.digest:
             self.do(
                 plan.BASELINE, lambda: ShipStep(plan.BASELINE, "skipped", "no row was added", profile=profile), profile
@@ -203,30 +209,30 @@ class _Run:
                 self.result.steps[self._place(plan.BASELINE, profile)] = not_compared
 
 
-def _check(recipe: Recipe, orders: Orders) -> None:
-    if parse_registry_reference(orders.target).digest:
-        raise BadInput(f"{orders.target} names a digest", hint="name a repository, with or without a tag")
-    if unknown := [word for word in orders.skip if word not in SKIPPABLE]:
+def _check(recipe: Recipe, ship_options: ShipOptions) -> None:
+    if parse_registry_reference(ship_options.target).digest:
+        raise BadInput(f"{ship_options.target} names a digest", hint="name a repository, with or without a tag")
+    if unknown := [word for word in ship_options.skip if word not in SKIPPABLE]:
         raise BadInput(f"there is no step {unknown[0]!r} to skip", hint=did_you_mean(unknown[0], SKIPPABLE))
     if not gpu_profiles(recipe.manifest):
         raise BadInput(f"{recipe.manifest.path} has no profile for a GPU", hint="add one under [profiles]")
-    if not workers_for(orders.where)[0].uses_image:
+    if not workers_for(ship_options.where)[0].uses_image:
         raise BadInput(
             "this runner uses what the machine has installed, so its gate would say nothing about the image",
             hint="use --runner engine, ssh://HOST, or slurm with a container",
         )
-    if not orders.skips(plan.TUNE):
+    if not ship_options.skips(plan.TUNE):
         recipe.workspace.require_writable()
-    check_workload(**orders.bench)
+    check_workload(**ship_options.bench)
     if asked := recipe.manifest.evaluation:
         profile = profile_for(asked, recipe.manifest)
         prepare_evaluation(asked, profile, recipe.context)
         if asked.require and profile.on_cpu:
             raise BadInput(
-                f"[eval] uses the profile {profile.name}, and accuracy on the CPU counts for no release",
+                f"[eval] uses the profile {profile.name}, and accuracy on the CPU qualifies for no release",
                 hint="name a profile for a GPU",
             )
-    signer_for(*(orders.release[name] for name in ("sign", "key", "transparency_log")))
+    signer_for(*(ship_options.release[name] for name in ("sign", "key", "transparency_log")))
 
 
 def ship(
@@ -249,7 +255,7 @@ def ship(
     key: str | None = None,
     transparency_log: bool | None = None,
     out: str | Path | None = None,
-) -> Shipment:
+) -> ShipResult:
     """From a recipe to a release. It goes on where an earlier call stopped, and `dry_run` only gives the plan.
 
     `budget` is the tuning's, in seconds, and `bench` has arguments of `bench`. A step that fails is not raised.
@@ -262,11 +268,13 @@ def ship(
         "transparency_log": transparency_log,
     }
     workload = {"prompts": "text", **(bench or {})}  # spelled out, since it is in the keys of saved steps
-    orders = Orders(target, skip, budget, model_path, python, timeout, request_timeout, where, workload, release)
-    _check(recipe, orders)
+    ship_options = ShipOptions(
+        target, skip, budget, model_path, python, timeout, request_timeout, where, workload, release
+    )
+    _check(recipe, ship_options)
     manifest = recipe.manifest
     state_file = recipe.work_folder / "ship.json"
-    result = Shipment(manifest.name, plan_of(manifest, orders))
+    result = ShipResult(manifest.name, plan_of(manifest, ship_options))
     if dry_run:
         return result
     busy = Unavailable(f"{manifest.name} is being shipped already", hint="wait for that run, or stop it")
@@ -278,7 +286,7 @@ def ship(
         recipe.context.progress.say(f"plan: {', '.join(s.title for s in result.steps if s.status == 'planned')}")
         try:
             with suppress(_Stopped):
-                _Run(recipe, orders, result, state_file, state).all_steps()
+                _Run(recipe, ship_options, result, state_file, state).all_steps()
         finally:
             result.page = folder / "ship.html"
             write_atomic(result.page, ship_page(manifest, result.steps, result.comparisons).encode())

@@ -25,7 +25,7 @@ SKIPPABLE = {"audit": (DRY_RUN,), "tune": (TUNE, ADD, REBUILD), "bench": (BENCH,
 
 
 @dataclass(frozen=True)
-class Orders:
+class ShipOptions:
     target: str
     skip: Sequence[str] = ()
     budget: float | None = None
@@ -45,26 +45,26 @@ def gpu_profiles(manifest: Manifest) -> list[Profile]:
     return [profile for profile in manifest.profiles.values() if not profile.on_cpu]
 
 
-def plan_of(manifest: Manifest, orders: Orders) -> list[ShipStep]:
+def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
     profiles = gpu_profiles(manifest)
     asked = manifest.evaluation
-    limit = f"for at most {orders.budget / 60:g} min" if orders.budget else "with no limit of time"
+    limit = f"for at most {ship_options.budget / 60:g} min" if ship_options.budget else "with no limit of time"
     steps: list[tuple[str, str | None, str]] = [
         (DRY_RUN, None, "find what would break the server, with no GPU"),
         (BUILD, None, f"lay {manifest.name} on {manifest.base}"),
         (QUICK_GATE, None, "one GPU and no weights"),
-        (TUNE, None, f"the shapes that lack a row, the weightiest first, {limit}"),
+        (TUNE, None, f"the shapes that lack a row, those with the most work first, {limit}"),
         (ADD, None, f"list the new tables in {manifest.path.name}"),
         (REBUILD, None, "with them"),
         *((FULL_GATE, each.name, f"{each.layout}, on {each.gpus} GPUs") for each in profiles),
         *((BENCH, each.name, f"a single stream and a sweep at {each.layout}") for each in profiles),
         *((BASELINE, each.name, "the same on the first image, if tuning changed it") for each in profiles),
         *([(EVAL, None, str(asked.data or ", ".join(asked.tasks or ["gsm8k"])))] if asked else []),
-        (PUBLISH, None, f"release it as {orders.target}"),
+        (PUBLISH, None, f"release it as {ship_options.target}"),
     ]
     return [
         ShipStep(name, "skipped", "left out by --skip", profile=profile)
-        if orders.skips(name)
+        if ship_options.skips(name)
         else ShipStep(name, "planned", words, profile=profile)
         for name, profile, words in steps
     ]

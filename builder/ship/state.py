@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from builder.support.files import read_versioned_json, readable_json, write_atomic
 from builder.support.formats import as_stored
+from builder.support.json_records import JsonRecord
 
 SHIP_FORMAT = 1
 _AFRESH = "begin again with --restart"
@@ -13,7 +14,7 @@ Status = Literal["planned", "ok", "warning", "skipped", "not-run", "fail"]
 
 
 @dataclass(frozen=True)
-class ShipStep:
+class ShipStep(JsonRecord):
     name: str
     status: Status
     summary: str
@@ -25,16 +26,15 @@ class ShipStep:
     resumed: bool = False
     not_attached: tuple[str, ...] = ()  # a line for each registry that this failure did not reach
 
+    json_omits = ("data",)
+
     @property
     def title(self) -> str:
         return f"{self.name} ({self.profile})" if self.profile else self.name
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "data"}
-
 
 @dataclass(frozen=True)
-class Built:
+class BuiltImage:
     digest: str
     reference: str
     apart_from_tables: str  # equal for two builds that differ only in their tuned rows and what they accept
@@ -44,7 +44,7 @@ class Built:
 class ShipState:
     format: int = SHIP_FORMAT
     out: str | None = None
-    untuned: Built | None = None
+    untuned: BuiltImage | None = None
     done: dict[str, ShipStep] = field(default_factory=dict)  # by the step's name, image and settings
 
     @classmethod

@@ -10,7 +10,7 @@ from builder.gate.entry import smoke
 from builder.image.build.entry import build_recipe
 from builder.image.build.results import BuildOptions
 from builder.image.on_workers import open_target
-from builder.image.requirements.requirements import NEED_LABEL
+from builder.image.requirements.record import REQUIREMENTS_LABEL
 from builder.measure.accuracy import measure_accuracy
 from builder.measure.speed import bench as measure_speed
 from builder.recipe.sources.opened_recipe import Recipe
@@ -20,8 +20,8 @@ from builder.runners.interface import Runner
 from builder.runners.targets import workers_for
 from builder.runners.workers import Worker
 from builder.ship import plan
-from builder.ship.plan import Orders
-from builder.ship.state import Built, ShipStep, Status
+from builder.ship.plan import ShipOptions
+from builder.ship.state import BuiltImage, ShipStep, Status
 from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.files import content_key
 from builder.support.shorten import first_lines
@@ -36,17 +36,17 @@ def _some(lines: list[str]) -> list[str]:
     return first_lines(lines, _SHOWN)
 
 
-def _server(orders: Orders, image: str, folder: Path) -> dict[str, Any]:
-    waits = {"timeout": orders.timeout, "request_timeout": orders.request_timeout}
-    return {"image": image, "model_path": orders.model_path, "where": orders.where, "out": folder, **waits}
+def _server(ship_options: ShipOptions, image: str, folder: Path) -> dict[str, Any]:
+    waits = {"timeout": ship_options.timeout, "request_timeout": ship_options.request_timeout}
+    return {"image": image, "model_path": ship_options.model_path, "where": ship_options.where, "out": folder, **waits}
 
 
-def dry_run(recipe: Recipe, orders: Orders) -> ShipStep:
+def dry_run(recipe: Recipe, ship_options: ShipOptions) -> ShipStep:
     """One that cannot be had is reported and stops nothing, since the gate runs the real thing."""
     names = [profile.name for profile in plan.gpu_profiles(recipe.manifest)]
     try:
-        model = model_here(recipe.inputs, orders.model_path)
-        audit = audit_model(recipe, model, profiles=names, python=orders.python)
+        model = model_here(recipe.inputs, ship_options.model_path)
+        audit = audit_model(recipe, model, profiles=names, python=ship_options.python)
     except Unavailable as error:
         return ShipStep(plan.DRY_RUN, "not-run", error.message)
     if faults := [each for each in audit.findings if "accepted" not in each.facts and each.kind not in _TUNED_LATER]:
@@ -58,7 +58,7 @@ def dry_run(recipe: Recipe, orders: Orders) -> ShipStep:
     return ShipStep(plan.DRY_RUN, "warning" if audit.unchecked else "ok", f"no fault in {', '.join(names)}", details)
 
 
-def _require_the_model(recipe: Recipe, orders: Orders, image: str) -> list[str]:
+def _require_the_model(recipe: Recipe, ship_options: ShipOptions, image: str) -> list[str]:
     """Raises for weights with which the gate would not count. Returns a line on those of a folder."""
     manifest = recipe.manifest
     context = recipe.context
@@ -66,41 +66,43 @@ def _require_the_model(recipe: Recipe, orders: Orders, image: str) -> list[str]:
     def runner_on(worker: Worker) -> Runner:
         return open_target(manifest, image, worker, context).runner
 
-    weights = identify_weights(orders.model_path, manifest, workers_for(orders.where), runner_on, context)
+    weights = identify_weights(ship_options.model_path, manifest, workers_for(ship_options.where), runner_on, context)
     if weights.model != manifest.model:
         raise CheckFailed(
-            f"a gate with {orders.model_path or manifest.model} would release nothing",
+            f"a gate with {ship_options.model_path or manifest.model} would release nothing",
             details=[weights.why_not or f"the recipe's model is {manifest.model}"],
         )
     return [f"{weights.folder} matches {weights.matches}"] if weights.folder else []
 
 
-def build(recipe: Recipe, orders: Orders, name: str, *, for_nodes: bool) -> tuple[ShipStep, Built]:
+def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bool) -> tuple[ShipStep, BuiltImage]:
     """`for_nodes` publishes it as a candidate, since a cluster's nodes cannot read this machine's cache."""
     made = build_recipe(recipe, BuildOptions(dry_run=False))[0]
     manifest = recipe.manifest
     assert made.image and made.digest
-    labels = {key: value for key, value in made.image.labels.items() if key not in ("dayzero.tables", NEED_LABEL)}
+    labels = {
+        key: value for key, value in made.image.labels.items() if key not in ("dayzero.tables", REQUIREMENTS_LABEL)
+    }
     reference = f"oci:{made.layout}:{made.tag}"
     warned = [stage for stage in made.stages if stage.status == "warning"]
     details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
-    tagging = {key: orders.release[key] for key in ("tag_template", "force", "key")}
-    publish_check(orders.target, reference, context=recipe.context, **tagging)  # before any GPU time is spent
+    tagging = {key: ship_options.release[key] for key in ("tag_template", "force", "key")}
+    publish_check(ship_options.target, reference, context=recipe.context, **tagging)  # before any GPU time is spent
     if for_nodes:
-        options = {"tag_template": orders.release["tag_template"], "context": recipe.context}
-        pushed = publish_image(orders.target, reference, candidate=True, **options).target
+        options = {"tag_template": ship_options.release["tag_template"], "context": recipe.context}
+        pushed = publish_image(ship_options.target, reference, candidate=True, **options).target
         reference = str(pushed.pinned(made.digest))
         details.append(f"published as {pushed}, for the nodes")
     if name == plan.BUILD:
-        details += _require_the_model(recipe, orders, reference)
+        details += _require_the_model(recipe, ship_options, reference)
     step = ShipStep(name, "ok", made.digest, details, data={**made.to_json(), "labels": dict(made.image.labels)})
-    return step, Built(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
+    return step, BuiltImage(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
 
 
-def gate(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str | None) -> ShipStep:
+def gate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: str | None) -> ShipStep:
     """The quick level, or the full one for a profile."""
     profiles = [profile] if profile else []
-    report = smoke(recipe, quick=not profile, profiles=profiles, **_server(orders, image, folder))
+    report = smoke(recipe, quick=not profile, profiles=profiles, **_server(ship_options, image, folder))
     name = plan.FULL_GATE if profile else plan.QUICK_GATE
     others = [c for c in report.checks if c.result != "pass"]
     others.sort(key=lambda check: check.result != "fail")
@@ -116,26 +118,27 @@ def gate(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str 
         return replace(step, status="not-run", summary=cause, details=details)
     if profile and report.release["why_not"]:
         return replace(
-            step, status="fail", summary="it does not count for a release", details=report.release["why_not"]
+            step, status="fail", summary="it does not qualify for a release", details=report.release["why_not"]
         )
     return step
 
 
-def tune(recipe: Recipe, orders: Orders, image: str) -> ShipStep:
+def tune(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
     """It fails where a server would look up a key that has no row, and that the recipe does not accept."""
     done = tables_tune(
         recipe,
-        budget=orders.budget,
+        budget=ship_options.budget,
         image=image,
-        where=orders.where,
-        model_path=orders.model_path,
-        python=orders.python,
+        where=ship_options.where,
+        model_path=ship_options.model_path,
+        python=ship_options.python,
     )
     summary = (
         f"{done.asked - len(done.missing)} of {done.asked} shapes tuned" if done.asked else "every shape has a row"
     )
     details = [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
-    details += ["the time ran out"] * done.out_of_time
+    if done.out_of_time:
+        details.append("the time ran out")
     details += _some([f"still missing: {gap}" for gap in done.missing])
     details += _some([f"rejected: {problem}" for problem in done.rejected])
     details += [f"not checked: {line}" for line in done.not_checked]
@@ -153,16 +156,18 @@ def add_tables(recipe: Recipe, tuning: Mapping[str, Any]) -> ShipStep:
     return ShipStep(plan.ADD, "ok", listed, details)
 
 
-def bench(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str, name: str = plan.BENCH) -> ShipStep:
+def bench(
+    recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: str, name: str = plan.BENCH
+) -> ShipStep:
     """Requests that fail past the knee are a measurement, and no fault."""
-    result = measure_speed(recipe, profile=profile, **orders.bench, **_server(orders, image, folder))
+    result = measure_speed(recipe, profile=profile, **ship_options.bench, **_server(ship_options, image, folder))
     report = result.report
     single = report["single_stream"]
     knee = report["knee"]
     figures = [f"{single['tokens_per_second']:.0f} tok/s in a single stream"] if single else []
     figures += [f"{knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps"] if knee else []
     step = ShipStep(
-        name, "ok", "; ".join(figures) or "no rate is under the knee", [], profile, str(result.path), report
+        name, "ok", "; ".join(figures) or "no rate met the limit on TTFT", [], profile, str(result.path), report
     )
     if report["stopped"] or (single and single["success_rate"] < 1):
         status: Status = "not-run" if result.verdict == "not-run" else "fail"
@@ -170,25 +175,25 @@ def bench(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str
     return replace(step, status="warning", details=_some(list(result.problems))) if result.problems else step
 
 
-def baseline(recipe: Recipe, orders: Orders, image: str, folder: Path, profile: str) -> ShipStep:
+def baseline(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: str) -> ShipStep:
     """The untuned image is not what is released, so its failure stops nothing. Some untuned shapes crash aiter."""
     try:
-        step = bench(recipe, orders, image, folder, profile, plan.BASELINE)
+        step = bench(recipe, ship_options, image, folder, profile, plan.BASELINE)
     except (CheckFailed, BadInput) as error:
         return ShipStep(plan.BASELINE, "warning", f"not measured: {error.message}", list(error.details), profile)
     return replace(step, status="warning") if step.status == "fail" else step
 
 
-def evaluate(recipe: Recipe, orders: Orders, image: str, folder: Path) -> ShipStep:
-    result = measure_accuracy(recipe, **_server(orders, image, folder))
+def evaluate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path) -> ShipStep:
+    result = measure_accuracy(recipe, **_server(ship_options, image, folder))
     scores = "; ".join(f"{each['task']} {each['score']:.3f}" for each in result.report["results"])
     status: Status = "fail" if result.verdict == "fail" else "warning" if result.problems else "ok"
     step = ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
     return replace(step, not_attached=tuple(result.not_attached))
 
 
-def publish(recipe: Recipe, orders: Orders, image: str, reports: list[str]) -> ShipStep:
-    done = publish_image(orders.target, image, reports=reports, context=recipe.context, **orders.release)
+def publish(recipe: Recipe, ship_options: ShipOptions, image: str, reports: list[str]) -> ShipStep:
+    done = publish_image(ship_options.target, image, reports=reports, context=recipe.context, **ship_options.release)
     return ShipStep(
         plan.PUBLISH, "ok", str(done.target), [f"evidence: {', '.join(done.attached)}"], data=done.to_json()
     )

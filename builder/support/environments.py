@@ -1,5 +1,6 @@
 """Python environments for the programs that dayzero drives, with a torch for the CPU wherever one can be had."""
 
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ _CONDAS = ("micromamba", "mamba", "conda")
 _SECONDS = 3600
 
 
-class Purpose(NamedTuple):
+class EnvironmentPurpose(NamedTuple):
     name: str
     way_out: str
 
@@ -26,8 +27,7 @@ class Purpose(NamedTuple):
 def pip_install(folder: Path, *requirements: str) -> process.Finished:
     command = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install", "--no-input"]
     options = ["--disable-pip-version-check", "--no-compile", "--prefer-binary"]
-    env = {"PIP_CONSTRAINT": "", "PIP_REQUIRE_HASHES": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0"}
-    return process.run([*command, *options, *requirements], env=env, timeout=_SECONDS)
+    return process.run([*command, *options, *requirements], env=pip_environment(), timeout=_SECONDS)
 
 
 def _from_conda(conda: str, folder: Path, python: str, version: str | None) -> process.Finished:
@@ -39,7 +39,7 @@ def _from_conda(conda: str, folder: Path, python: str, version: str | None) -> p
 
 
 def install_torch(
-    folder: Path, python: str, version: str | None, purpose: Purpose, label: str, progress: Progress
+    folder: Path, python: str, version: str | None, purpose: EnvironmentPurpose, label: str, progress: Progress
 ) -> None:
     conda = next(filter(process.is_installed, _CONDAS), None)
     size = "about 1.5 GB" if conda else "about 1.5 GB with a CPU torch, or 8 GB if pip's index has only CUDA's"
@@ -50,3 +50,18 @@ def install_torch(
         else:
             purpose.require(process.run([sys.executable, "-m", "venv", "--without-pip", folder]), "venv")
             purpose.require(pip_install(folder, f"torch=={version}" if version else "torch", "torchvision"), "pip")
+
+
+def pip_environment() -> dict[str, str]:
+    """The user's settings for the index hold. Those for the user's own installs do not."""
+    env = {
+        "PIP_CONSTRAINT": os.devnull,
+        "PIP_QUIET": "0",
+        "PIP_REQUIRE_HASHES": "0",
+        "PIP_REQUIRE_VIRTUALENV": "0",
+        "PIP_USER": "0",
+    }
+    uv_index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+    if uv_index and "PIP_INDEX_URL" not in os.environ:
+        env["PIP_INDEX_URL"] = uv_index
+    return env

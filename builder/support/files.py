@@ -186,7 +186,8 @@ def text_lines(path: Path) -> Iterator[str]:
                 text = rest + piece
                 lines = io.StringIO(text.removesuffix("\r"), newline=None).readlines()
                 rest = lines.pop() if lines and not lines[-1].endswith("\n") and len(lines[-1]) < MB else ""
-                rest += "\r" * text.endswith("\r")  # its line feed may be in the next piece
+                if text.endswith("\r"):
+                    rest += "\r"  # its line feed may be in the next piece
                 yield from lines
             yield from io.StringIO(rest, newline=None)
     except OSError as error:

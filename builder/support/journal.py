@@ -116,7 +116,7 @@ def commit_files(journal: Path, files: Mapping[Path, bytes | None]) -> None:
         raise Unavailable(
             "the workspace could not be written",
             details=complaint,
-            hint="mend the cause, and any command finishes the change; or drop it with: dayzero recover --undo",
+            hint="fix the cause, and any command finishes the change; or drop it with: dayzero recover --undo",
         )
 
 

@@ -83,7 +83,7 @@ def sealed_folder(context: Context, kind: str, key: str, fill: Callable[[Path], 
         folder = context.cache.new_entry(kind, key)
         seal = context.cache.new_entry("seals", _seal_path(context, kind, key).name)
         if folder.exists():
-            cause = "is damaged" if seal.exists() else "has no seal to check it by"
+            cause = "is damaged" if seal.exists() else "has no recorded hash to check it by"
             context.progress.say(f"warning: the cached {folder} {cause}; making it again")
         with atomic_folder(folder) as temporary:
             fill(temporary)

@@ -1,4 +1,4 @@
-"""The start of a long list, with the count of the rest."""
+"""Counts and long lists in messages."""
 
 from collections.abc import Sequence
 
@@ -13,3 +13,7 @@ def first_names(names: Sequence[str], limit: int) -> str:
     if len(names) <= limit:
         return ", ".join(names)
     return f"{', '.join(names[:limit])} and {len(names) - limit} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

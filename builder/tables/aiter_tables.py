@@ -59,7 +59,7 @@ class AiterTables:
         if kind == MOE or not twin.strip():
             return kind
         has_units = "cu_num" in self.header(kind) or name in KINDS
-        columns = ["cu_num"] * has_units + twin.splitlines()[0].replace(" ", "").split(",")
+        columns = (["cu_num"] if has_units else []) + twin.splitlines()[0].replace(" ", "").split(",")
         return replace(kind, key_columns=tuple(dict.fromkeys(columns)))
 
     @property

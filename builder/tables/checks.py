@@ -1,7 +1,7 @@
 """What is wrong with tuned rows, for one aiter and one GPU."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from builder.tables.columns import RUNTIME_COLUMNS, TOKEN, number_in
 from builder.tables.facts import AiterFacts
@@ -35,38 +35,48 @@ def gpu_problems(row: Row, gpu: str, compute_units: int) -> Iterator[Problem]:
         yield row.problem("other-gpu", f"the row is for another GPU ({found}), not {gpu} with {compute_units}")
 
 
+def _is_a_time(cell: str) -> bool:
+    """aiter's own tables have a time of 0 in rows that were written by hand."""
+    return 0 <= number_in(cell) < math.inf
+
+
+def _why_tuning_failed(cells: Mapping[str, str]) -> str | None:
+    if cells.get("kernelName1") in ("", "Null") or ("us" in cells and not _is_a_time(cells["us"])):
+        return f"tuning failed for this row (us is {cells.get('us')!r}, kernelName1 {cells.get('kernelName1')!r})"
+    for column in ("us1", "us2"):
+        if cells.get(column) and not _is_a_time(cells[column]):
+            return f"tuning failed for this row ({column} is {cells[column]!r})"
+    if cells.get("kernelName2") == "" and cells.get("run_1stage", "0") == "0":
+        return "a row of two stages has no kernelName2; aiter reads that as NaN, and raises"
+    return None
+
+
+def _unknown_columns(row: Row, facts: AiterFacts) -> Iterator[Problem]:
+    if not facts.columns:
+        return
+    known = {*facts.columns, *facts.optional_columns}
+    if row.tag:
+        if "_tag" not in known:
+            yield row.problem("unknown-column", f"the row is tagged {row.tag}, and this aiter has no tags")
+        return
+    for column, cell in row.cells.items():
+        if column not in known and column not in _NOT_READ_AT_RUN_TIME and cell not in ("", "0"):
+            yield row.problem("unknown-column", f"{column} is {cell[:40]!r}, and this aiter has no such column")
+
+
 def row_problems(row: Row, facts: AiterFacts, gpu: str, compute_units: int) -> Iterator[Problem]:
     cells = row.cells
-    problem = row.problem
     yield from gpu_problems(row, gpu, compute_units)
     if "0" in row.key[:6]:
-        yield problem("bad-value", "a size in the key is 0")
-    # aiter's own tables have a time of 0 in rows that were written by hand.
-    if cells.get("kernelName1") in ("", "Null") or ("us" in cells and not 0 <= number_in(cells["us"]) < math.inf):
-        yield problem(
-            "failed",
-            f"tuning failed for this row (us is {cells.get('us')!r}, kernelName1 {cells.get('kernelName1')!r})",
-        )
-    elif stages := [name for name in ("us1", "us2") if cells.get(name) and not 0 <= number_in(cells[name]) < math.inf]:
-        yield problem("failed", f"tuning failed for this row ({stages[0]} is {cells[stages[0]]!r})")
-    elif cells.get("kernelName2") == "" and cells.get("run_1stage", "0") == "0":
-        yield problem("failed", "a row of two stages has no kernelName2; aiter reads that as NaN, and raises")
+        yield row.problem("bad-value", "a size in the key is 0")
+    if cause := _why_tuning_failed(cells):
+        yield row.problem("failed", cause)
     for column in ("err1", "err2"):
         if cells.get(column) and not 0 <= number_in(cells[column]) <= MAX_ERROR_PERCENT:
-            yield problem("inaccurate", f"{column} is {cells[column]}; the limit is {MAX_ERROR_PERCENT:.0f}%")
+            yield row.problem("inaccurate", f"{column} is {cells[column]}; the limit is {MAX_ERROR_PERCENT:.0f}%")
     if facts.missing_kernels and (lacking := [name for name in row.kernels if name in facts.missing_kernels]):
-        yield problem("unknown-kernel", f"this aiter has no kernel {' or '.join(lacking)}")
-    if facts.columns and not row.tag:
-        for column in cells.keys() - facts.columns:
-            if cells[column] not in ("", "0") and column not in (
-                *facts.optional_columns,
-                *_NOT_READ_AT_RUN_TIME,
-            ):
-                yield problem(
-                    "unknown-column", f"{column} is {cells[column][:40]!r}, and this aiter has no such column"
-                )
-    if facts.columns and row.tag and "_tag" not in (*facts.columns, *facts.optional_columns):
-        yield problem("unknown-column", f"the row is tagged {row.tag}, and this aiter has no tags")
+        yield row.problem("unknown-kernel", f"this aiter has no kernel {' or '.join(lacking)}")
+    yield from _unknown_columns(row, facts)
 
 
 def duplicate_of(earlier: Row, row: Row) -> Problem:

@@ -49,7 +49,7 @@ class KernelChoice(NamedTuple):
 class KernelRefusal:
     kind: str
     message: str
-    module: str = ""  # compiling this one again would mend it
+    module: str = ""  # compiling this one again would fix it
 
 
 class Generator(NamedTuple):
@@ -140,6 +140,12 @@ class GemmKernels:
             return self._of_module(kind, kind.modules[libtype], choices)
         if libtype == "asm" and self._assembly:
             return _lacking(choice for choice in choices if choice.name not in self._assembly)
+        return self._by_aiters_parsers(kind, libtype, choices)
+
+    def _by_aiters_parsers(
+        self, kind: TableKind, libtype: str, choices: list[KernelChoice]
+    ) -> dict[KernelChoice, KernelRefusal]:
+        """A FlyDSL kernel exists if aiter can parse its name."""
         found = {}
         for (name, start), (path, function) in _FLYDSL_PARSERS.items():
             asked = sorted({choice.name for choice in choices if choice.name.startswith(start)})
@@ -169,7 +175,7 @@ class GemmKernels:
             return found  # aiter compiles it at the first call, with our rows
         whose = "a base's" if prebuilt is None else "the base's"
         if generator is None or generator.compiles_shapes:
-            cause = f"{whose} {module}.so has its shapes compiled in, so it would pass over this row in silence"
+            cause = f"{whose} {module}.so has its shapes compiled in, so it would pass over this row silently"
             return dict.fromkeys(choices, KernelRefusal("not-built", cause, module)) | found
         for choice in choices:
             if choice.name not in self._compiled(kind.name) and choice.name not in generator.always:

@@ -14,7 +14,7 @@ from builder.tables.triton_configs import write_config
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedTable:
     rows: tuple[Row, ...]
     csv: bytes
     rejected: tuple[Problem, ...]
@@ -29,13 +29,16 @@ def _origin(row: Row) -> str:
     return f"./{origin}" if origin[0] in "=+-@" else origin  # or a spreadsheet would run it as a formula
 
 
-def merge_tables(tables: Sequence[Table], checker: RowChecker, gpu: str) -> Merged:
+def _require_sound_header(table: Table, checker: RowChecker) -> None:
+    problems = [*table.problems, *checker.header_problems(table)]
+    if in_header := [str(problem) for problem in problems if problem.line == table.header_line]:
+        raise BadInput(f"{table.name} cannot be merged", details=in_header, hint="correct its header")
+
+
+def merge_tables(tables: Sequence[Table], checker: RowChecker, gpu: str) -> MergedTable:
     """Tables of one kind. Among rows with no time, as in a Triton config, the first stays."""
     for table in tables:
-        if broken := [
-            str(p) for p in (*table.problems, *checker.header_problems(table)) if p.line == table.header_line
-        ]:
-            raise BadInput(f"{table.name} cannot be merged", details=broken, hint="correct its header")
+        _require_sound_header(table, checker)
     rejected = [problem for table in tables for problem in table.problems]
     best: dict[Key, Row] = {}
     for row in (row for table in tables for row in table.rows):
@@ -45,12 +48,12 @@ def merge_tables(tables: Sequence[Table], checker: RowChecker, gpu: str) -> Merg
             best[key] = row
     rows = tuple(best[identity] for identity in sorted(best, key=key_order))
     if tables and tables[0].kind == TRITON:
-        return Merged(rows, write_config(rows), tuple(rejected))
+        return MergedTable(rows, write_config(rows), tuple(rejected))
     columns = [
         column for column in dict.fromkeys(column for table in tables for column in table.columns) if column != "origin"
     ]
     csv = write_table(({**row.cells, "gfx": gpu, "origin": _origin(row)} for row in rows), [*columns, "origin"])
-    return Merged(rows, csv, tuple(rejected))
+    return MergedTable(rows, csv, tuple(rejected))
 
 
 def untuned_csv(keys: Iterable[Key]) -> bytes:

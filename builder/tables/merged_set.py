@@ -1,7 +1,7 @@
 """All the tables as aiter will merge them, whoever brought a row. A base's survey keeps the result in the lock."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -68,7 +68,7 @@ class SetFacts:
         return [f"{count} rows of {about[0]} are {about[1]}, as in {first[about]}" for about, count in counts.items()]
 
 
-class SetExaminer:
+class SetChecker:
     def __init__(self, aiter: AiterTables, asked: SetQuery, context: Context) -> None:
         self.aiter = aiter
         self.asked = asked
@@ -157,31 +157,38 @@ class SetExaminer:
             yield from self.unrunnable(kind, rows)
 
 
-def examine(files: AiterFiles, asked: SetQuery, context: Context, *, whole: bool = True) -> SetFacts:
+def _listed_and_unreadable(aiter: AiterTables, kind: TableKind) -> list[str]:
+    """Of the tables that the base's variable names."""
+    if kind == MOE or not aiter.files.env.get(kind.variable):
+        return []
+    return [path for path in aiter.paths(kind) if aiter.files.read(path) is None]
+
+
+def check_merged_set(files: AiterFiles, asked: SetQuery, context: Context, *, whole: bool = True) -> SetFacts:
     """Unless `whole`, only the kinds that we add to."""
     aiter = AiterTables(files, asked.gpu, asked.compute_units)
     ours = {table.kind.name for table in asked.ours}
-    examiner = SetExaminer(aiter, asked, context)
+    checker = SetChecker(aiter, asked, context)
     kinds = [k for k in aiter.kinds.values() if whole or k.name in ours]
-    unread = {kind.name: [path for path in aiter.paths(kind) if files.read(path) is None] for kind in kinds}
-    listed = [kind for kind in kinds if files.env.get(kind.variable) and unread[kind.name] and kind != MOE]
-    facts: Mapping[str, KindFacts] = {kind.name: examiner.facts_of(kind) for kind in kinds if kind.name in ours}
-    problems = [each for kind in kinds for each in (*examiner.duplicates(kind), *examiner.of_patches(kind))]
-    problems += [
-        Problem(unread[kind.name][0], 1, "unreadable", f"the base's {kind.variable} names it, and ours might collide")
-        for kind in listed
-        if kind.name in ours
-    ]
-    of_sglang = [problem for kind in kinds for problem in examiner.of_sglang(kind)]
+    facts = {kind.name: checker.facts_of(kind) for kind in kinds if kind.name in ours}
+    problems = [each for kind in kinds for each in (*checker.duplicates(kind), *checker.of_patches(kind))]
+    unreadable = []
+    for kind in kinds:
+        if paths := _listed_and_unreadable(aiter, kind):
+            unreadable.append(f"{', '.join(paths)}, which cannot be read")
+            if kind.name in ours:
+                message = f"the base's {kind.variable} names it, and ours might collide"
+                problems.append(Problem(paths[0], 1, "unreadable", message))
+    of_sglang = [problem for kind in kinds for problem in checker.of_sglang(kind)]
     return SetFacts(
         files.origin,
         asked.key,
         aiter.digest,
         sum(table.row_count for kind in kinds for table in aiter.tables(kind)),
         files.prebuilt is not None,
-        dict(facts),
+        facts,
         problems,
         of_sglang,
-        examiner.rebuilt,
-        [*examiner.kernels.not_checked, *(f"{', '.join(unread[kind.name])}, which cannot be read" for kind in listed)],
+        checker.rebuilt,
+        [*checker.kernels.not_checked, *unreadable],
     )

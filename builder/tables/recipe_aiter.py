@@ -9,7 +9,7 @@ from builder.recipe.sources.inputs import Inputs
 from builder.support.errors import Unavailable
 from builder.tables.facts import AiterFacts, completed_from_record, flydsl_names
 from builder.tables.image_aiter import AiterInReach, image_aiter, is_the_bases
-from builder.tables.merged_set import SetFacts, SetQuery, examine
+from builder.tables.merged_set import SetFacts, SetQuery, check_merged_set
 from builder.tables.pinned_aiter import aiter_python_source, facts_from_files, pinned_facts
 from builder.tables.rules import LookupRules
 from builder.tables.table import Table
@@ -61,7 +61,7 @@ def set_facts(
     files, obstacle = image_aiter(inputs, aiter)
     if files is None:
         return None, [f"aiter's GEMM tables and kernels: {obstacle}"]
-    return examine(files, asked, inputs.context, whole=whole), [obstacle] if obstacle else []
+    return check_merged_set(files, asked, inputs.context, whole=whole), [obstacle] if obstacle else []
 
 
 def lookup_rules_of(inputs: Inputs) -> LookupRules | None:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from builder.support.errors import BadInput, Unavailable
 from builder.support.files import MB, human_size, read_limited
+from builder.support.json_records import JsonRecord
 from builder.support.shorten import first_lines
 from builder.tables.columns import (
     GEMM_READERS,
@@ -60,11 +61,13 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(JsonRecord):
     table: str
     line: int
     kind: str
     message: str
+
+    json_names: ClassVar = {"table": "file"}
 
     def __str__(self) -> str:
         return f"{self.table}:{self.line}: {self.message}"
@@ -125,6 +128,14 @@ def _text_of(data: bytes, name: str) -> str:
     return str(found)
 
 
+def _header_problems(name: str, line: int, columns: Sequence[str], kind: TableKind) -> list[Problem]:
+    repeated = [column for column in dict.fromkeys(columns) if columns.count(column) > 1]
+    problems = [Problem(name, line, "duplicate-column", f"the column {column} appears twice") for column in repeated]
+    if missing := [column for column in kind.key_columns if column not in columns]:
+        problems.append(Problem(name, line, "missing-column", f"columns of the key are missing: {', '.join(missing)}"))
+    return problems
+
+
 def _parse(data: bytes, name: str, keys_only: bool, kind: TableKind | None) -> Table:
     lines = _text_of(data, name).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     start, separator, is_moe = _find_header(lines, name, kind)
@@ -146,15 +157,7 @@ def _parse(data: bytes, name: str, keys_only: bool, kind: TableKind | None) -> T
         kernels = {cells[place] for _, cells in records for place in places if place < len(cells)}
         kind = gemm_kind_of(name, columns, kernels)
     kind = with_key_in(kind or MOE, columns)
-    problems = [
-        Problem(name, start + 1, "duplicate-column", f"the column {column} stands twice")
-        for column in dict.fromkeys(columns)
-        if columns.count(column) > 1
-    ]
-    if missing := [column for column in kind.key_columns if column not in columns]:
-        problems.append(
-            Problem(name, start + 1, "missing-column", f"columns of the key are missing: {', '.join(missing)}")
-        )
+    problems = _header_problems(name, start + 1, columns, kind)
     rows = [] if problems else _read_rows(name, kind, headings, records, problems, keys_only)
     return Table(name, start + 1, columns, tuple(rows), tuple(problems), len(records), kind)
 
@@ -241,10 +244,6 @@ def row_name(kind: TableKind, row: Row) -> str:
 def key_order(key: Key) -> tuple[tuple[int, str], ...]:
     """Sorts by shape and then by token."""
     return tuple((len(part), part) for part in (key[0], *key[2:], key[1]))
-
-
-def problems_json(problems: Sequence[Problem]) -> list[dict[str, Any]]:
-    return [{"file": p.table, "line": p.line, "kind": p.kind, "message": p.message} for p in problems]
 
 
 _SHOWN_PROBLEMS = 20

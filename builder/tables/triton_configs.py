@@ -48,7 +48,7 @@ def parse_config(data: bytes, place: str, name: str) -> Table:
             cells |= {"config": config, "M": str(int(size)), "folder": folder if _FOLDER.fullmatch(folder) else ""}
             rows.append(Row(name, number, TRITON.key_of(cells), cells))
     if not entries:
-        problems.append(Problem(name, 1, "failed", "it has no batch size, so sglang takes its defaults in silence"))
+        problems.append(Problem(name, 1, "failed", "it has no batch size, so sglang takes its defaults silently"))
     columns = tuple(dict.fromkeys(column for row in rows for column in row.cells))
     return Table(name, 0, columns, tuple(rows), tuple(problems), len(entries), TRITON)
 

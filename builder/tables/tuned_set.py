@@ -15,14 +15,14 @@ from builder.tables.columns import GEMM_READERS
 from builder.tables.image_aiter import AiterInReach, image_aiter
 from builder.tables.kinds import KINDS, MOE, TRITON, TableKind
 from builder.tables.lookup import TunedKeys
-from builder.tables.merged_set import SetExaminer, SetQuery
+from builder.tables.merged_set import SetChecker, SetQuery
 from builder.tables.recipe_tables import RecipeTables, recipe_tables
 from builder.tables.sglang_tables import added_rows, files_under, rows_for_aiter
 from builder.tables.table import Key, Problem, Row, Table
 from builder.tables.triton_configs import configs_folder
 
 
-class Found(NamedTuple):
+class FoundRow(NamedTuple):
     table: str
     problem: Problem | None = None  # the row is found, and cannot run
 
@@ -60,10 +60,10 @@ class TunedSet:
         return AiterTables(files, manifest.gpu, manifest.compute_units) if files else None
 
     @cached_property
-    def _examiner(self) -> SetExaminer | None:
+    def _checker(self) -> SetChecker | None:
         if self.aiter is None:
             return None
-        return SetExaminer(self.aiter, SetQuery(self.aiter.gpu, self.aiter.compute_units), self._inputs.context)
+        return SetChecker(self.aiter, SetQuery(self.aiter.gpu, self.aiter.compute_units), self._inputs.context)
 
     @cached_property
     def _sglangs_tables(self) -> list[Table]:
@@ -104,25 +104,27 @@ class TunedSet:
     def keys_tried(self, kind: TableKind, key: Key) -> list[Key]:
         return list(self.aiter.keys_tried(kind, key)) if self.aiter and kind.is_gemm else [key]
 
-    def _found(self, kind: TableKind, row: Row) -> Found:
+    def _found(self, kind: TableKind, row: Row) -> FoundRow:
         """Ours have been judged, and the base has compiled its own."""
-        if row.table == kind.baked_name or self._examiner is None:
-            return Found(row.table)
+        if row.table == kind.baked_name or self._checker is None:
+            return FoundRow(row.table)
         if (kind.name, row.key) not in self._problems:
-            problems = self._examiner.unrunnable(kind, [row])
+            problems = self._checker.unrunnable(kind, [row])
             is_sglangs = row.table.startswith("sglang's")
             self._problems[kind.name, row.key] = next(
                 (p for p in problems if is_sglangs or p.kind != "not-built"), None
             )
-        return Found(row.table, self._problems[kind.name, row.key])
+        return FoundRow(row.table, self._problems[kind.name, row.key])
 
-    def find(self, kind: TableKind, key: Key) -> Found | None:
+    def find(self, kind: TableKind, key: Key) -> FoundRow | None:
         if kind == TRITON:
-            return next((Found(place) for place in self._triton_configs if posixpath.basename(place) == key[0]), None)
+            return next(
+                (FoundRow(place) for place in self._triton_configs if posixpath.basename(place) == key[0]), None
+            )
         if kind == MOE:
             if (table := self.moe.table_of(key)) is None:
                 return None
             own = [row for row in self._of_sglang(MOE) if (row.table, row.key) == (table, self.moe.find(key))]
-            return self._found(kind, own[0]) if own else Found(table)
+            return self._found(kind, own[0]) if own else FoundRow(table)
         rows = self._rows_of(kind)
         return next((self._found(kind, rows[tried]) for tried in self.keys_tried(kind, key) if tried in rows), None)

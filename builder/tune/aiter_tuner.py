@@ -16,7 +16,7 @@ from builder.support.errors import BadInput
 from builder.support.files import write_atomic
 from builder.support.progress import Progress
 from builder.tables.kinds import MOE, TableKind
-from builder.tables.merge import Merged, merge_tables, tuner_input
+from builder.tables.merge import MergedTable, merge_tables, tuner_input
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, read_table
 
@@ -36,8 +36,8 @@ sys.exit(f"{root} has no {known[0][0]}")
 
 
 @dataclass(frozen=True)
-class Tuned:
-    merged: Merged
+class TunerResult:
+    merged: MergedTable
     missing: list[Key]
     failures: dict[Path, int]  # the log of each tuner that ended badly, with its status
 
@@ -53,14 +53,14 @@ def _as_tuned(fresh: Table, origin: str) -> Table:
     return replace(fresh, rows=rows, problems=(*fresh.problems, *untimed))
 
 
-def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path, raws: Sequence[Path]) -> Tuned:
+def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path, raws: Sequence[Path]) -> TunerResult:
     """Merge what the tuners wrote into the output."""
     manifest = inputs.manifest
     tables = [read_table(output, kind=kind)] if output.is_file() else []
     origin = f"{'moe' if kind == MOE else 'tables'} tune, aiter {manifest.pins['aiter'].label}, {manifest.gpu}"
     tables += [_as_tuned(read_table(raw, kind=kind), origin) for raw in raws if raw.is_file() and raw.stat().st_size]
     if not tables:
-        return Tuned(Merged((), b"", ()), list(keys), {})
+        return TunerResult(MergedTable((), b"", ()), list(keys), {})
     merged = merge_tables(tables, RecipeCheckers(inputs, tables, needs_built=False).of(kind), manifest.gpu)
     if own := [str(problem) for problem in merged.rejected if problem.table == str(output)]:
         raise BadInput(
@@ -69,7 +69,7 @@ def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path,
     if merged.rows:
         write_atomic(output, merged.csv)
     done = {kind.key_of(row.cells) for row in merged.rows if not row.tag}
-    return Tuned(merged, [key for key in keys if key not in done], {})
+    return TunerResult(merged, [key for key in keys if key not in done], {})
 
 
 def run_until(deadline: float, job: Job, runner: Runner, progress: Progress, prefix: str = "") -> int:
@@ -94,7 +94,7 @@ def tune(
     *,
     kind: TableKind = MOE,
     deadline: float = math.inf,
-) -> Tuned:
+) -> TunerResult:
     """Tune the keys that `output` lacks, in their order, until `deadline` on the monotonic clock.
 
     What an interrupted run or a lost job finished is taken in first.
@@ -130,7 +130,9 @@ def tune(
             "1",
         ]
         job = Job(command, place, place.with_suffix(".log"), outputs=[_RAW], gpus=1)
-        return run_until(deadline, job, runner_on(worker), inputs.context.progress, f"{place.name}: " * (count > 1))
+        return run_until(
+            deadline, job, runner_on(worker), inputs.context.progress, (f"{place.name}: " if count > 1 else "")
+        )
 
     # Dealt out in turn, since neighbouring keys take about as long.
     codes = pool.run([partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)])

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.support.files import write_atomic
+from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 from builder.tables.kinds import MOE, TRITON, TableKind
 from builder.tables.lookup import coverage_of, unmet_requirements
@@ -18,11 +19,11 @@ from builder.tune.needs import TableNeeds, needs_of, with_valid_rows_of
 from builder.tune.shapes import Shape, logged_lookups
 
 
-class Covered(NamedTuple):
+class ShapeCoverage(NamedTuple):
     shape: Shape
     tuned: list[int]
     untuned: list[int]
-    accepted: list[int]  # of the untuned, those that the recipe lives with
+    accepted: list[int]  # of the untuned, those that the recipe accepts
 
     @property
     def fixed(self) -> dict[str, int | str]:
@@ -39,8 +40,8 @@ class Covered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TablesCoverage:
-    layouts: list[Covered]
+class TablesCoverage(JsonRecord):
+    layouts: list[ShapeCoverage]
     gaps: list[Gap]  # in the order in which `tune` takes them
     unmet: list[str]
     disagreements: list[str]
@@ -48,11 +49,8 @@ class TablesCoverage:
     shapes_from: str
     verdict: Verdict
 
-    def to_json(self) -> dict[str, Any]:
-        lists = {"unmet": self.unmet, "disagreements": self.disagreements, "not_checked": self.not_checked}
-        gaps = [{**gap.to_json(), "share": round(gap.share, 4)} for gap in self.gaps]
-        layouts = [each.to_json() for each in self.layouts]
-        return {"layouts": layouts, "missing": gaps, "shapes_from": self.shapes_from, **lists}
+    json_omits = ("verdict",)
+    json_names: ClassVar = {"gaps": "missing"}
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,8 @@ def _write_for_the_tuners(folder: Path, keys: Iterable[tuple[TableKind, Key]]) -
             write_atomic(folder / f"{kind.name.replace('tuned', 'untuned')}.csv", tuner_input(kind, own))
 
 
-def _covered(shape: Shape, needs: TableNeeds, unmet: list[str]) -> Covered:
-    covered = Covered(shape, [], [], [])
+def _covered(shape: Shape, needs: TableNeeds, unmet: list[str]) -> ShapeCoverage:
+    covered = ShapeCoverage(shape, [], [], [])
     manifest = needs.inputs.manifest
     for size, key in sorted(shape.keys.items()):
         found = needs.tuned.find(shape.kind, key)

@@ -16,12 +16,13 @@ from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.remotes import resolve_ref
 from builder.support.errors import BadInput, Unavailable
 from builder.support.files import sha256
+from builder.support.json_records import JsonRecord
 from builder.tables.checkers import RowChecker
 from builder.tables.kinds import MOE, TRITON
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, parse_table
 from builder.tune.gaps import Gap
-from builder.tune.history import TableHistory, Version, history_of
+from builder.tune.history import TableHistory, TableVersion, history_of
 from builder.tune.needs import TableNeeds, needs_of, require_tables
 
 
@@ -34,7 +35,7 @@ class FoundTable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TablesFound:
+class TablesFound(JsonRecord):
     tables: list[FoundTable] = field(default_factory=list)
     missing: list[Gap] = field(default_factory=list)
     passed_over: dict[str, int] = field(
@@ -44,14 +45,9 @@ class TablesFound:
     written: Path | None = None
     not_checked: list[str] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
-        found = {"tables": [each.to_json() for each in self.tables], "missing": [g.to_json() for g in self.missing]}
-        about = {"passed_over": self.passed_over, "searched": self.searched, "not_checked": self.not_checked}
-        return {**found, **about, "written": self.written and str(self.written)}
-
 
 class _Candidate(NamedTuple):
-    version: Version
+    version: TableVersion
     rows: dict[int, Row]  # by the place of a gap, the row that its lookup would find
 
 
@@ -72,7 +68,7 @@ def _sizes_of(gap: Gap) -> bytes:
     return f",{','.join(cells[name] for name in names)},".encode()
 
 
-def _table_of(version: Version, data: bytes) -> Table:
+def _table_of(version: TableVersion, data: bytes) -> Table:
     return parse_table(data, posixpath.basename(version.path), kind=version.kind)
 
 
@@ -134,7 +130,8 @@ class _Search:
                     self.causes[place] = objections[0]
                 else:
                     good[place] = row
-            usable += [_Candidate(version, good)] * is_safe
+            if is_safe:
+                usable.append(_Candidate(version, good))
         return usable
 
     def _pin(self, candidate: _Candidate, others: Sequence[FoundTable]) -> TablePin | None:

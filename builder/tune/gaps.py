@@ -25,7 +25,7 @@ class Gap(NamedTuple):
     accepted: str | None
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind.name, **self.kind.key_json(self.key)}
+        return {"kind": self.kind.name, **self.kind.key_json(self.key), "share": round(self.share, 4)}
 
     def __str__(self) -> str:
         return f"{self.kind.name}: {', '.join(filter(None, self.key))}"

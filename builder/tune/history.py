@@ -16,7 +16,7 @@ from builder.tables.kinds import TableKind
 _FOLDER = "aiter/configs"
 
 
-class Version(NamedTuple):
+class TableVersion(NamedTuple):
     commit: str
     path: str
     blob: str
@@ -27,16 +27,16 @@ class TableHistory(NamedTuple):
     repository: Path
     last: str
     commits: int
-    versions: list[Version]  # oldest first
+    versions: list[TableVersion]  # oldest first
 
-    def read(self, version: Version) -> bytes:
+    def read(self, version: TableVersion) -> bytes:
         options = {"stdout_as_string": False, "strip_newline_in_stdout": False}
         return bytes(git_in(self.repository).cat_file("blob", version.blob, **options))
 
 
 def _history(repository: Path, since: str, last: str, kinds: Sequence[TableKind]) -> TableHistory:
     git = git_in(repository)
-    versions: dict[str, Version] = {}
+    versions: dict[str, TableVersion] = {}
     commit = ""
     options = ("--reverse", "--topo-order", "--format=%H", "--raw", "--no-abbrev", "--no-renames", "--diff-filter=AM")
     for line in filter(None, git.log(*options, f"{since}..{last}", "--", _FOLDER).splitlines()):
@@ -45,7 +45,7 @@ def _history(repository: Path, since: str, last: str, kinds: Sequence[TableKind]
             continue
         words, path = line.split("\t")
         for kind in (kind for kind in kinds if kind.is_merged(posixpath.basename(path))):
-            versions.setdefault(blob := words.split()[3], Version(commit, path, blob, kind))
+            versions.setdefault(blob := words.split()[3], TableVersion(commit, path, blob, kind))
     return TableHistory(repository, last, int(git.rev_list("--count", f"{since}..{last}")), list(versions.values()))
 
 

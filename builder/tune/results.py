@@ -5,46 +5,45 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from builder.support.json_records import JsonRecord, as_json
 from builder.support.verdicts import Verdict
 from builder.tables.columns import key_json
 from builder.tables.lookup import Coverage
-from builder.tables.table import Key, Problem, problems_json
+from builder.tables.table import Key, Problem
 
 _SHOWN_PROBLEMS = 50
 
 
 def problem_lines(problems: Sequence[Problem], word: str = "") -> list[str]:
-    more = [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"] * (len(problems) > _SHOWN_PROBLEMS)
+    more = (
+        [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"]
+        if len(problems) > _SHOWN_PROBLEMS
+        else []
+    )
     return [*(f"{word}{problem}" for problem in problems[:_SHOWN_PROBLEMS]), *more]
 
 
 @dataclass(frozen=True)
-class TableCheck:
+class TableCheck(JsonRecord):
     rows: int
     problems: list[Problem]
     warnings: list[Problem]
     not_checked: list[str]
     against: str  # the aiter, in words
 
+    json_omits = ("against",)
+
     @property
     def verdict(self) -> Verdict:
         return "fail" if self.problems else "pass"
 
-    def to_json(self) -> dict[str, Any]:
-        found = {"problems": problems_json(self.problems), "warnings": problems_json(self.warnings)}
-        return {"rows": self.rows, **found, "not_checked": self.not_checked}
-
 
 @dataclass(frozen=True)
-class TableMerge:
+class TableMerge(JsonRecord):
     rows: int
     out: Path
     left_out: Sequence[Problem]
     not_checked: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        left_out = problems_json(self.left_out)
-        return {"rows": self.rows, "out": str(self.out), "left_out": left_out, "not_checked": self.not_checked}
 
 
 @dataclass(frozen=True)
@@ -97,5 +96,5 @@ class TableTuning:
         return "fail" if self.missing else "pass"
 
     def to_json(self) -> dict[str, Any]:
-        left = {"missing": list(map(key_json, self.missing)), "rejected": problems_json(self.rejected)}
+        left = {"missing": list(map(key_json, self.missing)), "rejected": as_json(self.rejected)}
         return {"out": str(self.out) if self.out else None, "rows": self.rows, **left}

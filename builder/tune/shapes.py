@@ -50,7 +50,7 @@ class Shapes:
     not_checked: list[str] = field(default_factory=list)
 
 
-class Logged(NamedTuple):
+class LoggedLookups(NamedTuple):
     misses: Mapping[str, Counter[Key]]  # by the kind's name, the lines for each key
     kinds: Mapping[str, TableKind]
     hits: int
@@ -141,7 +141,7 @@ def shapes_of(
         return Shapes("[moe.shape]", list(_declared(inputs.manifest, profiles, tuned.moe.rules)), [], [cause])
 
 
-def logged_lookups(log: Path, compute_units: int) -> Logged:
+def logged_lookups(log: Path, compute_units: int) -> LoggedLookups:
     moe_misses, hits, unread = lookups_in(text_lines(log))
     misses: dict[str, Counter[Key]] = {MOE.name: moe_misses}
     kinds = {MOE.name: MOE, TRITON.name: TRITON}
@@ -162,10 +162,10 @@ def logged_lookups(log: Path, compute_units: int) -> Logged:
     if unread or not (hits or any(misses.values())):
         cause = f"{unread} lookups in a form that is not understood" if unread else "no lookup, so it shows nothing"
         raise BadInput(f"{log} holds {cause}", hint="give the whole log of a server that ran requests")
-    return Logged({name: keys for name, keys in misses.items() if keys}, kinds, len(hits))
+    return LoggedLookups({name: keys for name, keys in misses.items() if keys}, kinds, len(hits))
 
 
-def shapes_in(logged: Logged, profiles: Sequence[Profile]) -> Shapes:
+def shapes_in(logged: LoggedLookups, profiles: Sequence[Profile]) -> Shapes:
     """A GEMM's M is rounded up to a power of two, whose row serves every length below it."""
     shapes = Shapes("the log")
     for name, keys in logged.misses.items():

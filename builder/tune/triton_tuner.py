@@ -32,11 +32,14 @@ sys.exit(code)
 def job_for(config: str, profile: Profile, model: str, place: Path) -> Job:
     model_folder = [Path(model).resolve()] if Path(model).is_dir() else []
     options = ["--model", str(model_folder[0]) if model_folder else model, "--tp-size", str(profile.tp), "--tune"]
-    options += ["--ep-size", str(profile.ep)] * (profile.ep > 1)
+    if profile.ep > 1:
+        options += ["--ep-size", str(profile.ep)]
     options += ["--dtype", dtype[1]] if (dtype := re.search(r",dtype=(\w+_w\d+a\d+)", config)) else []
-    options += ["--per-channel-quant"] * ("per_channel_quant=True" in config)
+    if "per_channel_quant=True" in config:
+        options.append("--per-channel-quant")
     # A fused shared expert makes the count of experts odd.
-    options += ["--disable-shared-experts-fusion"] * bool(re.match(r"E=\d*[02468],", config))
+    if re.match(r"E=\d*[02468],", config):
+        options.append("--disable-shared-experts-fusion")
     place.mkdir(parents=True, exist_ok=True)
     (place / _RAW).unlink(missing_ok=True)
     command = ["python3", "-c", _RUN_TUNER, *options]

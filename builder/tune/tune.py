@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from builder.image.on_workers import open_target
 from builder.recipe.manifest import TablePin
@@ -18,11 +17,12 @@ from builder.runners.targets import workers_for
 from builder.runners.workers import HERE, Pool, Where, Worker
 from builder.support.errors import BadInput
 from builder.support.files import content_key
+from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 from builder.tables.kinds import KINDS, TRITON
 from builder.tables.loading import load_table
 from builder.tables.recipe_checkers import RecipeCheckers
-from builder.tables.table import Problem, problems_json
+from builder.tables.table import Problem
 from builder.tune import triton_tuner
 from builder.tune.aiter_tuner import run_until, tune
 from builder.tune.check import Files
@@ -34,7 +34,7 @@ _KEYS_A_TURN = 8
 
 
 @dataclass
-class TablesTuning:
+class TablesTuning(JsonRecord):
     asked: int = 0
     out: Path | None = None
     rows: int = 0
@@ -45,14 +45,11 @@ class TablesTuning:
     out_of_time: bool = False
     not_checked: list[str] = field(default_factory=list)
 
+    json_omits = ("asked", "failures")
+
     @property
     def verdict(self) -> Verdict:
         return "fail" if self.missing else "pass"
-
-    def to_json(self) -> dict[str, Any]:
-        wrote = {"out": self.out and str(self.out), "rows": self.rows, "files": list(map(str, self.files))}
-        left = {"missing": [gap.to_json() for gap in self.missing], "rejected": problems_json(self.rejected)}
-        return {**wrote, **left, "out_of_time": self.out_of_time, "not_checked": self.not_checked}
 
 
 @dataclass
@@ -135,7 +132,7 @@ def tables_tune(
     image: str | None = None,
     where: Where = HERE,
 ) -> TablesTuning:
-    """Run upstream's tuners on the keys that lack a row, the weightiest first, for at most `budget` seconds."""
+    """Run upstream's tuners on the keys that lack a row, those with the most work first, for at most `budget` seconds."""
     manifest = recipe.manifest
     context = recipe.context
     workers = workers_for(where)

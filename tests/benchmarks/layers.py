@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from builder.image.survey import Question, survey_base
+from builder.image.survey import SurveyQuery, survey_base
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.support.cache import Cache
@@ -38,7 +38,7 @@ SURVEY = "import sys; from tests.benchmarks.layers import survey; print(survey(*
 def survey(base, cache):
     context = Context(Cache(Path(cache)))
     shutil.rmtree(Path(cache, "memos"), ignore_errors=True)
-    image, question = open_image(parse_reference(base), context), Question(("sglang/srt/model.py",), {}, 256)
+    image, question = open_image(parse_reference(base), context), SurveyQuery(("sglang/srt/model.py",), {}, 256)
     return timed(lambda: survey_base(image, base, question, context))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from builder.gate import full
 from builder.gate.chat import check_chat
-from builder.image.requirements.servers import Serving
+from builder.image.requirements.servers import GateServer
 from builder.recipe.manifest import Limits
 from builder.runners.server.client import Server
 from tests.road.road import road_in
@@ -70,7 +70,7 @@ def examine(speculating, plain, seed=0):
     deep.checks.append(check_chat("deep/chat", speculating.server))
     baseline = full.observe("plain", plain.server, [0], _LIMITS, is_gated=False, to_score=[deep], seed=seed)
     assert [check for check in baseline.checks if check.result == "fail"] == []
-    checks = [*deep.checks, *full.comparisons(deep, Serving(depth, is_gated=True, is_soaked=False), {0: baseline})]
+    checks = [*deep.checks, *full.comparisons(deep, GateServer(depth, is_gated=True, is_soaked=False), {0: baseline})]
     by_kind = {check.name.removeprefix("deep/"): check for check in checks}
     on_tokens = {kind: check for kind, check in by_kind.items() if not kind.startswith(_ABOUT_SPEED)}
     return Examined(on_tokens, deep.open_ended, baseline.noise)

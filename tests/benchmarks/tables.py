@@ -18,7 +18,7 @@ from tests.helpers.real_lookup import GPUS, agreement, tables_of
 from tests.helpers.tools import amd_data
 
 AITER = "https://github.com/ROCm/aiter"
-# With the rows that aiter itself cannot run: it parses no such FlyDSL name, and takes a default kernel in silence.
+# With the rows that aiter itself cannot run: it parses no such FlyDSL name, and takes a default kernel silently.
 COMMITS = {
     "the pin": ("7d604afe5fa7efba63c0dce323b95d9daf2db112", 0),
     "c16d44b9": ("c16d44b93a528b2a4bfd6d8d3409116d465872a9", 185),

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from builder.image.layer_files import FileSwap, Item
-from builder.image.source_context import Extras, write_context
-from builder.image.survey import Question, assumed_survey
+from builder.image.layer_files import ContentItem, FileSwap
+from builder.image.source_context import ExtraContents, write_context
+from builder.image.survey import SurveyQuery, assumed_survey
 from builder.recipe.constraints import Constraints
 from builder.recipe.sources.tree import FileState
 from tests.helpers import tables
@@ -110,8 +110,8 @@ def test_the_source_method_patches_a_package_only_where_it_is_what_was_patched(t
     before = hashlib.sha256(b"version = '1.0'\n").hexdigest()
     swaps = [FileSwap("words/__init__.py", before, FileState(b"new")), FileSwap("words/more.py", None, FileState(b""))]
     (dockerfile := tmp_path / "Dockerfile").write_text("FROM scratch")
-    survey = assumed_survey(Question(tuple(swap.name for swap in swaps), {}, 256))
-    item = Item(swaps, trees={"words": None})
+    survey = assumed_survey(SurveyQuery(tuple(swap.name for swap in swaps), {}, 256))
+    item = ContentItem(swaps, trees={"words": None})
     write_context(tmp_path / "context", dockerfile, [item], survey, packages=(), env={}, labels={})
     step = [sys.executable, tmp_path / "context/steps.py", "install-extras", tmp_path / "context/extras"]
     first, again = (
@@ -159,8 +159,8 @@ def test_a_download_with_another_hash_than_the_pinned_one_stops_the_build(tmp_pa
         pins, folder = {"some-words==1.0": sha256}, tmp_path / sha256
         constraints = Constraints(hashes={pin: [sha256] for pin in pins if pinned_by == "constraints"})
         extras, survey = (
-            Extras(["some.words"], hashes=pins if pinned_by == "lock" else {}),
-            assumed_survey(Question((), {}, 1)),
+            ExtraContents(["some.words"], hashes=pins if pinned_by == "lock" else {}),
+            assumed_survey(SurveyQuery((), {}, 1)),
         )
         write_context(
             folder, dockerfile, [], survey, packages=(), env={}, labels={}, constraints=constraints, extras=extras

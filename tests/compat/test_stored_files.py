@@ -9,8 +9,8 @@ from urllib.parse import urljoin
 import pytest
 import requests
 
-from builder.rebase.state import Pending
-from builder.release.status import standing_of
+from builder.rebase.state import PendingRebase
+from builder.release.status import release_status
 from builder.support.files import content_key
 from tests.compat.stored import BISECT, ROOT, bisect_folder, restore_first_workspace
 from tests.helpers.bisecting import tried
@@ -117,7 +117,8 @@ def test_a_report_of_5d2df30_does_not_release_an_image_of_today(old):
     digest = dayzero("build", "--json").json["digest"]
     report = {**json.loads((RELEASE.parent / "5d2df30/smoke.json").read_text()), "image_digest": digest}
     assert (
-        "an earlier dayzero made it" in standing_of(need_in(digest), digest, [report]).missing["fast/depth-4/accepts"]
+        "an earlier dayzero made it"
+        in release_status(need_in(digest), digest, [report]).missing["fast/depth-4/accepts"]
     )
 
 
@@ -135,7 +136,7 @@ def test_its_bisection_goes_on_without_repeating_a_trial(old):
 
 def test_its_waiting_rebase_is_read_and_written_back_whole(old):
     write_files(old, {"rebase/state.json": (stored := (old / "rebase-state.json").read_bytes())})
-    pending = Pending.load(old / "rebase")
+    pending = PendingRebase.load(old / "rebase")
     pending.save()
     assert pending.stop.patch == "0001-fix.patch" and pending.state_file.read_bytes() == stored
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from builder.dryrun.faults import read_run
+from builder.dryrun.analysis import analyse_run
 from builder.dryrun.gpus import GIB, IMAGE_ENV
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
@@ -25,7 +25,7 @@ REFUSAL = Error("refusal", "build", "target", "AssertionError: 7 is not divisibl
 
 
 def reading_of(*events):
-    return read_run(DryRun(Profile("p", 8), list(events)), None, RUNNER)
+    return analyse_run(DryRun(Profile("p", 8), list(events)), None, RUNNER)
 
 
 def test_a_refusal_before_any_pass_is_a_finding_in_sglangs_words():
@@ -45,7 +45,7 @@ def test_a_refusal_before_any_pass_is_a_finding_in_sglangs_words():
     ],
     ids=str,
 )
-def test_what_the_imagined_gpu_may_have_caused_is_not_checked(change):
+def test_what_the_simulated_gpu_may_have_caused_is_not_checked(change):
     reading = reading_of(replace(REFUSAL, **change))
     assert reading.findings == [] and "could go no further at sglang/srt/a.py:3" in reading.unchecked[0]
 
@@ -63,7 +63,7 @@ def test_the_environment_keeps_a_releases_pins_and_leaves_out_what_is_for_nvidia
     assert needs_from(">=3.12", lines) == ("3.12", "2.11.0", ("dill", "jsonschema", "pandas", "transformers==5.8.1"))
 
 
-def test_the_imagined_image_has_the_variables_of_the_source_build():
+def test_the_simulated_image_has_the_variables_of_the_source_build():
     text = (PROJECT / "dockerfiles/source.Dockerfile").read_text()
     assert dict(re.findall(r"\b((?:SGLANG|ROCM_QUICK)_\w+)=(\w+)", text)).items() >= IMAGE_ENV.items()
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from builder.image.contents.kind import ContentKind
-from builder.image.layer_files import FileSwap, Item
+from builder.image.layer_files import ContentItem, FileSwap
 from builder.recipe.sources.tree import FileState
 from builder.support.files import write_atomic
 from builder.support.formats import Section
@@ -18,10 +18,12 @@ class Note(ContentKind):
     settings = NoteSettings
 
     def _item(self, text):
-        return Item(swaps=[FileSwap("sglang/NOTE.txt", None, FileState(text.encode()))], record={self.name: text})
+        return ContentItem(
+            swaps=[FileSwap("sglang/NOTE.txt", None, FileState(text.encode()))], record={self.name: text}
+        )
 
-    def item(self, made_of):
-        settings = made_of.inputs.manifest.sections.get(self.name)
+    def item(self, build_inputs):
+        settings = build_inputs.inputs.manifest.sections.get(self.name)
         return self._item(settings.file.read_text()) if settings else None
 
     def remake(self, record, recorded, inputs, notes):

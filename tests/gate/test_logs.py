@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.gate.logcheck import Excuses, examine_log
+from builder.gate.logcheck import AllowedFindings, examine_log
 from builder.image.requirements.signatures import load_signatures
 from builder.recipe.accept import accept_from
 from builder.recipe.workspace import Workspace
@@ -87,7 +87,7 @@ Multimodal is disabled for this checkpoint: vision_config/audio_config not found
 def examine(tmp_path):
     def run(text, excuses=None):
         (tmp_path / "server.log").write_text(text)
-        return examine_log("log", tmp_path / "server.log", load_signatures(), excuses or Excuses())
+        return examine_log("log", tmp_path / "server.log", load_signatures(), excuses or AllowedFindings())
 
     return run
 
@@ -190,22 +190,22 @@ def test_slow_paths_are_listed_with_their_shapes_as_a_manifest_would_accept_them
     ]
     assert '{table = "a8w8_tuned_gemm", M = 3, N = 512, K = 6144}' in check.detail
     entries = [{**each.shape, "reason": "known"} for each in sightings]
-    assert examine(text, Excuses(accept_from({"untuned": entries}, tmp_path)))[0].result == "pass"
+    assert examine(text, AllowedFindings(accept_from({"untuned": entries}, tmp_path)))[0].result == "pass"
     for place in range(len(entries)):
         fewer = accept_from({"untuned": entries[:place] + entries[place + 1 :]}, tmp_path)
-        assert examine(text, Excuses(fewer))[0].result == "fail"
+        assert examine(text, AllowedFindings(fewer))[0].result == "fail"
 
 
 def test_a_flood_of_accepted_shapes_hides_no_other(examine, tmp_path):
     accept = accept_from({"untuned": [{"table": "bf16_*", "reason": "known"}]}, tmp_path)
     lines = [*(GEMM.format(m, "bf16_tuned_gemm") for m in range(3000)), GEMM.format(1, "a8w8_tuned_gemm")]
-    check, sightings = examine("\n".join(lines), Excuses(accept))
+    check, sightings = examine("\n".join(lines), AllowedFindings(accept))
     assert check.result == "fail" and "a8w8_tuned_gemm" in check.detail and len(sightings) < 2100
 
 
 def test_an_accepted_finding_needs_its_kind_and_its_words(examine, tmp_path):
     accept = accept_from({"findings": [{"kind": "missing-module", "match": "flashinfer", "reason": "x"}]}, tmp_path)
-    assert [examine(line, Excuses(accept))[0].result for line in FAULTS["missing-module"]] == ["pass", "fail"]
+    assert [examine(line, AllowedFindings(accept))[0].result for line in FAULTS["missing-module"]] == ["pass", "fail"]
 
 
 def miss(key):
@@ -215,7 +215,7 @@ def miss(key):
 def test_the_shipped_recipe_accepts_its_known_gaps_and_no_other(examine):
     manifest = Workspace(PROJECT).load()
     required = required_keys(manifest, JUNE_2026_RULES)
-    excuses = Excuses(manifest.accept, required)
+    excuses = AllowedFindings(manifest.accept, required)
     for profile in manifest.profiles.values():
         for tokens in JUNE_2026_RULES.buckets[:-1]:
             key = lookup_key(manifest.moe_shape, profile, "gfx950", 256, tokens, JUNE_2026_RULES)
@@ -231,4 +231,4 @@ def test_nothing_excuses_a_required_shape(examine, tmp_path):
     text = MOE_MISS.format(tokens=16)
     key = tuple(map(str, examine(text)[1][0].shape.values()))
     entries = {"untuned": [{"token": 16, "reason": "x"}], "findings": [{"kind": "moe-fallback", "reason": "x"}]}
-    assert examine(text, Excuses(accept_from(entries, tmp_path), [key], lambda shape: True))[0].result == "fail"
+    assert examine(text, AllowedFindings(accept_from(entries, tmp_path), [key], lambda shape: True))[0].result == "fail"

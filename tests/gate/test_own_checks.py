@@ -10,7 +10,7 @@ import pytest
 from builder.gate.quick import write_job
 from builder.recipe.shipped import shipped_root
 from builder.recipe.workspace import Workspace
-from builder.release.status import standing_of
+from builder.release.status import release_status
 from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT
 from tests.helpers.reports import need_in, report_on
@@ -50,9 +50,9 @@ def test_a_release_needs_it(toy):
     digest = toy.build().digest
     need = need_in(digest)
     report = report_on(need, digest)
-    assert standing_of(need, digest, [report]).is_met
+    assert release_status(need, digest, [report]).is_met
     report["checks"] = [check for check in report["checks"] if check["name"] != "own"]
-    assert list(standing_of(need, digest, [report]).missing) == ["own"]
+    assert list(release_status(need, digest, [report]).missing) == ["own"]
 
 
 def test_copies_of_the_shipped_checks_change_no_image_however_they_were_saved(toy):

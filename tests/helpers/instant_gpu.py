@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from builder.gate.workload import ON_A_CPU
 from builder.image.build_records import image_to_use
-from builder.image.requirements.requirements import quick_checks
+from builder.image.requirements.record import quick_checks
 from builder.image.requirements.servers import own_depth, server_id
 from builder.runners.server.client import Reply
 from builder.runners.site import Target
@@ -23,7 +23,7 @@ from tests.helpers.scripted_server import ANSWERS
 class InstantServer:
     depth: int
     wrong: str | None
-    patience: float = 60
+    request_timeout: float = 60
 
     def info(self):
         speculation = {"speculative_algorithm": "EAGLE", "speculative_num_steps": self.depth} if self.depth else {}
@@ -80,7 +80,7 @@ class InstantGpu:
         return [Check(name, "fail" if name == self.failing else "pass", "scripted") for name in names]
 
     @contextlib.contextmanager
-    def launched(self, runner, profile, model, log, seconds, patience, progress, before_stop):
+    def launched(self, runner, profile, model, log, seconds, request_timeout, progress, before_stop):
         name = server_id(profile.name, own_depth(profile))
         if self.lost_at == name:
             raise Unavailable("the node is gone")

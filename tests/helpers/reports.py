@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from builder.gate.report import Report, now
+from builder.gate.report import SmokeReport, now
 from builder.image.build_records import record_of
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.support.context import Context
@@ -20,14 +20,14 @@ def built_image(digest):
 
 
 def need_in(digest):
-    return need_of(Recorded(built_image(digest), digest))
+    return requirements_of(ImageRecord(built_image(digest), digest))
 
 
 def report_on(need, digest, failing=(), only="", **changes):
     """A run of the checks whose ids start with `only`, and of the quick ones."""
     ids = [check for check in need.checks if "/" not in check or check.startswith(only)]
     checks = [Check(check, "fail" if check in failing else "pass", "scripted") for check in ids]
-    report = Report("full", need.name, Path(), digest, checks=checks, strength=need.strength)
+    report = SmokeReport("full", need.name, Path(), digest, checks=checks, strength=need.strength)
     report.finished = now()
     return {**report.to_json(), **changes}
 

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.oci.layer import packed
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
@@ -74,7 +74,7 @@ def test_verify_diff_and_the_sbom_know_files_and_packages(toy, index, context):
         "packages": ["words"],
         "files": ["/chat.jinja"],
     }
-    listed = sbom(Recorded(open_image(parse_reference(f"oci:{built.layout}"), context), "x"), "x").data
+    listed = sbom(ImageRecord(open_image(parse_reference(f"oci:{built.layout}"), context), "x"), "x").data
     assert b"pkg:pypi/words@2.0" in listed and b'"/chat.jinja"' in listed
     write_files(toy.root, {"chat.jinja": "two"})
     assert "they are not this workspace's" in toy.run("verify", f"oci:{built.layout}", code=3).out

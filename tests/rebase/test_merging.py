@@ -2,7 +2,7 @@ import pytest
 
 from builder.patches.merge.additions import merge_additions
 from builder.patches.merge.tree_merge import merge_python
-from builder.patches.merge.upstream_changes import Surroundings
+from builder.patches.merge.upstream_changes import OtherFiles
 
 
 def merge(template, upstream, patch, path="a.py"):
@@ -70,7 +70,7 @@ LEFT = "import os\n\n\ndef stays():\n    return os.sep\n"
 
 def follow(patch, new_files):
     old, new = {"a.py": OLD.encode()}, {name: text.encode() for name, text in new_files.items()}
-    surroundings = Surroundings(lambda: list(new), old.get, new.get)
+    surroundings = OtherFiles(lambda: list(new), old.get, new.get)
     return merge_python("a.py", old["a.py"], LEFT.encode(), patch.encode(), surroundings)
 
 

@@ -8,7 +8,7 @@ import pytest
 import tomlkit
 
 from builder.rebase.flags import _by_advice, _options
-from builder.rebase.state import Pending
+from builder.rebase.state import PendingRebase
 from builder.recipe.manifest_writer import edited_manifest
 from builder.recipe.sources.tree import FileState
 from builder.support.files import content_key, sha256
@@ -240,7 +240,7 @@ def test_a_file_that_merges_and_no_longer_imports_stops_the_rebase(with_dry_runs
 def test_a_resolution_that_the_first_release_filed_under_gits_tree_is_found(toy):
     toy.sglang.commit({MODEL: CLASHING})
     tree = Repo(rebase(toy, code=1)["work_tree"]).git("rev-parse", "HEAD^{tree}")
-    pending = Pending.load(next(toy.folder.glob("cache/work/toy-*/rebase")))
+    pending = PendingRebase.load(next(toy.folder.glob("cache/work/toy-*/rebase")))
     step = content_key(sha256((toy.patches / "0001-fix.patch").read_bytes()), 0, tree)
     pending.resolutions, pending.stop = {step: {MODEL: FileState(PATCHED_MODEL.encode())}}, None
     pending.save()

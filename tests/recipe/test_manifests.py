@@ -5,8 +5,8 @@ import random
 import pytest
 import tomlkit
 
-from builder.image.requirements.requirements import NEED_LABEL, Need, label_of, need_of_recipe
-from builder.image.requirements.settings import Strength
+from builder.image.requirements.record import REQUIREMENTS_LABEL, ReleaseRequirements, label_of, requirements_of_recipe
+from builder.image.requirements.settings import GateSettings
 from builder.recipe.manifest_writer import manifest_text
 from builder.recipe.workspace import Workspace, find_workspace
 from builder.support.errors import BadInput
@@ -109,9 +109,9 @@ def test_limits_and_accept_survive_a_manifest_and_a_label(tmp_path, seed):
     assert manifest.accept.to_json() == accept
     rewritten = load(tmp_path, manifest_text(manifest, tmp_path))
     assert (rewritten.limits, rewritten.accept) == (manifest.limits, manifest.accept)
-    need = need_of_recipe(manifest, required_keys(manifest, JUNE_2026_RULES), "read")
-    read = Need.from_json(json.loads(label_of(need)[NEED_LABEL]))
-    assert read == need and Strength.from_json(read.strength.to_json()) == need.strength
+    need = requirements_of_recipe(manifest, required_keys(manifest, JUNE_2026_RULES), "read")
+    read = ReleaseRequirements.from_json(json.loads(label_of(need)[REQUIREMENTS_LABEL]))
+    assert read == need and GateSettings.from_json(read.strength.to_json()) == need.strength
 
 
 def test_a_child_that_moves_a_pin_inherits_no_part_of_the_old_one(tmp_path):

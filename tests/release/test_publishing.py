@@ -15,7 +15,7 @@ from google.protobuf import json_format
 from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenance
 from in_toto_attestation.v1 import statement, statement_pb2
 
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.model import append_layer, digest_of
 from builder.oci.push import Pusher
@@ -184,7 +184,7 @@ def test_a_tampered_layer_or_a_report_for_another_digest_fails(toy, registry, co
         **dict.fromkeys(("evidence", "base", "config", "layer"), "pass"),
     }
     image = open_image(parse_reference(name), context)
-    files = {**Recorded(image, name).files, f"/{SGLANG_AT}/srt/model.py": b"import evil\n"}
+    files = {**ImageRecord(image, name).files, f"/{SGLANG_AT}/srt/model.py": b"import evil\n"}
     tar = write_tar(LayerEntry(path, data=data) for path, data in files.items())
     forged = append_layer(
         open_image(parse_reference(toy.base), context),

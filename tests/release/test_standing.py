@@ -7,15 +7,15 @@ import pytest
 
 from builder.image import scripts
 from builder.image.config_label import CONFIG_LABEL
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
-from builder.image.requirements.requirements import NEED_LABEL
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
+from builder.image.requirements.record import REQUIREMENTS_LABEL
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 from builder.oci.layout import write_layout
 from builder.oci.model import append_layer, digest_of
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
-from builder.release.status import standing_of
+from builder.release.status import release_status
 from builder.support.reports import report_id
 from tests.helpers.cli import dayzero
 from tests.helpers.instant_gpu import InstantGpu
@@ -86,7 +86,9 @@ def test_a_weaker_run_says_so_before_and_after_and_makes_no_release(toy, candida
     others = {"args": "[profiles.fast]\nargs = ['--x']", "accept": "[[accept.untuned]]\ntoken = 2\nreason = 'x'"}
     write_files(toy.root, {f"manifests/other-{name}.toml": f"extends = 'toy'\n{text}" for name, text in others.items()})
     result = toy.run("smoke", "--image", candidate, *options)
-    assert f"will not count for a release: {words}" in result.err and f"does not count for one: {words}" in result.out
+    assert (
+        f"will not qualify for a release: {words}" in result.err and f"does not qualify for one: {words}" in result.out
+    )
     assert words in dayzero("promote", candidate, code=1).err
 
 
@@ -127,7 +129,7 @@ def test_what_a_run_knew_counts_before_the_clocks(toy):
         return report_on(need, digest, started=moment, finished=moment, **changes)
 
     def is_met(*reports):
-        (met,) = {standing_of(need, digest, order).is_met for order in (reports, reports[::-1])}
+        (met,) = {release_status(need, digest, order).is_met for order in (reports, reports[::-1])}
         return met
 
     failure, fast_clock = at(12, failing=[DEEP]), at(13)
@@ -135,7 +137,7 @@ def test_what_a_run_knew_counts_before_the_clocks(toy):
     assert is_met(failure, at(11, after=[report_id(failure)]))
     assert not is_met(fast_clock, at(12, failing=[DEEP], after=[report_id(fast_clock)]))
     assert not is_met(failure, {**at(11), "finished": at(13)["finished"]}), "it began before the failure"
-    assert not standing_of(need, digest, [at(11)], untrusted=[failure, at(13)]).is_met
+    assert not release_status(need, digest, [at(11)], untrusted=[failure, at(13)]).is_met
     on_cpu = at(13)
     on_cpu["checks"].append({"id": "fast/depth-5/on-gpu", "result": "not-run"})
     assert not is_met(on_cpu)
@@ -155,7 +157,7 @@ def remade(toy, context, labels, files=None):
     blob = b"".join(image.read_blob(image.layers[-1]))
     layer = (blob, image.diff_ids[-1])
     if files:
-        tar = write_tar(LayerEntry(path, data=data) for path, data in (Recorded(image, "").files | files).items())
+        tar = write_tar(LayerEntry(path, data=data) for path, data in (ImageRecord(image, "").files | files).items())
         layer = (gzip_stored(tar), digest_of(tar))
     kept = {name: value for name, value in (image.labels | labels).items() if value}
     other = append_layer(open_image(parse_reference(toy.base), context), *layer, labels=kept, env={}, comment="")
@@ -165,7 +167,7 @@ def remade(toy, context, labels, files=None):
 
 @pytest.mark.parametrize(("text", "code", "words"), [("[]", 1, "is damaged"), ('{"format": 2}', 2, "upgrade")])
 def test_a_need_that_cannot_be_read_is_named(toy, context, registry, text, code, words):
-    _, reference = remade(toy, context, {NEED_LABEL: text})
+    _, reference = remade(toy, context, {REQUIREMENTS_LABEL: text})
     assert words in dayzero("publish", f"{registry.host}/image:1", "--image", reference, code=code).err
     assert words in dayzero("smoke", "--image", reference, code=code).err
 
@@ -196,16 +198,16 @@ def first_edition(digest, profile="fast", failing=None, **settings):
 @pytest.fixture
 def old_image(toy, context):
     toy.set(profiles={"throughput": {"tp": 4}, **toy.recipe["profiles"]})
-    return remade(toy, context, {NEED_LABEL: None, scripts.SCRIPTS_LABEL: None})
+    return remade(toy, context, {REQUIREMENTS_LABEL: None, scripts.SCRIPTS_LABEL: None})
 
 
 def test_an_old_image_needs_what_its_labels_and_profiles_imply(toy, old_image, registry):
     image, reference = old_image
-    need, stated = need_of(Recorded(image, reference)), need_in(toy.build().digest)
+    need, stated = requirements_of(ImageRecord(image, reference)), need_in(toy.build().digest)
     not_needed = {check.rpartition("/")[2] for check in set(stated.checks) - set(need.checks)}
     assert need.profiles == stated.profiles and not_needed == {"kernel", "quant-lookup", "sampling", "chat"}
-    assert standing_of(need, image.digest, [report_on(need, image.digest)]).is_met
-    assert not standing_of(need, image.digest, [report_on(need, image.digest, only="fast")]).is_met
+    assert release_status(need, image.digest, [report_on(need, image.digest)]).is_met
+    assert not release_status(need, image.digest, [report_on(need, image.digest, only="fast")]).is_met
     for weak in (
         first_edition(image.digest, "throughput"),
         first_edition(image.digest, model="tiny/model"),

@@ -103,7 +103,7 @@ def test_sglang_0_5_23_goes_from_the_build_through_the_gate_to_a_candidate(tmp_p
 
 @pytest.mark.long
 def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(road):
-    model, manifest = checkpoints.write_glm(road.folder / "glm"), road.folder / "manifests/imagined.toml"
+    model, manifest = checkpoints.write_glm(road.folder / "glm"), road.folder / "manifests/simulated.toml"
     manifest.write_text('extends = "glm-5.2-mi355x"\nenv = { SGLANG_USE_CPU_ENGINE = "0", SGLANG_USE_AITER = "1" }\n')
     options = [
         "-m",

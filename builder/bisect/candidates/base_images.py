@@ -75,7 +75,7 @@ def commit_of(pin: Pin, context: Context) -> str | None:
     return pin.commit or resolve_ref(pin.git, str(pin.git_ref), context)
 
 
-class Holdings:
+class BaseContents:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._known: dict[tuple[str, str], Installed | None] = {}

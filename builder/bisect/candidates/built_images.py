@@ -8,8 +8,8 @@ from dataclasses import replace
 from builder.image.build_records import record_of
 from builder.image.contents.image_recipe import recipe_in, sound_record
 from builder.image.labels import BASE_DIGEST_LABEL
-from builder.image.recorded import Recorded
-from builder.image.requirements.from_image import need_of
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.from_image import requirements_of
 from builder.oci.layout import write_layout
 from builder.oci.model import Image, manifest_for
 from builder.oci.reference import RegistryReference, parse_reference
@@ -23,7 +23,7 @@ from builder.support.files import canonical_json, hex_of
 from builder.tables.kinds import KINDS
 
 
-def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs:
+def recipe_of(recorded: ImageRecord, other: ImageRecord | None, own: Inputs) -> Inputs:
     """`other` is the other end, if that is an image too. `own` supplies what no image records."""
     if not recorded.has_layer or recorded.label("kind") == "layer-only":
         raise BadInput(
@@ -36,8 +36,8 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
         for kind, record in recipe_in(recorded):
             manifest = kind.restore(record, manifest, folder)
     base, base_env = _base(recorded, other, own.context)
-    need = need_of(recorded)
-    stated = own.manifest if need.is_derived else need
+    requirements = requirements_of(recorded)
+    stated = own.manifest if requirements.is_derived else requirements
     return own.with_manifest(
         replace(
             manifest,
@@ -54,7 +54,7 @@ def recipe_of(recorded: Recorded, other: Recorded | None, own: Inputs) -> Inputs
     )
 
 
-def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
+def _pin(recorded: ImageRecord, own: Pin, context: Context) -> Pin:
     pin = recorded.pin(own)
     name = own.upstream.name
     if recorded.label(f"{name}.from") and f"{name}-overlay" in recorded.lower_layers:  # only the image has it now
@@ -66,7 +66,7 @@ def _pin(recorded: Recorded, own: Pin, context: Context) -> Pin:
     return pin.in_base() if recorded.label(f"{own.upstream.name}.from") or not (pin.commit or pin.release) else pin
 
 
-def _environment(recorded: Recorded) -> dict[str, str]:
+def _environment(recorded: ImageRecord) -> dict[str, str]:
     """Without the entries for our tables, which a build adds by itself."""
     env = recorded.image.environment
     for kind in KINDS.values():
@@ -75,7 +75,7 @@ def _environment(recorded: Recorded) -> dict[str, str]:
     return env
 
 
-def _base(recorded: Recorded, other: Recorded | None, context: Context) -> tuple[str, dict[str, str]]:
+def _base(recorded: ImageRecord, other: ImageRecord | None, context: Context) -> tuple[str, dict[str, str]]:
     """A reference to the base, and its environment. Only by its own name can the tags around it be found."""
     digest = recorded.image.labels.get(BASE_DIGEST_LABEL)
     record = record_of(recorded.image.digest, context.cache) or {}
@@ -94,7 +94,7 @@ def _base(recorded: Recorded, other: Recorded | None, context: Context) -> tuple
     return _without_our_layer(twin, env, context), env
 
 
-def _without_our_layer(recorded: Recorded, env: Mapping[str, str], context: Context) -> str:
+def _without_our_layer(recorded: ImageRecord, env: Mapping[str, str], context: Context) -> str:
     image = recorded.image
     config = json.loads(image.config_bytes)
     ours_from = -1 - len(recorded.lower_layers)

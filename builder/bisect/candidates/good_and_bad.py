@@ -7,7 +7,7 @@ from pathlib import Path
 
 from builder.bisect.candidates.built_images import recipe_of
 from builder.image.labels import KIND_LABEL
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.lock import LockFile, fit_lock, read_lock
@@ -50,14 +50,14 @@ class EndReader:
             raise BadInput(f"{good} and {bad} are for different GPUs", hint="choose ends for one GPU")
         return first, second
 
-    def _image(self, text: str) -> Recorded | None:
+    def _image(self, text: str) -> ImageRecord | None:
         """No git ref holds a colon, and every image with a tag or digest does."""
         if ":" not in text or text.partition(":")[0] in UPSTREAMS or os.path.exists(text):
             return None
         reference = parse_reference(text.removeprefix("image:"))
-        return Recorded(open_image(reference, self._context, UPSTREAM_FILES), str(reference))
+        return ImageRecord(open_image(reference, self._context, UPSTREAM_FILES), str(reference))
 
-    def _from_image(self, recorded: Recorded, other: Recorded | None) -> End:
+    def _from_image(self, recorded: ImageRecord, other: ImageRecord | None) -> End:
         own = self._recipe()
         if KIND_LABEL in recorded.image.labels:
             inputs = recipe_of(recorded, other, own)

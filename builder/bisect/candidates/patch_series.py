@@ -38,7 +38,7 @@ def _origin(tree: SourceTree, part: Part) -> SourceTree:
     return next((each for each in trees if each.root == tree.root), trees[0])
 
 
-class Carrier:
+class SeriesCarrier:
     def __init__(self, good: Candidate, bad: Candidate, gpu: str, prover: Prover | None, context: Context) -> None:
         self._ends = (good, bad)
         self._gpu = gpu

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 
-from builder.bisect.candidates.base_images import Holdings, on_one_line
+from builder.bisect.candidates.base_images import BaseContents, on_one_line
 from builder.bisect.candidates.candidate import BASE, WHOLE_TABLES, Base, Candidate, Part, Slot, source_part
 from builder.bisect.candidates.good_and_bad import End
 from builder.image.build.stages import resolve_moving_refs
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.patches.model import Patch
-from builder.patches.series import holds_patches, load_series, without_number
+from builder.patches.series import load_series, without_number
+from builder.patches.series_inputs import folders_of_package_patches
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.python_section import PythonSection
 from builder.recipe.sources.base_python import requirements_in
@@ -35,12 +36,14 @@ class OwnPatch:
     made_for: tuple[Inputs, ...]  # one for each end that has it
 
 
-def take_apart(good: End, bad: End, holdings: Holdings, *, images: bool, stock: bool) -> tuple[Candidate, Candidate]:
+def take_apart(
+    good: End, bad: End, base_contents: BaseContents, *, images: bool, stock: bool
+) -> tuple[Candidate, Candidate]:
     ends = (good, bad)
     has_base = images or any(pin.from_base for end in ends for pin in end.inputs.manifest.pins.values())
     sides = [_sources(end) | (_base(end) if has_base else {}) for end in ends]
     if has_base:
-        _let_sources_follow_the_base(sides, ends, holdings)
+        _let_sources_follow_the_base(sides, ends, base_contents)
     for side, patches, tables in [] if stock else zip(sides, _patches(ends, images), _tables(ends), strict=True):
         side.update(patches | tables)
     for side, end in zip(sides, ends, strict=True):
@@ -77,14 +80,14 @@ def _base(end: End) -> Parts:
     return {BASE: Part(digest, label, Base(ref, manifest.package_paths, presumed), ref)}
 
 
-def _let_sources_follow_the_base(sides: list[Parts], ends: Sequence[End], holdings: Holdings) -> None:
+def _let_sources_follow_the_base(sides: list[Parts], ends: Sequence[End], base_contents: BaseContents) -> None:
     """Between two nightlies or two releases' images, every image brings its own sglang and aiter."""
     bases: list[Base] = [side[BASE].value for side in sides]
     if not on_one_line(bases[0].ref, bases[1].ref):
         return
     for name in ends[0].inputs.manifest.pins:
         pins: list[Pin] = [side[Slot(name)].value for side in sides]
-        if all(end.is_ref or holdings.holds(base, pin) for end, base, pin in zip(ends, bases, pins, strict=True)):
+        if all(end.is_ref or base_contents.holds(base, pin) for end, base, pin in zip(ends, bases, pins, strict=True)):
             for side, pin in zip(sides, pins, strict=True):
                 side[Slot(name)] = source_part(pin.in_base())
 
@@ -93,7 +96,7 @@ def _has_series(inputs: Inputs, name: str, images: bool) -> bool:
     """Other packages than the two upstreams are only in an image."""
     if name in inputs.manifest.pins:
         return True
-    return images and holds_patches(inputs.manifest.series[name].folder) and inputs.package_tree(name) is not None
+    return images and name in folders_of_package_patches(inputs.manifest) and inputs.package_tree(name) is not None
 
 
 def _packages(inputs: Inputs) -> Parts:
@@ -137,7 +140,7 @@ def _tables(ends: Sequence[End]) -> list[Parts]:
         content_key(
             [
                 (sha256(read_limited(t.file, MAX_TABLE_SIZE)) if t.file else t.sha256, t.drop_tags, t.drop_rows)
-                + ("rebuild",) * t.rebuild  # left out otherwise, so that a saved bisection still fits
+                + (("rebuild",) if t.rebuild else ())  # left out otherwise, so that a saved bisection still fits
                 for t in end.inputs.manifest.tables
             ]
         )

@@ -2,7 +2,7 @@
 
 import os
 
-from builder.bisect.candidates.base_images import Holdings, commit_of
+from builder.bisect.candidates.base_images import BaseContents, commit_of
 from builder.bisect.candidates.candidate import Base
 from builder.patches.reach import reach_of
 from builder.recipe.manifest import Pin
@@ -17,11 +17,11 @@ class NeedsSourceBuild(Exception):
     pass
 
 
-def upstream_patch(inputs: Inputs, base: Base, pin: Pin, holdings: Holdings) -> bytes:
+def upstream_patch(inputs: Inputs, base: Base, pin: Pin, base_contents: BaseContents) -> bytes:
     """It is empty if the commits differ in nothing that a server reads."""
     context = inputs.context
     name = pin.upstream.name
-    if (held := holdings.held(base, pin)) is None:
+    if (held := base_contents.held(base, pin)) is None:
         raise NeedsSourceBuild(f"the base does not say which {name} commit it holds")
     old = str(commit_of(held, context))
     new = str(commit_of(pin, context))

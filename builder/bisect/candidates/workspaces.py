@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from builder.bisect.candidates.base_images import Holdings
+from builder.bisect.candidates.base_images import BaseContents
 from builder.bisect.candidates.candidate import METHOD, Candidate
-from builder.bisect.candidates.patch_series import CarriedSource, Carrier
+from builder.bisect.candidates.patch_series import CarriedSource, SeriesCarrier
 from builder.bisect.candidates.recipe_slots import TableRow
 from builder.bisect.candidates.upstream_diff import NeedsSourceBuild, upstream_patch
 from builder.image.build.lower_layers import wanted_layers
@@ -24,7 +24,7 @@ from builder.patches.patched_tree import PatchedTree
 from builder.patches.refresh import file_bytes
 from builder.patches.series import write_series
 from builder.recipe.lock import Lock, fit_lock
-from builder.recipe.manifest import Manifest, SeriesChoice, TablePin
+from builder.recipe.manifest import Manifest, Pin, SeriesChoice, TablePin
 from builder.recipe.python_section import PythonSection
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.tree import FileState
@@ -44,7 +44,7 @@ class Unbuildable(Exception):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CandidateOptions:
     image: bool
     sources: frozenset[str] = frozenset()  # upstreams whose trees the test gets
     optional: frozenset[str] = frozenset()  # those of them that it can do without
@@ -53,7 +53,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCandidate:
     inputs: Inputs
     trees: Mapping[str, PatchedTree]
     method: str
@@ -61,21 +61,40 @@ class Prepared:
     image: str | None = None
 
 
+def _write_every_series(
+    folder: Path, manifest: Manifest, sources: Mapping[str, CarriedSource], leading: Mapping[str, bytes]
+) -> None:
+    """`leading` has the patch, if any, that brings the base's source to the candidate's commit."""
+    for name in (*manifest.patched_packages, *manifest.pins):
+        files: list[tuple[str, bytes, int | None]] = []
+        if leading.get(name):
+            files.append((f"0000-{name}-{manifest.pins[name].label}.patch", leading[name], None))
+        if name in sources:
+            files += [(patch.name, file_bytes(patch), patch.strip) for patch in sources[name].patches]
+        write_series(folder / name, files)
+
+
+def _adds_nothing(manifest: Manifest, sources: Mapping[str, CarriedSource], leading: Mapping[str, bytes]) -> bool:
+    if manifest.tables or manifest.env or manifest.sections or wanted_layers(manifest):
+        return False
+    return not any(leading.values()) and not any(source.patches for source in sources.values())
+
+
 @dataclass
-class Preparer:
+class CandidateBuilder:
     template: Manifest  # for all that is no part of a candidate
     locks: Sequence[Lock]
-    carrier: Carrier
-    holdings: Holdings
-    wanted: Wanted
+    carrier: SeriesCarrier
+    base_contents: BaseContents
+    wanted: CandidateOptions
     workspace: Workspace
     folder: Path
     context: Context
     notes: list[str]
-    _prepared: dict[str, Prepared] = field(default_factory=dict)
+    _prepared: dict[str, PreparedCandidate] = field(default_factory=dict)
     _unreachable: set[str] = field(default_factory=set)
 
-    def prepare(self, candidate: Candidate, built: str | None = None) -> Prepared:
+    def prepare(self, candidate: Candidate, built: str | None = None) -> PreparedCandidate:
         """`built` is its image from an earlier run. A network fault is raised as it is: it is not the candidate's."""
         if candidate.key not in self._prepared:
             try:
@@ -86,7 +105,7 @@ class Preparer:
             self._prepared[candidate.key] = replace(prepared, image=image)
         return self._prepared[candidate.key]
 
-    def lay_out(self, candidate: Candidate, root: Path) -> Prepared:
+    def lay_out(self, candidate: Candidate, root: Path) -> PreparedCandidate:
         """Write the candidate's patches and tables under `root`, and settle how it is built."""
         shutil.rmtree(root, ignore_errors=True)
         inputs = self._inputs(candidate, root)
@@ -101,30 +120,27 @@ class Preparer:
             except NeedsSourceBuild as reason:
                 method = "source"
                 notes.append(f"a source build, since {reason}")
-        pins = []
-        for name in inputs.manifest.patched_packages:
-            write_series(root / "patches" / name, [(p.name, file_bytes(p), p.strip) for p in sources[name].patches])
-        for name, pin in inputs.manifest.pins.items():
-            patches = [(p.name, file_bytes(p), p.strip) for p in (sources[name].patches if name in sources else ())]
-            first = [(f"0000-{name}-{pin.label}.patch", leading[name], None)] if leading.get(name) else []
-            write_series(root / "patches" / name, [*first, *patches])
-            if name in leading:
-                pin = pin.in_base()
-            elif method == "source" and pin.from_base and candidate.base:
-                pin = self.holdings.held(candidate.base, pin) or pin
-            has_ranges = name in sources and any(patch.versions for patch in sources[name].patches)
-            pins.append(replace(pin, version=sources[name].tree.tree.version) if has_ranges else pin)
-        manifest = inputs.manifest
-        if (
-            method == "layer"
-            and self.wanted.takes_stock_image
-            and not (manifest.tables or manifest.env or manifest.sections or wanted_layers(manifest))
-        ):
-            is_stock = not any(leading.values()) and not any(source.patches for source in sources.values())
-            method = "base" if is_stock else method
+        _write_every_series(root / "patches", inputs.manifest, sources, leading)
+        if method == "layer" and self.wanted.takes_stock_image and _adds_nothing(inputs.manifest, sources, leading):
+            method = "base"
+        pins = [
+            self._pin_for(pin, candidate, sources.get(name), method, is_in_base=name in leading)
+            for name, pin in inputs.manifest.pins.items()
+        ]
         inputs = inputs.varied(*pins)
-        trees = {name: source.tree for name, source in sources.items() if name in manifest.pins}
-        return Prepared(inputs, self._with_table(trees, inputs), method, tuple(notes))
+        trees = {name: source.tree for name, source in sources.items() if name in inputs.manifest.pins}
+        return PreparedCandidate(inputs, self._with_table(trees, inputs), method, tuple(notes))
+
+    def _pin_for(
+        self, pin: Pin, candidate: Candidate, source: CarriedSource | None, method: str, *, is_in_base: bool
+    ) -> Pin:
+        if is_in_base:
+            pin = pin.in_base()
+        elif method == "source" and pin.from_base and candidate.base:
+            pin = self.base_contents.held(candidate.base, pin) or pin
+        if source and any(patch.versions for patch in source.patches):
+            return replace(pin, version=source.tree.tree.version)
+        return pin
 
     def _inputs(self, candidate: Candidate, root: Path) -> Inputs:
         template = self.template
@@ -193,8 +209,8 @@ class Preparer:
             presumed = candidate.base.presumed.get(name)
             if pin.image and (presumed is None or presumed.label != pin.label):
                 raise NeedsSourceBuild(f"{name} is {pin.label}, which cannot be compared with the base's")
-        lacking = [pin for pin in pins.values() if pin.is_remote and not self.holdings.holds(candidate.base, pin)]
-        return {pin.upstream.name: upstream_patch(inputs, candidate.base, pin, self.holdings) for pin in lacking}
+        lacking = [pin for pin in pins.values() if pin.is_remote and not self.base_contents.holds(candidate.base, pin)]
+        return {pin.upstream.name: upstream_patch(inputs, candidate.base, pin, self.base_contents) for pin in lacking}
 
     def _with_table(self, trees: dict[str, PatchedTree], inputs: Inputs) -> dict[str, PatchedTree]:
         """The aiter that a test gets holds the tables where an image would."""
@@ -206,7 +222,7 @@ class Preparer:
         files = {name: FileState(file.data) for name, file in tables.files(tables.aiters_kinds).items()}
         return {**trees, "aiter": trees["aiter"].changed(files)}
 
-    def _image(self, prepared: Prepared, candidate: Candidate, built: str | None) -> str:
+    def _image(self, prepared: PreparedCandidate, candidate: Candidate, built: str | None) -> str:
         if prepared.method == "base":
             return prepared.inputs.manifest.base
         if built and prepared.method == "source":

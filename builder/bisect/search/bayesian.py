@@ -17,7 +17,7 @@ _SETTLED_MAINLINE = 0.05  # under noise, how little doubt may remain on the firs
 
 
 @dataclass(frozen=True)
-class Located:
+class ChangeLocation:
     steps: tuple[int, ...]  # one; those that the trials cannot tell apart; or none, if the ends proved alike after all
     confidence: float
     is_settled: bool
@@ -78,12 +78,12 @@ class Search:
         end = OLDER_END if (good < bad) != self._fixes else self._graph.last
         return [] if self._skips[end] > min(good, bad) else [end]
 
-    def result(self) -> Located:
+    def result(self) -> ChangeLocation:
         if not self._noise.is_exact and self._noise.compare_ends(self._ends[0], self._ends[1], self._error) in (
             "same",
             "reversed",
         ):
-            return Located((), 0.0, True)
+            return ChangeLocation((), 0.0, True)
         chance = 0.0
         steps = 0
         cells = 0
@@ -97,7 +97,7 @@ class Search:
         is_settled = cells == 1 and all(
             contains[step] & steps == steps or self._is_blocked(step) for step in members(steps)
         )
-        return Located(tuple(members(steps)), chance, is_settled)
+        return ChangeLocation(tuple(members(steps)), chance, is_settled)
 
     def has_contradictions(self) -> bool:
         """For an exact test: whether some trial is on the wrong side of the likeliest change."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from builder.bisect.search.bayesian import Located, Search
+from builder.bisect.search.bayesian import ChangeLocation, Search
 from builder.bisect.search.noise import Ends, Noise, tally
 
 Measure = Callable[[Sequence[int]], Sequence[float | None]]  # one round: a value for each step, or None for a skip
@@ -33,7 +33,7 @@ def compare_ends(noise: Noise, error: float, workers: int, measure: Measure) -> 
             return verdict
 
 
-def locate(search: Search, workers: int, measure: Measure) -> Located:
+def locate(search: Search, workers: int, measure: Measure) -> ChangeLocation:
     while steps := search.next_steps(workers):
         for step, value in zip(steps, measure(steps), strict=True):
             search.record(step, value)

@@ -81,33 +81,50 @@ def _noise(test: TrialTest) -> Noise:
     return Flaky(test.min_change or Flaky.least_change) if test.flaky else Exact()
 
 
-def proof_named(name: str, *ends: End) -> tuple[Proof, str]:
-    """The proof, and the upstream that it is run on."""
-    known: dict[Path, tuple[Proof, str, str]] = {}
+class _KnownProof(NamedTuple):
+    proof: Proof
+    upstream: str
+    patch: str  # its name, or else the proof's own
+
+
+def _proofs_of(ends: Sequence[End]) -> dict[Path, _KnownProof]:
+    known = {}
     for manifest in (end.inputs.manifest for end in ends):
         for file in sorted(manifest.proofs.rglob("[!_]*")):
             if file.suffix in (".py", ".sh"):
-                known[file] = (read_proof(file), "aiter" if file.parent.name == "aiter" else "sglang", file.name)
+                upstream = "aiter" if file.parent.name == "aiter" else "sglang"
+                known[file] = _KnownProof(read_proof(file), upstream, file.name)
         for upstream, choice in manifest.series.items():
             for patch in load_series(choice).patches:
                 if proof := find_proof(patch, upstream, manifest.proofs):
-                    known[proof.path] = (proof, upstream, patch.name)
+                    known[proof.path] = _KnownProof(proof, upstream, patch.name)
+    return known
+
+
+def _upstream_for(file: Path, ends: Sequence[End]) -> str:
+    """For a proof from outside the workspaces."""
+    differing = [name for name in UPSTREAMS if len({end.inputs.manifest.pins[name].label for end in ends}) > 1]
+    return "aiter" if file.parent.name == "aiter" or differing == ["aiter"] else "sglang"
+
+
+def proof_named(name: str, *ends: End) -> tuple[Proof, str]:
+    """The proof, and the upstream that it is run on."""
+    known = _proofs_of(ends)
     if os.path.isfile(name) and Path(name).suffix in (".py", ".sh"):
         path = Path(os.path.abspath(name))
-        differing = [each for each in UPSTREAMS if len({end.inputs.manifest.pins[each].label for end in ends}) > 1]
-        is_for_aiter = path.parent.name == "aiter" or differing == ["aiter"]
-        return known[path][:2] if path in known else (read_proof(path), "aiter" if is_for_aiter else "sglang")
+        if path in known:
+            return known[path].proof, known[path].upstream
+        return read_proof(path), _upstream_for(path, ends)
     wanted = Path(name).stem if Path(name).suffix in (".patch", ".diff", ".py", ".sh") else name
     matches = {
         proof.path.name: (proof, upstream)
         for proof, upstream, patch in known.values()
         if wanted in (proof.path.stem, Path(patch).stem) or (name.isdigit() and int(name) == number_of(patch))
     }
-    if len(matches) != 1:
-        hint = "name its file" if matches else did_you_mean(wanted, [path.stem for path in known])
-        raise BadInput(
-            f"--proof {name} fits {len(matches) or 'no'} proof{'s' * bool(matches)}", details=matches, hint=hint
-        )
+    if not matches:
+        raise BadInput(f"--proof {name} fits no proof", hint=did_you_mean(wanted, [path.stem for path in known]))
+    if len(matches) > 1:
+        raise BadInput(f"--proof {name} fits {len(matches)} proofs", details=matches, hint="name its file")
     return next(iter(matches.values()))
 
 
@@ -136,7 +153,7 @@ def test_between(test: TrialTest, good: End, bad: End) -> Test:
         model=test.model_path,
         allow_untuned=test.allow_untuned,
         ready_seconds=test.timeout,
-        patience=test.request_timeout,
+        request_timeout=test.request_timeout,
     )
     if test.smoke:
         return Test(SmokeJudge(serving, test.profile, manifest.required_tokens, noise))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builder.bisect.candidates.workspaces import Prepared
+from builder.bisect.candidates.workspaces import PreparedCandidate
 from builder.bisect.search.noise import Noise
 from builder.bisect.trials.judges import FAIL, PASS, Reading, measured
 from builder.gate.smoke import SmokeOptions, run_smoke
@@ -46,7 +46,7 @@ class SmokeJudge:
     required_tokens: Mapping[str, tuple[int, ...]]
     noise: Noise
 
-    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+    def judge(self, prepared: PreparedCandidate, worker: Worker, folder: Path) -> Reading:
         manifest = prepared.inputs.manifest
         if skipped := _lacks(manifest, self.profile):
             return skipped
@@ -76,7 +76,7 @@ class BenchJudge:
     output_tokens: int | None
     random_prompts: bool = False
 
-    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+    def judge(self, prepared: PreparedCandidate, worker: Worker, folder: Path) -> Reading:
         manifest = prepared.inputs.manifest
         context = prepared.inputs.context
         if skipped := _lacks(manifest, self.profile):
@@ -92,7 +92,7 @@ class BenchJudge:
         log = folder / "server.log"
         try:
             with launched(
-                runner, profile, model, log, serving.ready_seconds, serving.patience, context.progress
+                runner, profile, model, log, serving.ready_seconds, serving.request_timeout, context.progress
             ) as server:
                 prompts = load.RANDOM if self.random_prompts else TextPrompts(text, server)
                 point = (

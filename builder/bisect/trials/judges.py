@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from builder.bisect.candidates.workspaces import Prepared
+from builder.bisect.candidates.workspaces import PreparedCandidate
 from builder.bisect.search.noise import Metric, Noise
 from builder.image.on_workers import image_to_run
 from builder.patches.proof_files import Proof
@@ -31,7 +31,7 @@ class Judge(Protocol):
     @property
     def noise(self) -> Noise: ...
 
-    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+    def judge(self, prepared: PreparedCandidate, worker: Worker, folder: Path) -> Reading:
         """It keeps its logs in the folder."""
 
 
@@ -61,7 +61,7 @@ class CommandJudge:
     folder: Path
     seconds: float | None
 
-    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+    def judge(self, prepared: PreparedCandidate, worker: Worker, folder: Path) -> Reading:
         context = prepared.inputs.context
         log = folder / "output.log"
         env = {"DAYZERO_IMAGE": prepared.image or "", **{f"DAYZERO_{name.upper()}_DIR": "" for name in UPSTREAMS}}
@@ -104,7 +104,7 @@ class ProofJudge:
     prover: Prover
     noise: Noise
 
-    def judge(self, prepared: Prepared, worker: Worker, folder: Path) -> Reading:
+    def judge(self, prepared: PreparedCandidate, worker: Worker, folder: Path) -> Reading:
         result = self.prover.run(self.proof, prepared.trees[self.upstream], afresh=not self.noise.is_exact)
         write_atomic(folder / "output.log", f"{result.verdict}: {result.evidence}\n".encode())
         return {"pass": PASS, "fail": FAIL, "not-run": None}[result.verdict], result.evidence

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from builder.bisect.candidates.candidate import Candidate
-from builder.bisect.candidates.workspaces import Prepared, Preparer, Unbuildable
+from builder.bisect.candidates.workspaces import CandidateBuilder, PreparedCandidate, Unbuildable
 from builder.bisect.search.noise import Metric, Noise
 from builder.bisect.trials.judges import Judge
-from builder.bisect.trials.state import State, Trial
+from builder.bisect.trials.state import BisectState, Trial
 from builder.runners.workers import Pool, Worker
 from builder.support.progress import Progress
 
@@ -23,10 +23,10 @@ class OutOfTrials(Exception):
 
 class Trials:
     def __init__(
-        self, state: State, preparer: Preparer, judge: Judge, pool: Pool, most: int, progress: Progress
+        self, state: BisectState, builder_: CandidateBuilder, judge: Judge, pool: Pool, most: int, progress: Progress
     ) -> None:
         self._state = state
-        self._preparer = preparer
+        self._builder = builder_
         self._judge = judge
         self._pool = pool
         self._most = most
@@ -72,7 +72,7 @@ class Trials:
             label = labels[index]
             try:
                 built = next((trial.image for trial in self._state.trials if trial.candidate == candidate.key), None)
-                prepared = self._preparer.prepare(candidate, built)
+                prepared = self._builder.prepare(candidate, built)
             except Unbuildable as error:
                 results[index] = self._record(Trial(candidate.key, label, None, f"it cannot be built: {error}"))
             else:
@@ -91,7 +91,7 @@ class Trials:
             return seen[0]
         return stored.popleft() if stored else None
 
-    def _try(self, candidate: Candidate, label: str, prepared: Prepared, number: int, worker: Worker) -> Trial:
+    def _try(self, candidate: Candidate, label: str, prepared: PreparedCandidate, number: int, worker: Worker) -> Trial:
         place = self._state.report_folder / "trials"
         name = f"{number:03}-" + re.sub(r"[^A-Za-z0-9.]+", "-", label)[:60].strip("-")
         place.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ class Trial:
 
 
 @dataclass
-class State:
+class BisectState:
     path: Path
     report_folder: Path
     scripts: dict[str, str]  # the hash of each script that the test names
@@ -59,8 +59,8 @@ class _StateFile(Struct):
     prompts: Literal["random", "text"] = "random"
 
 
-def read_state(path: Path) -> State:
+def read_state(path: Path) -> BisectState:
     stored = read_stored(path, _StateFile, newest=STATE_FORMAT, hint=_RESTART)
-    state = State(path, Path(stored.report_folder), stored.scripts, list(stored.ends), stored.trials)
+    state = BisectState(path, Path(stored.report_folder), stored.scripts, list(stored.ends), stored.trials)
     state.random_prompts = stored.prompts == "random"
     return state

@@ -20,11 +20,12 @@ def run(args: argparse.Namespace) -> Outcome:
     result = api.bench(recipe, profile=args.profile, **workload_of(args), **server_of(args))
     lines = [*_table(points_of(result.report)), *result.problems]
     steps = [f"{p['tokens_a_step']:.2f} ({name})" for name, p in points_of(result.report).items() if p["tokens_a_step"]]
-    lines += [f"tokens a step of speculation: {', '.join(steps)}"] * bool(steps)
+    if steps:
+        lines.append(f"tokens a step of speculation: {', '.join(steps)}")
     if knee := result.report["knee"]:
         lines.append(f"knee (p95 TTFT within 5 s): {knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps")
     elif result.report["sweep"]:
-        lines.append("no rate is under the knee")
+        lines.append("no rate met the limit on TTFT")
     lines += [f"for reference, {figures}" for figures in result.references]
     lines += [*recipe.manifest.accept.lines(), f"report: {result.path}"]
     return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])

@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no-dry-run", action="store_true", help="do not dry-run the profiles")
     add("--smoke", action="store_true", help="go on to the quick gate, as far as this machine can run it")
     add("--locked", action="store_true", help="fail instead of adding anything to the lock")
+    add("-v", "--verbose", action="store_true", help="also list each patch, proof and accepted gap")
     add_common(parser, run)
 
 
@@ -69,40 +70,44 @@ def run(args: argparse.Namespace) -> Outcome:
     build = api.build(
         open_recipe(args, args.source), proofs=not args.no_proofs, dry_run=not args.no_dry_run, **given(args, *as_named)
     )
-    lines = [*_table(build), "", *_ending(build, args)]
+    lines = [*_table(build, args.verbose), "", *_ending(build, args)]
     return Outcome(build.to_json(), lines, exit_code_of(build.verdict, build.not_attached))
 
 
-def _table(build: Build) -> list[str]:
+def _table(build: Build, verbose: bool) -> list[str]:
     rows = []
     for stage in build.stages:
         rows.append((stage.name, stage.status.replace("-", " "), stage.summary))
-        rows += [("", "", f"  {detail}") for detail in stage.details]
+        details = (*stage.details, *stage.routine) if verbose else stage.details
+        rows += [("", "", f"  {detail}") for detail in details]
     return columns(rows)
 
 
 def _same_command(args: argparse.Namespace) -> str:
-    words = ["dayzero", "build", *filter(None, [args.manifest_option or args.manifest])]
-    words += ["--method", "source"] if args.method == "source" else []
+    words = ["dayzero", "build"]
+    if manifest := args.manifest_option or args.manifest:
+        words.append(manifest)
+    if args.method == "source":
+        words += ["--method", "source"]
     for option in ("workspace", "base", "sglang", "aiter", "out", "push"):
-        words += [f"--{option}", getattr(args, option)] if getattr(args, option) else []
-    return shlex.join(words + ["--overlay"] * args.overlay)
+        if value := getattr(args, option):
+            words += [f"--{option}", value]
+    if args.overlay:
+        words.append("--overlay")
+    return shlex.join(words)
 
 
 def _ending(build: Build, args: argparse.Namespace) -> list[str]:
     lines = [f"digest: {build.digest}" if build.digest else f"image id: {build.facts['image_id']}"]
+    name = build.loaded or build.pushed
     if build.kind != "complete":
-        lines.append(
-            "This is a layer-only image: it cannot run." if build.kind == "layer-only" else "This image is incomplete."
-        )
+        is_runnable = build.kind != "layer-only"
+        lines.append("This image is incomplete." if is_runnable else "This is a layer-only image: it cannot run.")
         lines += [f"missing: {entry.what}: {entry.why}" for entry in build.missing]
-        return [
-            *lines,
-            f"to complete it{', where those are in reach' if build.missing else ''}: {_same_command(args)}",
-        ]
-    if (name := build.loaded or build.pushed) and build.manifest.profiles:
-        return [
-            *lines,
-            f"next: {DOCKER_RUN} --entrypoint /dayzero/serve {name} {next(iter(build.manifest.profiles))}",
-        ]
-    return lines if name else [*lines, f"next: {_same_command(args)} --load"]
+        where = ", where those are in reach" if build.missing else ""
+        lines.append(f"to complete it{where}: {_same_command(args)}")
+    elif not name:
+        lines.append(f"next: {_same_command(args)} --load")
+    elif build.manifest.profiles:
+        lines.append(f"next: {DOCKER_RUN} --entrypoint /dayzero/serve {name} {next(iter(build.manifest.profiles))}")
+    return lines

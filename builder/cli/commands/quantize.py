@@ -39,7 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _check_lines(checks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     words = {"pass": "loads it in a dry run", "fail": "does not load it", "not-run": "was not tried"}
     for check in checks:
-        yield f"{'warning: ' * (check['result'] != 'pass')}{check['sglang']} {words[check['result']]}"
+        line = f"{check['sglang']} {words[check['result']]}"
+        yield line if check["result"] == "pass" else f"warning: {line}"
         yield from (f"  {line}" for line in check["details"][:3])
 
 

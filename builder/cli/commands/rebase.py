@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> Outcome:
     recipe = open_recipe(args, args.source)
     if args.abort:
         api.rebase_abort(recipe)
-        return Outcome({"aborted": True, "patches": []}, ["the rebase is forgotten; the workspace was never changed"])
+        return Outcome({"aborted": True, "patches": []}, ["the rebase is aborted; the workspace was never changed"])
     if args.forget:
         count = api.rebase_forget(recipe)
         return Outcome({"forgotten": count, "patches": []}, [f"{count} resolutions are forgotten"])
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> Outcome:
         )
     elif result.is_moved:
         lines.append(f"{len(result.changed)} files changed, but the new sglang refuses these flags:")
-        lines += [*(f"  {line}" for line in result.refused_flags), "mend them in the manifest, then run: dayzero build"]
+        lines += [*(f"  {line}" for line in result.refused_flags), "fix them in the manifest, then run: dayzero build"]
     elif result.work_tree:
         lines.append(f"{result.stopped_at} waits in {result.work_tree}; the workspace is untouched")
         lines.append("resolve it there, then run: dayzero rebase --continue (or --abort)")

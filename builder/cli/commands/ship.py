@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> Outcome:
     rows = []
     for step in result.steps:
         status = "not reached" if step.status == "planned" and not args.dry_run else step.status.replace("-", " ")
-        rows.append([step.title, status, step.summary + " (from an earlier run)" * step.resumed])
+        rows.append([step.title, status, step.summary + (" (from an earlier run)" if step.resumed else "")])
         rows += [["", "", line] for line in step.details]
     lines = columns(rows)
     if not args.dry_run:

@@ -7,7 +7,7 @@ from builder import api
 from builder.cli.options import add_common, context_of, given, manifest_of, open_recipe
 from builder.cli.output import Outcome, columns, exit_code_of
 from builder.cli.server_options import add_server_options, count, positive, server_of
-from builder.gate.report import Report
+from builder.gate.report import SmokeReport
 from builder.recipe.accept import shape_text
 from builder.recipe.manifest_format import MAX_SOAK_CLIENTS, MAX_SOAK_SECONDS
 from builder.recipe.manifest_reader import LIMIT_KEYS
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> Outcome:
     return Outcome(document, lines, exit_code_of(report.verdict, report.delivery.not_attached))
 
 
-def _slow_paths(report: Report) -> list[str]:
+def _slow_paths(report: SmokeReport) -> list[str]:
     shapes = {shape_text(each["shape"]): each["accepted"] for each in report.log_findings if each["shape"]}
     failing_first = sorted(shapes, key=lambda shape: bool(shapes[shape]))
     lines = [f"untuned{' (let through)' if shapes[shape] else ''}: {shape}" for shape in failing_first[:_SHOWN_SHAPES]]
@@ -85,7 +85,7 @@ def _slow_paths(report: Report) -> list[str]:
     return [*lines, f"untuned: {more} more, under log_findings in the report"] if more else lines
 
 
-def _notes(report: Report) -> list[str]:
+def _notes(report: SmokeReport) -> list[str]:
     """Every server of a run logs much the same, so a line is shown for the first alone."""
     lines: dict[str, str] = {}
     for each in report.log_findings:
@@ -97,7 +97,7 @@ def _notes(report: Report) -> list[str]:
 
 def _release_lines(release: dict[str, Any]) -> list[str]:
     if release["why_not"]:
-        return [f"release: this run does not count for one: {'; '.join(release['why_not'])}"]
+        return [f"release: this run does not qualify for one: {'; '.join(release['why_not'])}"]
     if release["ready"]:
         return ["release: the reports now show all that this image needs"]
     return ["release: not yet", *(f"  {line}" for line in release["lines"])]

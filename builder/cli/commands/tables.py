@@ -38,7 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     find.add_argument("--rebuild", action="store_true", help="also take rows for which aiter must compile a module")
     find.add_argument("--dry-run", action="store_true", help="show what is found, and leave the manifest alone")
 
-    tuning = actions.add_parser("tune", help="run upstream's tuners on the missing shapes, the weightiest first")
+    tuning = actions.add_parser(
+        "tune", help="run upstream's tuners on the missing shapes, those with the most work first"
+    )
     tuning.add_argument("--budget", type=duration, metavar="TIME", help="stop after this long, such as 90m or 2h")
     tuning.add_argument("-o", "--out", metavar="DIR", help="default: manifests/tables/NAME")
     tuning.add_argument("--add", action="store_true", help="list the tables in the manifest")
@@ -59,7 +61,7 @@ def _shapes(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _still_missing(gaps: Sequence[object]) -> list[str]:
-    more = [f"and {len(gaps) - _SHOWN_GAPS} more; --json lists them all"] * (len(gaps) > _SHOWN_GAPS)
+    more = [f"and {len(gaps) - _SHOWN_GAPS} more; --json lists them all"] if len(gaps) > _SHOWN_GAPS else []
     return [*(f"still missing: {gap}" for gap in gaps[:_SHOWN_GAPS]), *more]
 
 
@@ -110,7 +112,8 @@ def run_find(args: argparse.Namespace) -> Outcome:
     lines = [f"searched {found.searched}"] if found.searched else []
     lines += [f"found {pin.path} at {str(pin.commit)[:12]}, for {len(fills)} keys" for pin, fills in found.tables]
     lines += [f"passed over: rows for {count} keys ({cause})" for cause, count in found.passed_over.items()]
-    lines += ["--rebuild takes the rows that are not built"] * ("not-built" in found.passed_over)
+    if "not-built" in found.passed_over:
+        lines.append("--rebuild takes the rows that are not built")
     lines += [*_still_missing(found.missing), *not_checked(found.not_checked)]
     if found.written:
         lines.append(f"added to {found.written}; next: dayzero build")
@@ -126,7 +129,8 @@ def run_tune(args: argparse.Namespace) -> Outcome:
     )
     lines = [*problem_lines(done.rejected, "rejected: "), *_still_missing(done.missing), *not_checked(done.not_checked)]
     lines += [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
-    lines += ["the time ran out; the same command goes on from here"] * done.out_of_time
+    if done.out_of_time:
+        lines.append("the time ran out; the same command goes on from here")
     where = f" in {done.out}" if done.rows else ""
     lines.append(
         f"{done.asked - len(done.missing)} of {done.asked} shapes are tuned{where}"

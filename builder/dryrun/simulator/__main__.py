@@ -54,7 +54,7 @@ def main() -> None:
     _stay_on_this_machine()
     gc.disable()  # it would take a quarter of the time, and find little
     try:
-        # Before the GPU is imagined, since these ask the real one when they are imported.
+        # Before the GPU is simulated, since these ask the real one when they are imported.
         import torch
         import torch._dynamo
         import torchvision  # noqa: F401

@@ -1,4 +1,4 @@
-"""What torch and ROCm's tools answer about the imagined node. This process is its first rank."""
+"""What torch and ROCm's tools answer about the simulated node. This process is its first rank."""
 
 import contextlib
 import itertools
@@ -79,7 +79,7 @@ def _imagine_cuda() -> None:
         warp_size=64,
         max_threads_per_multi_processor=2048,
         shared_memory_per_block=65536,
-        uuid="imagined",
+        uuid="simulated",
         is_integrated=False,
     )
     answers = {

@@ -1,4 +1,4 @@
-"""Tensors on the imagined GPU. A small one holds zeros, so that sglang's bookkeeping works; a large one holds nothing."""
+"""Tensors on the simulated GPU. A small one holds zeros, so that sglang's bookkeeping works; a large one holds nothing."""
 
 import threading
 from collections.abc import Callable, Iterator

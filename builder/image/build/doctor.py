@@ -18,7 +18,7 @@ from builder.tables.loading import load_table
 
 
 @dataclass(frozen=True)
-class Ability:
+class Capability:
     name: str
     ok: bool
     detail: str
@@ -61,7 +61,7 @@ def _remote(inputs: Inputs, name: str) -> str:
     return f"{url} answers"
 
 
-def examine(inputs: Inputs) -> list[Ability]:
+def examine(inputs: Inputs) -> list[Capability]:
     manifest = inputs.manifest
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("cache", lambda: _cache(inputs), "everything"),
@@ -81,17 +81,17 @@ def examine(inputs: Inputs) -> list[Ability]:
         ("AMD GPU", lambda: _gpus(manifest.gpu), "smoke, bench, moe tune"),
     ]
 
-    def attempt(check: tuple[str, Callable[[], str], str]) -> Ability:
+    def attempt(check: tuple[str, Callable[[], str], str]) -> Capability:
         name, probe, needed_for = check
         try:
-            return Ability(name, True, probe(), needed_for)
+            return Capability(name, True, probe(), needed_for)
         except DayzeroError as error:
-            return Ability(name, False, error.message, needed_for)
+            return Capability(name, False, error.message, needed_for)
 
     with ThreadPoolExecutor(len(checks)) as pool:
         return list(pool.map(attempt, checks))
 
 
-def doctor(recipe: Recipe) -> list[Ability]:
+def doctor(recipe: Recipe) -> list[Capability]:
     """What this machine can and cannot do for the recipe."""
     return examine(recipe.inputs)

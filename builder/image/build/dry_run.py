@@ -16,7 +16,7 @@ def dry_run_profiles(inputs: Inputs, sglang: PatchedTree | None, build: Build, i
     if not profiles:
         return
     if not is_wanted or sglang is None:
-        build.add(_STAGE, "not-run", "sglang's source is not at hand" if is_wanted else "--no-dry-run is set")
+        build.add(_STAGE, "not-run", "sglang's source is not available" if is_wanted else "--no-dry-run is set")
         return
     from builder.dryrun.environment import has_any_environment
 
@@ -25,7 +25,7 @@ def dry_run_profiles(inputs: Inputs, sglang: PatchedTree | None, build: Build, i
 
 
 def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
-    from builder.dryrun.faults import read_run
+    from builder.dryrun.analysis import analyse_run
     from builder.dryrun.model_files import model_files
     from builder.dryrun.own_contents import own_contents
     from builder.dryrun.runner import DryRunner, ready_place
@@ -48,9 +48,9 @@ def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
             model = None
             unchecked.append(f"all but the flags: {error.message}")
         for run in runner.run_all(model, [p for p in profiles if p.value_of("--revision") == revision]):
-            reading = read_run(run, model, runner)
-            findings += reading.findings
-            unchecked += reading.unchecked
+            analysis = analyse_run(run, model, runner)
+            findings += analysis.findings
+            unchecked += analysis.unchecked
     faults = [f for f in findings if not manifest.accept.reason_for_finding(f.kind, f"{f.file} {f.message}")]
     if faults:
         raise CheckFailed(

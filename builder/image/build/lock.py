@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from builder.image.build import stages
-from builder.image.build.layer_method import check_pins, foundation_of, question_on, record_survey, survey_of
+from builder.image.build.layer_method import check_pins, lower_layers_of, record_survey, survey_of, survey_query_on
 from builder.image.build.results import Build
-from builder.image.contents.kind import Ingredients, items_of
+from builder.image.contents.kind import BuildInputs, items_of
 from builder.oci.reference import RegistryReference, parse_reference
 from builder.oci.stores import open_image
 from builder.patches.patched_tree import PatchedTree
@@ -21,26 +21,27 @@ from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.remotes import resolve_ref
 from builder.recipe.sources.wheels import find_wheel
 from builder.support.errors import CheckFailed, Unavailable
+from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 
 
 @dataclass
-class Relocked:
+class RefreshedLock:
     lock: Lock
     unreachable: dict[str, str] = field(default_factory=dict)  # what could not be asked, and why
 
 
 @contextmanager
-def _asking(result: Relocked, name: str) -> Iterator[None]:
+def _asking(result: RefreshedLock, name: str) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
         result.unreachable[name] = error.message
 
 
-def relock(inputs: Inputs, *, survey: bool = True) -> Relocked:
+def relock(inputs: Inputs, *, survey: bool = True) -> RefreshedLock:
     """What cannot be asked keeps its locked value, or stays unresolved."""
-    result = Relocked(inputs.lock)
+    result = RefreshedLock(inputs.lock)
     for name in inputs.lock.sources:
         _relock_source(inputs, name, result)
     for name, text in wanted_images(inputs.manifest).items():
@@ -67,7 +68,7 @@ def relock(inputs: Inputs, *, survey: bool = True) -> Relocked:
     return result
 
 
-def _relock_source(inputs: Inputs, name: str, result: Relocked) -> None:
+def _relock_source(inputs: Inputs, name: str, result: RefreshedLock) -> None:
     pin = inputs.manifest.pins[name]
     source = inputs.lock.sources[name]
     if pin.git_ref and (pin.ref or not pin.commit):
@@ -97,12 +98,12 @@ def survey_for_lock(inputs: Inputs, already_patched: Mapping[str, PatchedTree]) 
         name: tree for name, tree in already_patched.items() if name not in manifest.pins
     } or stages.patch_packages(inputs, notes, partial=False)
     tables = stages.load_tables(inputs, notes, partial=False)
-    made_of = Ingredients(inputs, patched, tables, below=foundation_of(inputs, notes).image)
-    contents = items_of(made_of, after_the_survey=False)
+    build_inputs = BuildInputs(inputs, patched, tables, below=lower_layers_of(inputs, notes).image)
+    contents = items_of(build_inputs, after_the_survey=False)
     stored = inputs.lock.images["base"]
     if stored.survey and "aiter" in stored.survey["packages"] and "tables" not in stored.survey:
         inputs.lock = inputs.lock.with_image("base", replace(stored, survey=None))  # it saw only the MoE tables
-    survey = survey_of(inputs, question_on(made_of.below, contents, made_of), made_of.below)
+    survey = survey_of(inputs, survey_query_on(build_inputs.below, contents, build_inputs), build_inputs.below)
     check_pins(survey, contents, inputs)
     record_survey(inputs, survey)
 
@@ -123,7 +124,7 @@ def differences(old: Lock | None, new: Lock) -> list[str]:
 
 
 @dataclass(frozen=True)
-class LockResult:
+class LockResult(JsonRecord):
     path: Path
     lock: Lock
     unreachable: Mapping[str, str]
@@ -131,16 +132,20 @@ class LockResult:
     written: bool
     verdict: Verdict
 
+    json_omits = ("lock", "verdict")
+    json_names: ClassVar = {"path": "lock"}
+
     def to_json(self) -> dict[str, Any]:
-        values = {"lock": str(self.path), "values": self.lock.values(), "unresolved": self.lock.unresolved}
-        return values | {"unreachable": self.unreachable, "drift": self.drift, "written": self.written}
+        return {**super().to_json(), "values": self.lock.values(), "unresolved": self.lock.unresolved}
 
 
 def lock(recipe: Recipe, *, check: bool = False) -> LockResult:
     """Resolve the manifest's refs and save the lock. `check` saves nothing, and fails on drift."""
     stored = recipe.lock_file.stored()
     found = (
-        Relocked(recipe.inputs.lock) if check and recipe.context.offline else relock(recipe.inputs, survey=not check)
+        RefreshedLock(recipe.inputs.lock)
+        if check and recipe.context.offline
+        else relock(recipe.inputs, survey=not check)
     )
     drift = differences(stored, found.lock)
     written = not check and recipe.lock_file.save(found.lock)

@@ -8,7 +8,7 @@ from builder.image.build.layer_method import build_layer, patch_for_layer
 from builder.image.build.results import Build, BuildOptions, Push, save_record
 from builder.image.build.stages import run_proofs
 from builder.image.labels import tag_for
-from builder.image.requirements.requirements import check_accepted_kinds
+from builder.image.requirements.record import check_accepted_kinds
 from builder.image.secret_check import refuse_secrets
 from builder.oci.layout import check_output_folder, write_layout
 from builder.oci.model import Image

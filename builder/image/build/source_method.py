@@ -6,11 +6,11 @@ from pathlib import Path
 from builder.image.build import stages
 from builder.image.build.results import Build, BuildOptions
 from builder.image.build.table_stage import bake_tables
-from builder.image.contents.kind import Ingredients, items_of
-from builder.image.layer_files import Item, question_for
+from builder.image.contents.kind import BuildInputs, items_of
+from builder.image.layer_files import ContentItem, survey_query_for
 from builder.image.lower_layers import hashes_for_a_label, label_of_records
 from builder.image.secret_check import NamedFile, files_in_items, refuse_secrets
-from builder.image.source_context import Extras, write_context
+from builder.image.source_context import ExtraContents, write_context
 from builder.image.survey import assumed_survey
 from builder.oci.engine.buildah import Buildah
 from builder.oci.engine.client import Engine
@@ -80,9 +80,11 @@ def build_from_source(
     context = inputs.context
     tables = stages.load_tables(inputs, build, options.partial)
     names = flydsl_names(loaded.table for loaded in tables)
-    made_of = Ingredients(inputs, patched, tables)
-    made_of = made_of._replace(baked=bake_tables(made_of, build, None, has_every_input=not build.missing))
-    contents = [*items_of(made_of, after_the_survey=False), *items_of(made_of, after_the_survey=True)]
+    build_inputs = BuildInputs(inputs, patched, tables)
+    build_inputs = build_inputs._replace(
+        baked=bake_tables(build_inputs, build, None, has_every_input=not build.missing)
+    )
+    contents = [*items_of(build_inputs, after_the_survey=False), *items_of(build_inputs, after_the_survey=True)]
 
     base = inputs.image("source_base")
     build.add("base", "ok", f"{manifest.source_base} ({base.digest[:19]})")
@@ -90,7 +92,7 @@ def build_from_source(
     constraints = _constraints(inputs, dockerfile, build)
     build.kind = "partial" if build.missing else "complete"
     missing = [entry.what for entry in build.missing]
-    labels = stages.labels_of(build, made_of, contents, stages.pinned_commits(inputs), missing)
+    labels = stages.labels_of(build, build_inputs, contents, stages.pinned_commits(inputs), missing)
     extras = _extras(inputs, patched, dockerfile, build)
     refuse_secrets(_unpublished_files(contents, patched, dockerfile, inputs), inputs)
     labels |= label_of_records(build.facts.get("contents", {}))
@@ -101,7 +103,7 @@ def build_from_source(
         if name in manifest.pins
     }
     with context.cache.scratch() as scratch:
-        survey = assumed_survey(question_for(contents, manifest, names))
+        survey = assumed_survey(survey_query_for(contents, manifest, names))
         with context.progress.task("writing the build context"):
             write_context(
                 scratch / "context",
@@ -121,7 +123,7 @@ def build_from_source(
 
 
 def _unpublished_files(
-    contents: list[Item], patched: dict[str, PatchedTree], dockerfile: Path, inputs: Inputs
+    contents: list[ContentItem], patched: dict[str, PatchedTree], dockerfile: Path, inputs: Inputs
 ) -> Iterator[NamedFile]:
     """A source build copies whole repositories."""
     yield from files_in_items(contents)
@@ -134,7 +136,7 @@ def _unpublished_files(
                     yield f"{name}/{path}", state.data
 
 
-def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, build: Build) -> Extras:
+def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, build: Build) -> ExtraContents:
     """The lock's packages are resolved for the layer's base, so here pip takes their versions and resolves the rest."""
     locked = inputs.lock.python
     files = files_of(inputs.manifest)
@@ -158,7 +160,7 @@ def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, b
         )
     build.facts |= {"contents": records} if records else {}
     from_an_index = [wheel for wheel in locked.wheels if not wheel.commit] if locked else []
-    return Extras(lines, files, {f"{wheel.name}=={wheel.version}": wheel.sha256 for wheel in from_an_index})
+    return ExtraContents(lines, files, {f"{wheel.name}=={wheel.version}": wheel.sha256 for wheel in from_an_index})
 
 
 def _constraints(inputs: Inputs, dockerfile: Path, build: Build) -> Constraints:

@@ -4,19 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from builder.image.build.results import Build, Missing
-from builder.image.contents.kind import Ingredients
+from builder.image.contents.kind import BuildInputs
 from builder.image.labels import labels_for
-from builder.image.layer_files import Item, record_of_items
-from builder.image.requirements.requirements import label_of, need_of_recipe
+from builder.image.layer_files import ContentItem, record_of_items
+from builder.image.requirements.record import label_of, requirements_of_recipe
 from builder.patches.patched_tree import PatchedTree, apply_series
 from builder.patches.reach import reach_of
-from builder.patches.series import holds_patches, load_series
+from builder.patches.series import load_series
+from builder.patches.series_inputs import folders_of_package_patches
 from builder.recipe.lock import LockedSource
 from builder.recipe.python_section import python_section
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.remotes import resolve_ref
 from builder.support.errors import CheckFailed, Unavailable
 from builder.support.files import sha256
+from builder.support.shorten import counted
 from builder.tables.kinds import MOE
 from builder.tables.loading import LoadedTable, tables_in_reach
 from builder.tables.lookup import required_keys
@@ -57,9 +59,13 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
 
     patched = apply_series(tree, series.chosen(manifest.gpu, tree.version))
     notes = []
+    names = []
     for applied in patched.applied:
         unused = [] if whole else [path for path in applied.paths if reach_of(tree.upstream, path) == "inert"]
-        notes.append(applied.patch.name + (f" (not in the image: {', '.join(unused)})" if unused else ""))
+        if unused:
+            notes.append(f"{applied.patch.name} (not in the image: {', '.join(unused)})")
+        else:
+            names.append(applied.patch.name)
         record = {
             "upstream": name,
             "name": applied.patch.name,
@@ -71,7 +77,7 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
         if reason := series.why_not(patch, manifest.gpu, tree.version):
             notes.append(f"{patch.name} is left out: {reason}")
     notes += [f"{file} is left out: the series file does not list it" for file in series.unlisted]
-    build.add("patches", "ok", f"{len(patched.applied)} applied to {name}", *notes)
+    build.add("patches", "ok", f"{len(patched.applied)} applied to {name}", *notes, routine=names)
     return patched
 
 
@@ -80,7 +86,7 @@ def patch_packages(inputs: Inputs, build: Build, partial: bool) -> dict[str, Pat
     manifest = inputs.manifest
     patched = {}
     is_named = python_section(manifest.sections).patches is not None
-    for name in (name for name in manifest.patched_packages if holds_patches(manifest.series[name].folder)):
+    for name in folders_of_package_patches(manifest):
         with optional(build, f"the package {name}", partial):
             if not is_named and inputs.package_tree(name) is None:
                 build.add("patches", "warning", f"patches/{name} is not applied: the image has no package of that name")
@@ -101,18 +107,20 @@ def run_proofs(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build,
     proofs = [proof for tree in patched.values() for proof in prover.prove(tree)]
     if failed := [f"{proof.patch}: {proof.after.evidence}" for proof in proofs if proof.after.verdict == "fail"]:
         raise CheckFailed(
-            "a fault is still there with the patches applied", details=failed, hint="mend the patch, or its proof"
+            "a fault is still there with the patches applied", details=failed, hint="fix the patch, or its proof"
         )
     build.facts["proofs"] = [proof.to_json() for proof in proofs]
-    notes = [f"{proof.patch}: {proof.in_words()}" for proof in proofs]
-    shown = sum((proof.before.verdict, proof.after.verdict) == ("fail", "pass") for proof in proofs)
+    shown = []
+    not_shown = []
+    for proof in proofs:
+        line = f"{proof.patch}: {proof.in_words()}"
+        if proof.before.verdict == "fail" and proof.after.verdict == "pass":
+            shown.append(line)
+        else:
+            not_shown.append(line)
     if proofs:
-        build.add(
-            "proofs",
-            "ok" if shown == len(proofs) else "warning",
-            f"{shown} of {len(proofs)} fail without their patch and pass with it",
-            *notes,
-        )
+        summary = f"{len(shown)} of {len(proofs)} fail without their patch and pass with it"
+        build.add("proofs", "warning" if not_shown else "ok", summary, *not_shown, routine=shown)
 
 
 def pinned_commits(inputs: Inputs) -> dict[str, str | None]:
@@ -132,13 +140,18 @@ def resolve_moving_refs(inputs: Inputs) -> None:
 def load_tables(inputs: Inputs, build: Build, partial: bool) -> list[LoadedTable]:
     tables, out_of_reach = tables_in_reach(inputs)
     for pin, error in out_of_reach:
-        with optional(build, f"the tuned {'MoE ' * (pin.kind == MOE.name)}table {pin.name}", partial):
+        what = "MoE table" if pin.kind == MOE.name else "table"
+        with optional(build, f"the tuned {what} {pin.name}", partial):
             raise error
     return tables
 
 
 def labels_of(
-    build: Build, made_of: Ingredients, items: Sequence[Item], commits: Mapping[str, str | None], missing: Sequence[str]
+    build: Build,
+    build_inputs: BuildInputs,
+    items: Sequence[ContentItem],
+    commits: Mapping[str, str | None],
+    missing: Sequence[str],
 ) -> dict[str, str]:
     labels = labels_for(
         build.manifest,
@@ -146,21 +159,23 @@ def labels_of(
         method=build.method,
         commits=commits,
         patches=record_of_items(items)["patches"],
-        tables=[loaded.describe() for loaded in made_of.tables],
+        tables=[loaded.describe() for loaded in build_inputs.tables],
         base_digest=(build.facts["base"] or {}).get("digest"),
         missing=missing,
     )
-    return labels | state_need(build, made_of.baked.rules if made_of.baked else None)
+    return labels | requirements_label(build, build_inputs.baked.rules if build_inputs.baked else None)
 
 
-def state_need(build: Build, rules: LookupRules | None) -> dict[str, str]:
+def requirements_label(build: Build, rules: LookupRules | None) -> dict[str, str]:
     """The label that says what a release must show. `rules` are those of the image's aiter, if they could be read."""
     keys = required_keys(build.manifest, rules or JUNE_2026_RULES)
-    need = need_of_recipe(build.manifest, keys, "read" if rules else "assumed")
-    build.facts["accepted"] = need.accept.to_json()
-    if names := [profile.name for profile in need.gated_profiles]:
-        summary = f"a release needs {len(need.checks)} checks on {need.gpu}, for {', '.join(names)}"
-        build.add("gate", "ok", summary, *need.accept.lines())
+    requirements = requirements_of_recipe(build.manifest, keys, "read" if rules else "assumed")
+    build.facts["accepted"] = requirements.accept.to_json()
+    accepted = requirements.accept.lines()
+    details = [f"accepted: {counted(len(accepted), 'known gap')}; --verbose lists them"] if accepted else []
+    if names := [profile.name for profile in requirements.gated_profiles]:
+        summary = f"a release needs {len(requirements.checks)} checks on {requirements.gpu}, for {', '.join(names)}"
+        build.add("gate", "ok", summary, *details, routine=accepted)
     else:
-        build.add("gate", "warning", "it cannot be released: it has no profile for a GPU", *need.accept.lines())
-    return label_of(need)
+        build.add("gate", "warning", "it cannot be released: it has no profile for a GPU", *details, routine=accepted)
+    return label_of(requirements)

@@ -4,17 +4,18 @@ from collections import Counter
 from dataclasses import replace
 
 from builder.image.build.results import Build, Status
-from builder.image.contents.kind import BakedTables, Ingredients
+from builder.image.contents.kind import BakedTables, BuildInputs
 from builder.image.survey import Survey
+from builder.support.json_records import as_json
+from builder.support.shorten import counted
 from builder.tables.aiter_files import files_in_source
 from builder.tables.bake import refuse_unusable_set
 from builder.tables.kinds import MOE
 from builder.tables.loading import set_query_for
-from builder.tables.merged_set import SetFacts, examine
+from builder.tables.merged_set import SetFacts, check_merged_set
 from builder.tables.recipe_aiter import SurveyedAiter, set_facts
 from builder.tables.recipe_checkers import KnownSources
 from builder.tables.recipe_tables import RecipeTables
-from builder.tables.table import problems_json
 
 _WHY_LEFT_OUT = {
     "tagged": "by tag",
@@ -23,32 +24,34 @@ _WHY_LEFT_OUT = {
 }
 
 
-def _merged_set(made_of: Ingredients, build: Build, survey: Survey | None) -> tuple[SetFacts | None, list[str]]:
+def _merged_set(build_inputs: BuildInputs, build: Build, survey: Survey | None) -> tuple[SetFacts | None, list[str]]:
     """What is known of the whole set, and what could not be checked."""
-    inputs = made_of.inputs
-    aiter = made_of.patched.get("aiter")
+    inputs = build_inputs.inputs
+    aiter = build_inputs.patched.get("aiter")
     if survey and survey.tables:
         return survey.tables, []
     if survey and "aiter" in survey.packages:
         return None, ["the base's GEMM tables: the lock is from an earlier dayzero; run `dayzero lock`"]
     if survey:
         return None, []
-    query = set_query_for(inputs.manifest, made_of.tables, made_of.patched["sglang"])
+    query = set_query_for(inputs.manifest, build_inputs.tables, build_inputs.patched["sglang"])
     if aiter and build.method == "source":  # it compiles every module, with our rows
-        return examine(replace(files_in_source(aiter), prebuilt=()), query, inputs.context), []
+        return check_merged_set(replace(files_in_source(aiter), prebuilt=()), query, inputs.context), []
     if aiter or query.ours:
         return set_facts(inputs, query, aiter)
     return None, []
 
 
-def bake_tables(made_of: Ingredients, build: Build, survey: Survey | None, *, has_every_input: bool) -> BakedTables:
+def bake_tables(
+    build_inputs: BuildInputs, build: Build, survey: Survey | None, *, has_every_input: bool
+) -> BakedTables:
     """The recipe's requirements can be judged only if no input is missing."""
     surveyed = None
-    if made_of.tables and survey and survey.moe:
+    if build_inputs.tables and survey and survey.moe:
         surveyed = SurveyedAiter(survey.moe, survey.packages["aiter"].commit)
-    patched = {"sglang": made_of.patched["sglang"], "aiter": made_of.patched.get("aiter")}
-    facts, unchecked = _merged_set(made_of, build, survey)
-    tables = RecipeTables(made_of.inputs, made_of.tables, KnownSources(patched, surveyed, (facts, unchecked)))
+    patched = {"sglang": build_inputs.patched["sglang"], "aiter": build_inputs.patched.get("aiter")}
+    facts, unchecked = _merged_set(build_inputs, build, survey)
+    tables = RecipeTables(build_inputs.inputs, build_inputs.tables, KnownSources(patched, surveyed, (facts, unchecked)))
 
     _report_moe(build, tables)
     # With no table of ours, only aiter's own can meet a requirement; with none of those either, nothing is fetched.
@@ -57,7 +60,7 @@ def bake_tables(made_of: Ingredients, build: Build, survey: Survey | None, *, ha
         tables.require_moe_coverage()
     refuse_unusable_set(facts)
     _report_other_kinds(build, tables, facts, unchecked)
-    rules = tables.checkers.moe_facts.rules if made_of.tables or has_requirements else None
+    rules = tables.checkers.moe_facts.rules if build_inputs.tables or has_requirements else None
     return BakedTables(tables.files(tables.kinds), facts, rules)
 
 
@@ -85,7 +88,7 @@ def _report_moe(build: Build, tables: RecipeTables) -> None:
     if facts.not_checked:
         details.append(f"not checked: {', '.join(facts.not_checked)}")
     is_clean = not facts.not_checked and "in-aiter" not in baked.left_out_counts
-    summary = f"{len(baked.rows)} rows baked from {count} {'table' if count == 1 else 'tables'}"
+    summary = f"{len(baked.rows)} rows baked from {counted(count, 'table')}"
     build.add("moe", "ok" if is_clean else "warning", summary, *details, routine=routine)
     build.facts["moe"] = {
         "rows": len(baked.rows),
@@ -103,7 +106,7 @@ def _report_other_kinds(build: Build, tables: RecipeTables, facts: SetFacts | No
     not_checked = list(dict.fromkeys([*unchecked, *(facts.not_checked if facts else ()), *tables.not_checked(kinds)]))
     build.facts["tables"] = {
         "rows": rows,
-        "left_out": problems_json(left_out),
+        "left_out": as_json(left_out),
         "warnings": warnings,
         "not_checked": not_checked,
     }

@@ -8,8 +8,8 @@ from typing import Any
 from builder.image.changes import bytecode_folders, entries_for, real_path
 from builder.image.contents.kind import Identity
 from builder.image.contents.layer_kind import LayerKind, LayerRecord
-from builder.image.lower_layers import Laid, hashes_for_a_label, some_of
-from builder.image.recorded import Recorded
+from builder.image.lower_layers import LowerLayer, hashes_for_a_label, some_of
+from builder.image.recorded import ImageRecord
 from builder.image.secret_check import NamedFile
 from builder.oci.layer import WHITEOUT, LayerEntry
 from builder.oci.model import Image
@@ -22,7 +22,7 @@ from builder.support.errors import BadInput
 from builder.support.files import sha256, stays_inside
 
 
-def _placed(files: Mapping[str, FileState], below: Image, inputs: Inputs) -> Laid:
+def _placed(files: Mapping[str, FileState], below: Image, inputs: Inputs) -> LowerLayer:
     filesystem = ImageFilesystem(below, inputs.context, whole=True)
     changes = {real_path(filesystem, path): state for path, state in files.items()}
     filesystem.take_in([*changes, *bytecode_folders(changes)])
@@ -33,12 +33,12 @@ def _placed(files: Mapping[str, FileState], below: Image, inputs: Inputs) -> Lai
             hint="end `to` with a / to put the file into it",
         )
     details = [some_of(sorted(changes)), *([f"in the place of the base's: {some_of(sorted(there))}"] if there else [])]
-    return Laid(
+    return LowerLayer(
         entries_for(changes, filesystem), {"files": hashes_for_a_label(changes)}, f"{len(files)} placed", details
     )
 
 
-def _held_by(recorded: Recorded, name: str) -> dict[str, FileState]:
+def _held_by(recorded: ImageRecord, name: str) -> dict[str, FileState]:
     entries = recorded.lower_entries(name) if name in recorded.lower_layers else []
     files = (entry for entry in entries if entry.kind == "file" and f"/{WHITEOUT}" not in entry.path)
     return {entry.path: FileState(entry.data, EXECUTABLE if entry.mode & 0o100 else REGULAR) for entry in files}
@@ -52,22 +52,25 @@ class PlainFiles(LayerKind):
     def is_wanted(self, manifest: Manifest) -> bool:
         return bool(manifest.sections.get(self.name))
 
-    def lay(self, below: Image, inputs: Inputs) -> Laid:
+    def make_layer(self, below: Image, inputs: Inputs) -> LowerLayer:
         return _placed(files_of(inputs.manifest), below, inputs)
 
-    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+    def unpublished_files(self, layer: LowerLayer, inputs: Inputs) -> Iterable[NamedFile]:
         return ()  # a build checks them at its start, under their names in the workspace
 
-    def read(self, recorded: Recorded) -> LayerRecord | None:
+    def read(self, recorded: ImageRecord) -> LayerRecord | None:
         record = super().read(recorded)
         return record and {**record, "contents": lambda: _held_by(recorded, self.name)}
 
-    def lay_again(
-        self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
+    def remake_layer(
+        self, record: LayerRecord, below: Image, recorded: ImageRecord, inputs: Inputs, notes: list[str]
     ) -> Sequence[LayerEntry]:
-        if self.is_wanted(inputs.manifest) and (own := self.lay(below, inputs)).record["files"] == record["files"]:
+        if (
+            self.is_wanted(inputs.manifest)
+            and (own := self.make_layer(below, inputs)).record["files"] == record["files"]
+        ):
             return own.entries
-        notes.append("its files are taken as the image holds them: they are not this workspace's")
+        notes.append("its files were not made again, and are taken from the image: they are not this workspace's")
         held = _placed(record["contents"](), below, inputs)
         return held.entries if held.record["files"] == record["files"] else []
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from builder.image.contents.kind import ContentKind, content_kinds
-from builder.image.recorded import Recorded
+from builder.image.recorded import ImageRecord
 from builder.support.errors import CheckFailed
 
 
 @contextmanager
-def sound_record(recorded: Recorded) -> Iterator[None]:
+def sound_record(recorded: ImageRecord) -> Iterator[None]:
     """An image's record is anyone's text, so a value of another shape is damage."""
     try:
         yield
@@ -22,7 +22,7 @@ def sound_record(recorded: Recorded) -> Iterator[None]:
         ) from error
 
 
-def recipe_in(recorded: Recorded) -> list[tuple[ContentKind[Any], Any]]:
+def recipe_in(recorded: ImageRecord) -> list[tuple[ContentKind[Any], Any]]:
     """Each kind of content that the image has, with its record. Nothing is fetched but the image's own layer."""
     with sound_record(recorded):
         return [(kind, record) for kind in content_kinds() if (record := kind.read(recorded)) is not None]

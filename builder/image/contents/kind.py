@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from builder.image.layer_files import Item
-from builder.image.recorded import Recorded
+from builder.image.layer_files import ContentItem
+from builder.image.recorded import ImageRecord
 from builder.oci.model import Image
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
@@ -28,7 +28,7 @@ class BakedTables(NamedTuple):
     rules: LookupRules | None  # of the image's aiter, where they were needed and could be read
 
 
-class Ingredients(NamedTuple):
+class BuildInputs(NamedTuple):
     """What a build has made ready."""
 
     inputs: Inputs
@@ -49,16 +49,16 @@ class ContentKind(ABC, Generic[Record]):
         self.name = name
 
     @abstractmethod
-    def item(self, made_of: Ingredients) -> Item | None:
+    def item(self, build_inputs: BuildInputs) -> ContentItem | None:
         """None if the recipe has none of it."""
 
-    def read(self, recorded: Recorded) -> Record | None:
+    def read(self, recorded: ImageRecord) -> Record | None:
         """By default, what its item recorded under the kind's name. None if the image has none of it."""
         record: Record | None = recorded.document("contents.json").get(self.name)
         return record
 
     @abstractmethod
-    def remake(self, record: Record, recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
+    def remake(self, record: Record, recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> ContentItem:
         """The item again, for `verify`. What it has to take on the image's word belongs in the notes."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ class ContentKind(ABC, Generic[Record]):
 
     def fingerprint(self, inputs: Inputs) -> object:
         """By which `bisect` tells two recipes' settings apart: what they make, wherever their files lie."""
-        item = self.item(Ingredients(inputs, {})) or Item()
+        item = self.item(BuildInputs(inputs, {})) or ContentItem()
         files = [(swap.name, swap.after and sha256(swap.after.data)) for swap in item.swaps]
         return [*files, *((file.path, sha256(file.data)) for file in item.files)], dict(item.record)
 
@@ -84,6 +84,6 @@ def content_kinds() -> list[ContentKind[Any]]:
     return sorted(map(content_kind, CONTENT_KINDS), key=lambda kind: kind.follows_the_survey)
 
 
-def items_of(made_of: Ingredients, *, after_the_survey: bool) -> list[Item]:
+def items_of(build_inputs: BuildInputs, *, after_the_survey: bool) -> list[ContentItem]:
     kinds = (kind for kind in content_kinds() if kind.follows_the_survey == after_the_survey)
-    return [item for kind in kinds if (item := kind.item(made_of)) is not None]
+    return [item for kind in kinds if (item := kind.item(build_inputs)) is not None]

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from builder.image.contents.kind import ContentKind, Ingredients, content_kinds
-from builder.image.layer_files import Item
-from builder.image.lower_layers import Laid
-from builder.image.recorded import Recorded
+from builder.image.contents.kind import BuildInputs, ContentKind, content_kinds
+from builder.image.layer_files import ContentItem
+from builder.image.lower_layers import LowerLayer
+from builder.image.recorded import ImageRecord
 from builder.image.secret_check import NamedFile, files_among
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
@@ -24,30 +24,30 @@ class LayerKind(ContentKind[LayerRecord]):
     def is_wanted(self, manifest: Manifest) -> bool: ...
 
     @abstractmethod
-    def lay(self, below: Image, inputs: Inputs) -> Laid: ...
+    def make_layer(self, below: Image, inputs: Inputs) -> LowerLayer: ...
 
-    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+    def unpublished_files(self, layer: LowerLayer, inputs: Inputs) -> Iterable[NamedFile]:
         """Those to be checked for secrets. What upstream itself has published holds none of the user's."""
-        return files_among(laid.entries)
+        return files_among(layer.entries)
 
-    def made_of(self, inputs: Inputs) -> object:
+    def cache_key(self, inputs: Inputs) -> object:
         """All that `lay` depends on but the image below, so that its result can be kept. None if that is not known."""
         return None
 
     @abstractmethod
-    def lay_again(
-        self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
+    def remake_layer(
+        self, record: LayerRecord, below: Image, recorded: ImageRecord, inputs: Inputs, notes: list[str]
     ) -> Sequence[LayerEntry]:
         """For `verify`. What it has to take on the image's word belongs in the notes."""
 
-    def item(self, made_of: Ingredients) -> None:
+    def item(self, build_inputs: BuildInputs) -> None:
         return None
 
-    def read(self, recorded: Recorded) -> LayerRecord | None:
+    def read(self, recorded: ImageRecord) -> LayerRecord | None:
         return recorded.records.get(self.name)
 
-    def remake(self, record: LayerRecord, recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
-        return Item()
+    def remake(self, record: LayerRecord, recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> ContentItem:
+        return ContentItem()
 
 
 def layer_kinds() -> list[LayerKind]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from builder.image.contents.kind import Identity
 from builder.image.contents.layer_kind import LayerKind, LayerRecord
-from builder.image.lower_layers import Laid
-from builder.image.recorded import Recorded
+from builder.image.lower_layers import LowerLayer
+from builder.image.recorded import ImageRecord
 from builder.image.secret_check import NamedFile, files_among
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
@@ -26,24 +26,24 @@ class Overlay(LayerKind):
     def is_wanted(self, manifest: Manifest) -> bool:
         return manifest.is_overlaid(self.upstream)
 
-    def made_of(self, inputs: Inputs) -> object:
+    def cache_key(self, inputs: Inputs) -> object:
         manifest = inputs.manifest
         if manifest.pins[self.upstream].path:
             return None
         tree = inputs.tree(self.upstream)
         return [tree.identity, tree.version, manifest.package_paths, manifest.accept.to_json()]
 
-    def lay(self, below: Image, inputs: Inputs) -> Laid:
+    def make_layer(self, below: Image, inputs: Inputs) -> LowerLayer:
         from builder.image.overlaying import overlay
 
         return overlay(self.upstream, below, inputs)
 
-    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterable[NamedFile]:
+    def unpublished_files(self, layer: LowerLayer, inputs: Inputs) -> Iterable[NamedFile]:
         is_public = inputs.tree(self.upstream).kind == "wheel" or inputs.manifest.pins[self.upstream].is_upstreams_own
-        return () if is_public else files_among(laid.entries)
+        return () if is_public else files_among(layer.entries)
 
-    def lay_again(
-        self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
+    def remake_layer(
+        self, record: LayerRecord, below: Image, recorded: ImageRecord, inputs: Inputs, notes: list[str]
     ) -> Sequence[LayerEntry]:
         from builder.image.overlaying import overlay
 
@@ -57,10 +57,12 @@ class Overlay(LayerKind):
             again = inputs.varied(pin).manifest
             again_inputs = inputs.with_manifest(replace(again, package_paths=paths, accept=lenient))
             again_inputs.way = record["from"] if pin.is_remote else "auto"
-            laid = overlay(name, below, again_inputs, removes_binaries="stale_binaries" in record)
-            if pin.is_remote or laid.record == record:
-                return laid.entries
-        notes.append(f"its {name} is taken as the image holds it: it came from a {record['from']} that is not here")
+            layer = overlay(name, below, again_inputs, removes_binaries="stale_binaries" in record)
+            if pin.is_remote or layer.record == record:
+                return layer.entries
+        notes.append(
+            f"its {name} was not made again, and is taken from the image: it came from a {record['from']} that is not here"
+        )
         return recorded.lower_entries(self.name)
 
     def identity(self, record: LayerRecord) -> Identity:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.image.contents.kind import ContentKind, Identity, Ingredients
+from builder.image.contents.kind import BuildInputs, ContentKind, Identity
 from builder.image.contents.python_packages import wheels_in
-from builder.image.layer_files import FileSwap, Item, own_file
-from builder.image.recorded import Recorded
+from builder.image.layer_files import ContentItem, FileSwap, own_file
+from builder.image.recorded import ImageRecord
 from builder.oci.model import Image
 from builder.patches.parser import parse_patch
 from builder.patches.patched_tree import PatchedTree
@@ -61,14 +61,14 @@ def _record_swaps(patched: Mapping[str, PatchedTree], below: Image, inputs: Inpu
         yield FileSwap(name, sha256(before), FileState(updated_record(before, site, changes)))
 
 
-def _with_records(item: Item, below: Image | None, inputs: Inputs) -> Item:
+def _with_records(item: ContentItem, below: Image | None, inputs: Inputs) -> ContentItem:
     packages = {name: tree for name, tree in item.trees.items() if name not in UPSTREAMS and tree.changes}
     if not packages or below is None:
         return item
     return item._replace(swaps=[*item.swaps, *_record_swaps(packages, below, inputs)])
 
 
-def patches_item(patched: Mapping[str, PatchedTree]) -> Item:
+def patches_item(patched: Mapping[str, PatchedTree]) -> ContentItem:
     applied = [(upstream, each.patch) for upstream, tree in patched.items() for each in tree.applied]
     listed = [
         {"upstream": upstream, "name": patch.name, "sha256": sha256(patch.text)}
@@ -76,10 +76,12 @@ def patches_item(patched: Mapping[str, PatchedTree]) -> Item:
         for upstream, patch in applied
     ]
     texts = [own_file(f"patches/{upstream}/{patch.name}", patch.text) for upstream, patch in applied]
-    return Item([swap for tree in patched.values() for swap in _swaps_of(tree)], texts, {"patches": listed}, patched)
+    return ContentItem(
+        [swap for tree in patched.values() for swap in _swaps_of(tree)], texts, {"patches": listed}, patched
+    )
 
 
-def _source(recorded: Recorded, name: str, inputs: Inputs) -> SourceTree:
+def _source(recorded: ImageRecord, name: str, inputs: Inputs) -> SourceTree:
     """The recipe at hand only supplies a git URL where the image records none."""
     below = recorded.below_top_layer()
     if name not in UPSTREAMS:
@@ -100,10 +102,10 @@ def _source(recorded: Recorded, name: str, inputs: Inputs) -> SourceTree:
 class Patches(ContentKind[list[RecordedPatch]]):
     in_labels = ("patches",)
 
-    def item(self, made_of: Ingredients) -> Item:
-        return _with_records(patches_item(made_of.patched), made_of.below, made_of.inputs)
+    def item(self, build_inputs: BuildInputs) -> ContentItem:
+        return _with_records(patches_item(build_inputs.patched), build_inputs.below, build_inputs.inputs)
 
-    def read(self, recorded: Recorded) -> list[RecordedPatch]:
+    def read(self, recorded: ImageRecord) -> list[RecordedPatch]:
         return [
             RecordedPatch(
                 entry["upstream"], entry["name"], entry["sha256"], entry.get("strip"), recorded.patch_text(entry)
@@ -111,7 +113,9 @@ class Patches(ContentKind[list[RecordedPatch]]):
             for entry in recorded.listed("patches")
         ]
 
-    def remake(self, record: list[RecordedPatch], recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
+    def remake(
+        self, record: list[RecordedPatch], recorded: ImageRecord, inputs: Inputs, notes: list[str]
+    ) -> ContentItem:
         patched: dict[str, PatchedTree] = {}
         for each in record:
             if each.text is None or sha256(each.text) != each.sha256:

@@ -10,8 +10,8 @@ import msgspec
 
 from builder.image.contents.kind import Identity
 from builder.image.contents.layer_kind import LayerKind, LayerRecord
-from builder.image.lower_layers import Laid
-from builder.image.recorded import Recorded
+from builder.image.lower_layers import LowerLayer
+from builder.image.recorded import ImageRecord
 from builder.image.secret_check import NamedFile
 from builder.oci.layer import LayerEntry
 from builder.oci.model import Image
@@ -27,7 +27,7 @@ def wheels_in(record: LayerRecord) -> list[LockedWheel]:
     return msgspec.convert(record.get("wheels", []), list[LockedWheel])
 
 
-def _installed(wheels: Sequence[LockedWheel], below: Image, inputs: Inputs) -> Laid:
+def _installed(wheels: Sequence[LockedWheel], below: Image, inputs: Inputs) -> LowerLayer:
     from builder.image.installing import broken_by, installed_entries
 
     manifest = inputs.manifest
@@ -40,7 +40,7 @@ def _installed(wheels: Sequence[LockedWheel], below: Image, inputs: Inputs) -> L
     warnings = [words for name, words in broken_by(wheels, python) if name not in overlaid]
     record = {"wheels": [{key: value for key, value in asdict(wheel).items() if value} for wheel in wheels]}
     summary = f"{len(wheels)} installed for Python {python.version}" if wheels else "the base has them all already"
-    return Laid(installed_entries(wheels, python, inputs.context), record, summary, details, warnings)
+    return LowerLayer(installed_entries(wheels, python, inputs.context), record, summary, details, warnings)
 
 
 class PythonPackages(LayerKind):
@@ -51,7 +51,7 @@ class PythonPackages(LayerKind):
     def is_wanted(self, manifest: Manifest) -> bool:
         return bool(python_section(manifest.sections).packages)
 
-    def made_of(self, inputs: Inputs) -> object:
+    def cache_key(self, inputs: Inputs) -> object:
         allowed = inputs.manifest.accept.to_json()
         return [
             list(map(asdict, inputs.wheels())),
@@ -59,10 +59,10 @@ class PythonPackages(LayerKind):
             allowed,
         ]
 
-    def lay(self, below: Image, inputs: Inputs) -> Laid:
+    def make_layer(self, below: Image, inputs: Inputs) -> LowerLayer:
         return _installed(inputs.wheels(), below, inputs)
 
-    def unpublished_files(self, laid: Laid, inputs: Inputs) -> Iterator[NamedFile]:
+    def unpublished_files(self, layer: LowerLayer, inputs: Inputs) -> Iterator[NamedFile]:
         """Of the wheels that no package index serves."""
         from builder.recipe.sources.package_wheels import wheel_file
 
@@ -71,8 +71,8 @@ class PythonPackages(LayerKind):
                 with zipfile.ZipFile(wheel_file(wheel, inputs.context)) as archive:
                     yield from ((f"{wheel.filename}/{name}", archive.read(name)) for name in archive.namelist())
 
-    def lay_again(
-        self, record: LayerRecord, below: Image, recorded: Recorded, inputs: Inputs, notes: list[str]
+    def remake_layer(
+        self, record: LayerRecord, below: Image, recorded: ImageRecord, inputs: Inputs, notes: list[str]
     ) -> Sequence[LayerEntry]:
         return _installed(wheels_in(record), below, inputs).entries
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.image.contents.kind import ContentKind, Identity, Ingredients
-from builder.image.layer_files import CONTENTS_FORMAT, Item, own_file
-from builder.image.recorded import Recorded
+from builder.image.contents.kind import BuildInputs, ContentKind, Identity
+from builder.image.layer_files import CONTENTS_FORMAT, ContentItem, own_file
+from builder.image.recorded import ImageRecord
 from builder.recipe.manifest import Manifest
 from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.profile import profile_from
@@ -21,18 +21,20 @@ def profiles_of(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def profiles_item(profiles: Mapping[str, Any]) -> Item:
-    return Item(files=[own_file("profiles.json", readable_json({"format": CONTENTS_FORMAT, "profiles": profiles}))])
+def profiles_item(profiles: Mapping[str, Any]) -> ContentItem:
+    return ContentItem(
+        files=[own_file("profiles.json", readable_json({"format": CONTENTS_FORMAT, "profiles": profiles}))]
+    )
 
 
 class ServeProfiles(ContentKind[dict[str, Any]]):
-    def item(self, made_of: Ingredients) -> Item:
-        return profiles_item(profiles_of(made_of.inputs.manifest))
+    def item(self, build_inputs: BuildInputs) -> ContentItem:
+        return profiles_item(profiles_of(build_inputs.inputs.manifest))
 
-    def read(self, recorded: Recorded) -> dict[str, Any] | None:
+    def read(self, recorded: ImageRecord) -> dict[str, Any] | None:
         return recorded.document("profiles.json").get("profiles")
 
-    def remake(self, record: dict[str, Any], recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
+    def remake(self, record: dict[str, Any], recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> ContentItem:
         return profiles_item(record)
 
     def identity(self, record: dict[str, Any]) -> Identity:

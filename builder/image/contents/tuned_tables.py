@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from builder.image.contents.kind import ContentKind, Identity, Ingredients
-from builder.image.layer_files import BAKED_FILE, FileSwap, Item, own_file
-from builder.image.recorded import Recorded, table_hash
+from builder.image.contents.kind import BuildInputs, ContentKind, Identity
+from builder.image.layer_files import BAKED_FILE, ContentItem, FileSwap, own_file
+from builder.image.recorded import ImageRecord, table_hash
 from builder.image.survey import Survey
 from builder.recipe.manifest import Manifest, TablePin
 from builder.recipe.sources.inputs import Inputs
@@ -65,7 +65,7 @@ def _origins_of(file: BakedFile, facts: SetFacts | None) -> _FileOrigins:
     return _FileOrigins(file.kind.name, list(file.origins), variable)
 
 
-def _item(record: RecordedTables) -> Item:
+def _item(record: RecordedTables) -> ContentItem:
     others = {name: about for name, about in record.origins.items() if name != BAKED_FILE}
     own_files = []
     if record.described:
@@ -79,7 +79,7 @@ def _item(record: RecordedTables) -> Item:
     names = sorted(record.files, key=lambda name: (name != BAKED_FILE, name))
     listed = {about.variable: name for name, about in record.origins.items() if about.variable}
     swaps = [FileSwap(name, None, FileState(record.files[name])) for name in names]
-    return Item(swaps, own_files, environment=partial(_joining_the_lists, listed))
+    return ContentItem(swaps, own_files, environment=partial(_joining_the_lists, listed))
 
 
 def _source_table(described: Described, inputs: Inputs) -> Table | None:
@@ -106,20 +106,20 @@ class TunedTables(ContentKind[RecordedTables]):
     follows_the_survey = True
     in_labels = ("tables",)
 
-    def item(self, made_of: Ingredients) -> Item | None:
-        baked = made_of.baked
-        if not (baked and made_of.tables):
+    def item(self, build_inputs: BuildInputs) -> ContentItem | None:
+        baked = build_inputs.baked
+        if not (baked and build_inputs.tables):
             return None
         facts = baked.set_facts
         record = RecordedTables(
-            described=[loaded.describe() for loaded in made_of.tables],
+            described=[loaded.describe() for loaded in build_inputs.tables],
             origins={name: _origins_of(file, facts) for name, file in baked.files.items()},
             files={name: file.data for name, file in baked.files.items()},
             rebuilt=facts.rebuilt if facts else [],
         )
         return _item(record)
 
-    def read(self, recorded: Recorded) -> RecordedTables:
+    def read(self, recorded: ImageRecord) -> RecordedTables:
         origins = {}
         if recorded.package_file(BAKED_FILE) is not None:
             rows = msgspec.convert(recorded.document(_MOE_ORIGINS).get("rows", []), list[RowOrigin])
@@ -129,14 +129,14 @@ class TunedTables(ContentKind[RecordedTables]):
         files = {name: recorded.package_file(name) or b"" for name in origins}
         return RecordedTables(recorded.listed("tables"), origins, files, document.get("rebuilt", []))
 
-    def remake(self, record: RecordedTables, recorded: Recorded, inputs: Inputs, notes: list[str]) -> Item:
+    def remake(self, record: RecordedTables, recorded: ImageRecord, inputs: Inputs, notes: list[str]) -> ContentItem:
         used = sorted({origin.table for about in record.origins.values() for origin in about.rows})
         sources = {index: _source_table(record.described[index], inputs) for index in used}
         for index in used:
             if sources[index] is None:
                 name = record.described[index]["name"]
                 notes.append(
-                    f"rows of {name} are taken as the image holds them: that table is not public, and not in this workspace"
+                    f"rows of {name} were not made again, and are taken from the image: that table is not public, and not in this workspace"
                 )
         files = {}
         for name, about in record.origins.items():

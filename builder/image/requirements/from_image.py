@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from builder.image.layer_files import HOME
-from builder.image.recorded import Recorded
-from builder.image.requirements.requirements import NEED_FORMAT, NEED_LABEL, Need, checks_for
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.record import REQUIREMENTS_FORMAT, REQUIREMENTS_LABEL, ReleaseRequirements, checks_for
 from builder.recipe.accept import Accept
 from builder.recipe.shipped import check_files
 from builder.recipe.upstreams import COMPUTE_UNITS
@@ -23,28 +23,28 @@ _DERIVED_EDITION = 2
 _ADDED_SINCE = ("sampling", "chat")
 
 
-def need_of(recorded: Recorded) -> Need:
+def requirements_of(recorded: ImageRecord) -> ReleaseRequirements:
     """As its label states it; for an image from before that label, as its other labels and its profiles imply."""
-    text = recorded.require_ours().image.labels.get(NEED_LABEL)
+    text = recorded.require_ours().image.labels.get(REQUIREMENTS_LABEL)
     try:
         if text is None:
             return _derived(recorded)
-        if (data := json.loads(text))["format"] <= NEED_FORMAT:
-            return Need.from_json(data)
+        if (data := json.loads(text))["format"] <= REQUIREMENTS_FORMAT:
+            return ReleaseRequirements.from_json(data)
     except _DAMAGE as error:
-        what = "the record of the profiles" if text is None else f"the label {NEED_LABEL}"
+        what = "the record of the profiles" if text is None else f"the label {REQUIREMENTS_LABEL}"
         raise CheckFailed(f"{what} of {recorded.name} is damaged", hint="build and publish it again") from error
     raise BadInput(f"{recorded.name} was built by a later dayzero", hint="upgrade dayzero")
 
 
-def _derived(recorded: Recorded) -> Need:
+def _derived(recorded: ImageRecord) -> ReleaseRequirements:
     names = list(filter(None, (recorded.label("profiles") or "").split(",")))  # in the manifest's order
     stored = _profiles_file(recorded)["profiles"] if names else {}
     profiles = {name: profile_from(name, stored[name]) for name in names}
     gpu = str(recorded.label("gpu"))
     skipped = tuple(check_files(None))  # such an image does not say whether its model uses the code that they check
     checks = checks_for(profiles.values(), Accept(), skipped, has_keys=False)
-    return Need(
+    return ReleaseRequirements(
         str(recorded.label("manifest")),
         str(recorded.label("model")),
         gpu,
@@ -57,7 +57,7 @@ def _derived(recorded: Recorded) -> Need:
     )
 
 
-def _profiles_file(recorded: Recorded) -> dict[str, Any]:
+def _profiles_file(recorded: ImageRecord) -> dict[str, Any]:
     if recorded.has_layer:
         return recorded.document("profiles.json")
     # A source build copies /dayzero in a small layer near the top.

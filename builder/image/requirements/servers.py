@@ -27,7 +27,7 @@ def at_depth(profile: Profile, depth: int) -> Profile:
     return replace(profile, speculation=replace(spec, steps=depth, draft_tokens=depth + 1) if depth else None)
 
 
-class Serving(NamedTuple):
+class GateServer(NamedTuple):
     depth: int
     is_gated: bool  # the others are there to be compared with
     is_soaked: bool
@@ -52,19 +52,19 @@ class Serving(NamedTuple):
         return names + (["soak", "healthy-after-soak"] if self.is_soaked else [])
 
 
-def servings_of(profile: Profile, accept: Accept, depths: Sequence[int] = ()) -> list[Serving]:
+def gate_servers_for(profile: Profile, accept: Accept, depths: Sequence[int] = ()) -> list[GateServer]:
     """Depth 4 and the profile's own, or else `depths`; then the baselines."""
     own = own_depth(profile)
     if not own:
-        return [Serving(0, True, True)]
+        return [GateServer(0, True, True)]
     by_default = [own] if accept.reason_for_depth(profile.name) else [GATED_DEPTH, own]
     gated = sorted(set(depths or by_default))
     soaked = own if own in gated else gated[-1]
-    servings = [Serving(depth, True, depth == soaked) for depth in gated]
+    planned_servers = [GateServer(depth, True, depth == soaked) for depth in gated]
     # Depth 3 is there to be timed, which a server on the CPU is not.
     if gated[-1] > SHALLOW and SHALLOW not in gated and not profile.on_cpu:
-        servings.append(Serving(SHALLOW, False, False))
-    return [*servings, Serving(0, False, False)]
+        planned_servers.append(GateServer(SHALLOW, False, False))
+    return [*planned_servers, GateServer(0, False, False)]
 
 
 def server_id(profile: str, depth: int) -> str:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-import msgspec
+from builder.support.json_records import JsonRecord
 
 ALLOW_UNTUNED = "--allow-untuned"
 _LOWER_IS_STRICTER = ("max_step_seconds",)
@@ -22,14 +21,14 @@ _LIMITS_OF = {
 
 
 @dataclass(frozen=True)
-class Strength:
+class GateSettings(JsonRecord):
     setup: Mapping[str, str]  # the model, the GPU, and a hash of each profile
     limits: Mapping[str, float]
     keys: frozenset[str] = frozenset()  # hashes of the MoE keys that must have rows
     signatures: frozenset[str] = frozenset()  # hashes of those that were looked for, beyond the built-in ones
     excuses: frozenset[str] = frozenset()  # what the log check lets through
 
-    def other_setup(self, wanted: "Strength") -> list[str]:
+    def other_setup(self, wanted: "GateSettings") -> list[str]:
         differing = [name for name, value in self.setup.items() if wanted.setup.get(name, value) != value]
         return [
             f"its {name} has other arguments"
@@ -38,7 +37,7 @@ class Strength:
             for name in differing
         ]
 
-    def lower_bars(self, wanted: "Strength") -> list[str]:
+    def looser_limits(self, wanted: "GateSettings") -> list[str]:
         found = []
         for name, limit in wanted.limits.items():
             own = self.limits.get(name)
@@ -52,11 +51,11 @@ class Strength:
             found.append(f"it leaves out {len(lacking)} log signatures")
         return found + [f"it lets through {excuse}" for excuse in sorted(self.excuses - wanted.excuses)]
 
-    def shortfalls(self, wanted: "Strength") -> list[str]:
+    def shortfalls(self, wanted: "GateSettings") -> list[str]:
         """Why a pass at this strength does not show a pass at that one. Nothing, if it does."""
-        return [*self.other_setup(wanted), *self.lower_bars(wanted)]
+        return [*self.other_setup(wanted), *self.looser_limits(wanted)]
 
-    def covers_check(self, kind: str, other: "Strength") -> bool:
+    def covers_check(self, kind: str, other: "GateSettings") -> bool:
         """Whether it asks as much as `other` of one kind of check, whatever their setups."""
         bearing = replace(
             other,
@@ -65,11 +64,4 @@ class Strength:
             signatures=other.signatures if kind == "log" else frozenset(),
             excuses=other.excuses if kind == "log" else self.excuses,
         )
-        return not self.lower_bars(bearing)
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: sorted(v) if isinstance(v, frozenset) else dict(v) for name, v in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Strength":
-        return msgspec.convert(data, cls)
+        return not self.looser_limits(bearing)

@@ -20,21 +20,21 @@ from builder.support.secrets import redact
 
 
 @dataclass(frozen=True)
-class Foreign:
+class PatchToImport:
     data: bytes
     stem: str | None = None  # of a file, whose name is kept
     made_for: str | None = None  # the commit that it applies to, where that is known
 
 
-def fetch_foreign(source: str, pin: Pin, context: Context) -> Foreign:
+def fetch_foreign(source: str, pin: Pin, context: Context) -> PatchToImport:
     if re.match(r"https?://", source):
         from builder.support.http import download
 
         context.require_network(redact(source))
         page = re.match(r"(.*/(?:pull/\d+|merge_requests/\d+|commit/[0-9a-f]{7,40}))(?:[/#?].*)?$", source)
-        return Foreign(download(f"{page[1]}.patch" if page else source, MAX_PATCH_SIZE))
+        return PatchToImport(download(f"{page[1]}.patch" if page else source, MAX_PATCH_SIZE))
     if os.path.exists(source) or source.endswith((".patch", ".diff")):
-        return Foreign(read_limited(Path(source), MAX_PATCH_SIZE), without_number(Path(source).stem))
+        return PatchToImport(read_limited(Path(source), MAX_PATCH_SIZE), without_number(Path(source).stem))
     url = str(pin.path or pin.git)
     commit = resolve_ref(url, source, context)
     with (
@@ -57,7 +57,7 @@ def fetch_foreign(source: str, pin: Pin, context: Context) -> Foreign:
             raise BadInput(
                 f"{source} is a merge or a first commit", hint="import the pull request, or its commits one by one"
             )
-        return Foreign(export_commit(repo, commit), made_for=parents[0])
+        return PatchToImport(export_commit(repo, commit), made_for=parents[0])
 
 
 def next_name(series: Series, words: str) -> str:

@@ -1,7 +1,9 @@
 """A series as commits in a git repository, and back."""
 
+import itertools
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypedDict
@@ -27,7 +29,7 @@ _TRAILER = re.compile(r"\n*^Dayzero-Patch: (.*)$", re.MULTILINE)
 
 
 @dataclass
-class Saved:
+class SavedSeries:
     files: FileChanges = field(default_factory=dict)
     actions: dict[str, str] = field(default_factory=dict)  # file name -> unchanged, updated, new, renumbered, retired
 
@@ -129,7 +131,7 @@ def _reopen(repo: WorkRepo, series: Series, patched: PatchedTree, context: Conte
 def open_for_editing(series: Series, gpu: str, tree: SourceTree, folder: Path, context: Context, force: bool) -> None:
     patched = apply_series(tree, series.chosen(gpu, tree.version))
     if (folder / _STATE).is_file():
-        with git_failure(BadInput, f"git cannot bring {folder} up to date", "mend that, or name a new folder"):
+        with git_failure(BadInput, f"git cannot bring {folder} up to date", "fix that, or name a new folder"):
             _reopen(WorkRepo(folder), series, patched, context, force)
         return
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -220,54 +222,71 @@ def slug_of(subject: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", subject.lower()).strip("-")[:52].rstrip("-") or "change"
 
 
-def save_series(series: Series, gpu: str, tree: SourceTree, repo: WorkRepo, base: str) -> Saved:
+def _next_number(last: int, taken: Collection[int | None]) -> int:
+    return next(number for number in itertools.count(last + 1) if number not in taken)
+
+
+def _keeps_its_name(patch: Patch, last: int | None, is_quilt: bool) -> bool:
+    """`last` is the highest number so far, or None for the first patch."""
+    return is_quilt or last is None or (number_of(patch.name) or 0) > last
+
+
+def _note_saved_patch(saved: SavedSeries, patch: Patch | None, name: str, text: bytes, folder: Path) -> None:
+    if patch is None:
+        saved.actions[name] = "new"
+        saved.files[folder / name] = text
+    elif name != patch.name:
+        saved.actions[name] = "renumbered"
+        saved.files.setdefault(patch.path, None)  # unless another patch has just taken that name
+        saved.files[folder / name] = text
+    elif text == patch.path.read_bytes():
+        saved.actions[name] = "unchanged"
+    else:
+        saved.actions[name] = "updated"
+        saved.files[patch.path] = text
+
+
+def _reorder_quilt_file(saved: SavedSeries, series: Series, order: list[str], outside: Collection[str]) -> None:
+    for index, patch in enumerate(series.patches):
+        if patch.name in outside:
+            order.insert(index, patch.name)
+    if order != [patch.name for patch in series.patches]:
+        saved.files[series.folder / QUILT_FILE] = quilt_in_order(series, order)
+
+
+def save_series(series: Series, gpu: str, tree: SourceTree, repo: WorkRepo, base: str) -> SavedSeries:
     original = {applied.patch.name: applied for applied in apply_series(tree, series.chosen(gpu, tree.version)).applied}
     is_quilt = (series.folder / QUILT_FILE).is_file()
     outside = [patch.name for patch in series.patches if patch.name not in original]  # for other versions or GPUs
-    saved = Saved()
+    saved = SavedSeries()
     current = PatchedTree(tree)
     last = 0
     order: list[str] = []
-    kept: set[str] = set()
+    removed = dict(original)
     for patch, commits in _groups(repo, base, {name: applied.patch for name, applied in original.items()}):
+        applied = original[patch.name] if patch else None
         changes = repo.changes_between(f"{commits[0]}~1", commits[-1])
-        if not changes and not (patch and original[patch.name].absent):
+        if not changes and not (applied and applied.absent):
             continue
         before = current
         current = current.changed(changes)
-        text = _text_of(repo, patch, original[patch.name].commits if patch else (), commits, before, current)
-        name = patch.name if patch else ""
-        number = number_of(patch.name) if patch else None
-        if patch is None or (not is_quilt and (number or 0) <= last and order):
-            number = next(n for n in range(last + 1, last + len(outside) + 2) if n not in map(number_of, outside))
-            ending = (
-                re.sub(r"^\d+", "", name)
-                if patch
-                else f"-{slug_of(repo.git.show('-s', '--format=%s', commits[0]))}.patch"
-            )
-            name = f"{number:04}{ending}"
-        last = max(last, number or 0)
-        order.append(name)
-        if patch and name == patch.name:
-            saved.actions[name] = "unchanged" if text == patch.path.read_bytes() else "updated"
+        text = _text_of(repo, patch, applied.commits if applied else (), commits, before, current)
+        number = _next_number(last, list(map(number_of, outside)))
+        if patch is None:
+            name = f"{number:04}-{slug_of(repo.git.show('-s', '--format=%s', commits[0]))}.patch"
+        elif _keeps_its_name(patch, last if order else None, is_quilt):
+            name = patch.name
         else:
-            saved.actions[name] = "renumbered" if patch else "new"
+            name = f"{number:04}{patch.name.lstrip('0123456789')}"
+        last = max(last, number_of(name) or 0)
+        order.append(name)
+        _note_saved_patch(saved, patch, name, text, series.folder)
         if patch:
-            kept.add(patch.name)
-            saved.files |= {} if name == patch.name else {patch.path: saved.files.get(patch.path)}
-        if saved.actions[name] != "unchanged":
-            saved.files[patch.path if patch and name == patch.name else series.folder / name] = text
-    for name in original.keys() - kept:
-        patch = original[name].patch
-        saved.files |= {
-            patch.path: saved.files.get(patch.path),
-            **retire(patch, series.folder, "its commit was removed"),
-        }
+            removed.pop(patch.name, None)
+    for name, applied in removed.items():
+        saved.files.setdefault(applied.patch.path, None)
+        saved.files |= retire(applied.patch, series.folder, "its commit was removed")
         saved.actions.setdefault(name, "retired")
     if is_quilt:
-        for index, patch in enumerate(series.patches):
-            if patch.name in outside:
-                order.insert(index, patch.name)
-        if order != [patch.name for patch in series.patches]:
-            saved.files[series.folder / QUILT_FILE] = quilt_in_order(series, order)
+        _reorder_quilt_file(saved, series, order, outside)
     return saved

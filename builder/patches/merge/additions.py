@@ -15,7 +15,7 @@ from typing import Any
 
 import tomli
 
-from builder.patches.merge.text_merge import Clash, merge_texts
+from builder.patches.merge.text_merge import ConflictHunk, merge_texts
 from builder.patches.parser import split_lines
 
 _KINDS: dict[type, str] = {
@@ -60,7 +60,7 @@ def _insertions(base: Sequence[bytes], changed: Sequence[bytes]) -> dict[int, li
     return added
 
 
-def _interleave(clash: Clash, split: Callable[[bytes], list[bytes]]) -> bytes | None:
+def _interleave(clash: ConflictHunk, split: Callable[[bytes], list[bytes]]) -> bytes | None:
     base = split(clash.base)
     theirs = _insertions(base, split(clash.upstream))
     ours = _insertions(base, split(clash.patch))
@@ -74,13 +74,13 @@ def _interleave(clash: Clash, split: Callable[[bytes], list[bytes]]) -> bytes | 
     return b"".join(joined)
 
 
-def _without_repeated_imports(clash: Clash) -> Clash:
+def _without_repeated_imports(clash: ConflictHunk) -> ConflictHunk:
     there = {line for line in split_lines(clash.upstream) if re.match(rb"\s*(import |from [^(]*$|#\s*include)", line)}
     fresh = (line for line in split_lines(clash.patch) if line not in there or line in split_lines(clash.base))
-    return Clash(clash.upstream, clash.base, b"".join(fresh))
+    return ConflictHunk(clash.upstream, clash.base, b"".join(fresh))
 
 
-def _join(clash: Clash) -> bytes | None:
+def _join(clash: ConflictHunk) -> bytes | None:
     if clash.base and clash.patch.endswith(clash.base) and not clash.upstream.endswith(clash.base):
         beside = clash.patch.removesuffix(clash.base) + clash.upstream
     else:
@@ -206,7 +206,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _check_data(path: str, clashes: list[Clash], merged: bytes) -> str | None:
+def _check_data(path: str, clashes: list[ConflictHunk], merged: bytes) -> str | None:
     if any(_interleave(clash, split_lines) is None for clash in clashes):
         return None
     try:
@@ -216,7 +216,7 @@ def _check_data(path: str, clashes: list[Clash], merged: bytes) -> str | None:
     return "an entry"
 
 
-def _check_includes(clashes: list[Clash]) -> str | None:
+def _check_includes(clashes: list[ConflictHunk]) -> str | None:
     lines = [line for clash in clashes for line in split_lines(clash.upstream + clash.patch)]
     only_includes = all(re.fullmatch(rb'\s*(#\s*include\s*[<"][^>"]+[>"])?\s*(//.*\s*)?', line) for line in lines)
     return "an include" if only_includes and not any(clash.base for clash in clashes) else None
@@ -227,13 +227,13 @@ def merge_additions(path: str, base: bytes, upstream: bytes, patch: bytes) -> tu
     parts = merge_texts(base, upstream, patch)
     if parts is None:
         return None
-    clashes = [part for part in parts if isinstance(part, Clash)]
+    clashes = [part for part in parts if isinstance(part, ConflictHunk)]
     joined = {clash: _join(_without_repeated_imports(clash)) for clash in clashes}
     if None in joined.values():
         return None
 
-    def text(choose: Callable[[Clash], bytes | None]) -> bytes:
-        return b"".join(choose(part) or b"" if isinstance(part, Clash) else part for part in parts)
+    def text(choose: Callable[[ConflictHunk], bytes | None]) -> bytes:
+        return b"".join(choose(part) or b"" if isinstance(part, ConflictHunk) else part for part in parts)
 
     merged = text(joined.get)
     kind: str | None = None

@@ -8,8 +8,8 @@ from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
 
 from builder.patches.merge.independence import registered_by
-from builder.patches.merge.python_file import DEFINITIONS, PythonFile, Statement, Stuck, likeness, shape
-from builder.patches.merge.upstream_changes import Surroundings
+from builder.patches.merge.python_file import DEFINITIONS, CannotMerge, PythonFile, Statement, likeness, shape
+from builder.patches.merge.upstream_changes import OtherFiles
 
 Pairs = dict[Statement, Statement]
 _ALIKE = 0.5
@@ -79,7 +79,7 @@ def aligned(old: Sequence[Statement], new: Sequence[Statement]) -> Pairs:
 class MoveFinder:
     """Finds the one place where upstream now has a statement that left its block."""
 
-    def __init__(self, base: PythonFile, upstream: PythonFile, others: Surroundings) -> None:
+    def __init__(self, base: PythonFile, upstream: PythonFile, others: OtherFiles) -> None:
         self._base = base
         self._others = others
         self.files = {upstream.path: upstream}
@@ -101,7 +101,7 @@ class MoveFinder:
                 if path not in self._old_files:
                     self._old_files[path] = PythonFile(path, self._others.old(path) or b"")
                 yield self._old_files[path], self.files[path]
-            except Stuck:
+            except CannotMerge:
                 continue
 
     def _search(self, may_hold: Callable[[bytes], bool], is_it: Callable[[Statement], bool]) -> list[Statement]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from builder.patches.merge.python_file import PythonFile, Statement, Stuck, parse_statements, shape
+from builder.patches.merge.python_file import CannotMerge, PythonFile, Statement, parse_statements, shape
 
 _OWN_WORDS = re.compile(r"(?<=attr=')\w+|(?<=id=')[A-Z]\w*")
 
@@ -30,7 +30,7 @@ def like_its_siblings(
         node = parse_statements(text.encode())[0]
         results[shape(node)] = text.encode(), node.value if isinstance(added, ast.expr) else node
     if len(like) < 2 or len(results) > 1:  # one example does not make a rule
-        raise Stuck
+        raise CannotMerge
     return results.popitem()[1]
 
 
@@ -53,7 +53,7 @@ def with_upstreams_headers(base: PythonFile, upstream: PythonFile, patch: Python
             continue
         usual, count = headers.most_common(1)[0]
         if 2 * count <= len(like):
-            raise Stuck
+            raise CannotMerge
         model = next(each for each in like if _class_header(each) == usual)
         text = model.text(b"", model.line, model.children["body"][0].start)
         text = text.replace(f"class {model.name}".encode(), f"class {added.name}".encode())

@@ -3,11 +3,11 @@
 from builder.patches.merge.additions import merge_additions
 from builder.patches.merge.names import newly_undefined
 from builder.patches.merge.tree_merge import merge_python
-from builder.patches.merge.upstream_changes import Surroundings
+from builder.patches.merge.upstream_changes import OtherFiles
 
 
 def merge_beyond_git(
-    path: str, base: bytes, upstream: bytes | None, patch: bytes, others: Surroundings
+    path: str, base: bytes, upstream: bytes | None, patch: bytes, others: OtherFiles
 ) -> tuple[dict[str, bytes | None], list[str]] | None:
     is_python = path.endswith(".py")
     adds_a_class = is_python and patch.count(b"\nclass ") > base.count(b"\nclass ")  # which may need another header

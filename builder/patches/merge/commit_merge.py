@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from builder.patches.merge.resolutions import Remembered
-from builder.patches.merge.text_merge import Clash, merge_texts, with_markers
-from builder.patches.merge.upstream_changes import Surroundings, UpstreamChanges, find_renames, reader_of
+from builder.patches.merge.resolutions import ResolutionStore
+from builder.patches.merge.text_merge import ConflictHunk, merge_texts, with_markers
+from builder.patches.merge.upstream_changes import OtherFiles, UpstreamChanges, find_renames, reader_of
 from builder.patches.patched_tree import AppliedCommit, Changes, PatchedTree
 from builder.recipe.sources.tree import REGULAR, SYMLINK, FileState
 from builder.support.context import Context
 from builder.support.files import code_hash, content_key, sha256
+from builder.support.shorten import counted
 
 FileVerdict = Literal["applies", "merged", "review", "upstream", "conflict"]
 Files = dict[str, bytes | None]
@@ -74,11 +75,11 @@ def _clashing(sides: Sides) -> dict[str, Any]:
     parts = merge_texts(*sides.data)
     if parts is None:
         return {"why": "both changed it, and it is not text"}
-    clashes = [part for part in parts if isinstance(part, Clash)]
-    carried = b"".join(part.upstream if isinstance(part, Clash) else part for part in parts)
+    clashes = [part for part in parts if isinstance(part, ConflictHunk)]
+    carried = b"".join(part.upstream if isinstance(part, ConflictHunk) else part for part in parts)
     found: dict[str, Any] = {"text": _stored(with_markers(parts))}
     if clashes:
-        why = f"upstream changed the same lines, in {len(clashes)} place{'s' * (len(clashes) > 1)}"
+        why = f"upstream changed the same lines, in {counted(len(clashes), 'place')}"
         key = content_key([(sha256(clash.upstream), sha256(clash.patch)) for clash in clashes])
         return found | {"why": why, "key": key, "carried": _stored(carried)}
     return found | {"undefined": newly_undefined(carried, *sides.data[1:])}
@@ -90,13 +91,22 @@ def flaw_of(undefined: Sequence[str] | None) -> str | None:
     return f"as merged, it uses {', '.join(undefined)}, which nothing defines" if undefined else None
 
 
+def _why_no_text_merge(sides: Sides) -> str:
+    _, upstream, patch = sides
+    if upstream is None:
+        return "upstream removed it"
+    if patch is None:
+        return "the patch removes it, and upstream changed it"
+    return "both changed it, and it is a link"
+
+
 class CommitMerger:
     """What takes time is remembered by the contents that it depends on, so a changed patch costs only its own files."""
 
     def __init__(self, changes: UpstreamChanges, context: Context) -> None:
         self._changes = changes
         self._context = context
-        self._remembered = Remembered(context.cache)
+        self._remembered = ResolutionStore(context.cache)
         self._code = code_hash("patches", "patches/merge")
 
     def _memo(self, about: object, sides: Sides, work: Callable[[], Any], is_good: Callable[[Any], bool]) -> Any:
@@ -167,9 +177,8 @@ class CommitMerger:
             merged.files[path] = "applies" if upstream == base else "upstream"
             return None
         if not (upstream and patch) or SYMLINK in (upstream.mode, patch.mode):
-            why = "both changed it, and it is a link" if patch else "the patch removes it, and upstream changed it"
             kept = upstream or patch
-            return Conflict(why if upstream else "upstream removed it", sides, origin, key, kept and kept.data)
+            return Conflict(_why_no_text_merge(sides), sides, origin, key, kept and kept.data)
         found = self._memo("git", sides, lambda: _clashing(sides), lambda _: True)
         text = _loaded(found.get("text"))
         is_checked = is_whole and path.endswith(".py")
@@ -181,7 +190,7 @@ class CommitMerger:
         merged.files[path] = "upstream" if merged.changes[path] == upstream else "merged"
         return None
 
-    def _by_us(self, path: str, sides: Sides, others: Surroundings) -> tuple[Files, list[str]] | None:
+    def _by_us(self, path: str, sides: Sides, others: OtherFiles) -> tuple[Files, list[str]] | None:
         def work() -> dict[str, Any]:
             from builder.patches.merge.beyond_git import merge_beyond_git
 
@@ -209,7 +218,7 @@ class CommitMerger:
         if files := self._remembered.replay(conflict.key, path, conflict.text or b"", patch, now):
             found = files, [f"{path}: as a person resolved this conflict"]
         else:
-            others = Surroundings(lambda: self._changes.changed, reader_of(old), reader_of(now))
+            others = OtherFiles(lambda: self._changes.changed, reader_of(old), reader_of(now))
             found = self._by_us(path, conflict.sides, others)
         if found is None or found[0].keys() & merged.conflicts.keys() != {path}:
             return

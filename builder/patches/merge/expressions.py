@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from builder.patches.merge.analogy import like_its_siblings, rewritten
-from builder.patches.merge.python_file import PythonFile, Stuck, blocks_of, indented, shape
+from builder.patches.merge.python_file import CannotMerge, PythonFile, blocks_of, indented, shape
 
 # In any other, such as a condition, two changes would be combined into what nobody wrote.
 _CONTAINERS = (ast.stmt, ast.Call, ast.Await, ast.keyword, ast.Tuple, ast.List, ast.Set, ast.Dict)
@@ -58,7 +58,7 @@ class ExpressionMerge:
         """All but the blocks of statements."""
         is_alike = type(base) is type(theirs) is type(ours) and isinstance(base, _CONTAINERS)
         if not (is_alike and _what_it_is(base) == _what_it_is(theirs) == _what_it_is(ours)):
-            raise Stuck
+            raise CannotMerge
         for field in (field for field in base._fields if field not in blocks_of(base)):
             values = [getattr(node, field) for node in (base, theirs, ours)]
             if not isinstance(values[0], list):
@@ -73,11 +73,19 @@ class ExpressionMerge:
             setattr(owner, field, [self._node(*items) for items in zip(base, theirs, ours, strict=True)])
             return
         if not theirs or field not in ("args", "elts", "keywords", "names"):
-            raise Stuck
+            raise CannotMerge
         if by_position and len(base) not in (len(theirs), len(ours)):
-            raise Stuck
+            raise CannotMerge
         to_theirs = _pairs(base, theirs)
         to_ours = _pairs(base, ours)
+        merged = self._merge_common_items(base, theirs, to_theirs, to_ours)
+        self._add_our_items(merged, ours, to_theirs, to_ours, by_position)
+        setattr(owner, field, [item for items in merged.values() for item in items])
+
+    def _merge_common_items(
+        self, base: list[Any], theirs: list[Any], to_theirs: dict[Any, Any], to_ours: dict[Any, Any]
+    ) -> dict[Any, list[Any]]:
+        """For each of upstream's items, what stands in its place."""
         merged = {item: [item] for item in theirs}
         for item in base:
             if item in to_ours and item in to_theirs:
@@ -86,29 +94,53 @@ class ExpressionMerge:
                 self._remove(to_theirs[item], theirs)
                 merged[to_theirs[item]] = []
             elif item in to_theirs or (item in to_ours and shape(to_ours[item]) != shape(item)):
-                raise Stuck
-        homes = {own: to_theirs.get(item) for item, own in to_ours.items()}
-        last = None
+                raise CannotMerge
+        return merged
+
+    def _add_our_items(
+        self,
+        merged: dict[Any, list[Any]],
+        ours: list[Any],
+        to_theirs: dict[Any, Any],
+        to_ours: dict[Any, Any],
+        by_position: bool,
+    ) -> None:
+        """Each goes after upstream's counterpart of the item before it."""
+        theirs = list(merged)
+        counterparts = {own: to_theirs.get(item) for item, own in to_ours.items()}
+        previous = None
         has_place = True
         for item in ours:
-            if item in homes:
-                has_place = bool(homes[item] and merged[homes[item]])
-                last = homes[item] if has_place else last
+            if item in counterparts:
+                has_place = bool(counterparts[item] and merged[counterparts[item]])
+                if has_place:
+                    previous = counterparts[item]
             elif not self._is_there(item, theirs, by_position):
                 if not (has_place or isinstance(item, ast.alias)):  # upstream removed what it was added to
-                    raise Stuck
-                row = [(old, new) for old, new in to_theirs.items() if last and theirs.index(new) <= theirs.index(last)]
-                found = like_its_siblings(item, row[::-1], self._upstream) if isinstance(item, ast.expr) else None
-                self._notes += [rewritten(found[0])] if found else []
-                text, node = found or (self._text(item, last or theirs[0]), item)
-                self._add(text, last, theirs[0])
-                merged[last or theirs[0]].insert(len(merged[last]) if last else -1, node)
-        setattr(owner, field, [item for items in merged.values() for item in items])
+                    raise CannotMerge
+                node = self._write_item(item, previous, theirs, to_theirs)
+                if previous:
+                    merged[previous].append(node)
+                else:
+                    merged[theirs[0]].insert(-1, node)
+
+    def _write_item(self, item: Any, previous: Any, theirs: list[Any], to_theirs: dict[Any, Any]) -> Any:
+        """If upstream rewrote all the items before it in one way, it is rewritten too. Returns its node."""
+        found = None
+        if isinstance(item, ast.expr):
+            place = theirs.index(previous) if previous else -1
+            earlier = [(old, new) for old, new in to_theirs.items() if theirs.index(new) <= place]
+            found = like_its_siblings(item, earlier[::-1], self._upstream)
+        if found:
+            self._notes.append(rewritten(found[0]))
+        text, node = found or (self._text(item, previous or theirs[0]), item)
+        self._add(text, previous, theirs[0])
+        return node
 
     def _is_there(self, item: Any, theirs: list[Any], by_position: bool) -> bool:
         same = [] if by_position else [other for other in theirs if _key(other) == _key(item)]
         if same and shape(same[0]) != shape(item):
-            raise Stuck
+            raise CannotMerge
         return bool(same)
 
     def _has_own_lines(self, item: Any) -> bool:

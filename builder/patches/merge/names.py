@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from builder.patches.merge.additions import parse_python
 from builder.patches.merge.independence import bound_names
-from builder.patches.merge.python_file import IMPORTS, Stuck
+from builder.patches.merge.python_file import IMPORTS, CannotMerge
 from builder.patches.parser import split_lines
 
 _ALWAYS_THERE = {*vars(builtins), "__file__", "__path__", "__annotations__", "__builtins__"}
@@ -66,7 +66,7 @@ def lacks_attributes(merged: bytes, before: bytes, base: bytes | None) -> bool:
 
 def _with_import(target: bytes, line: bytes) -> bytes:
     if (tree := parse_python(target)) is None:
-        raise Stuck
+        raise CannotMerge
     top = [node for node in tree.body if isinstance(node, IMPORTS)] or tree.body[: bool(ast.get_docstring(tree))]
     lines = split_lines(target)
     place = (top[-1].end_lineno or 0) if top else 0
@@ -99,7 +99,7 @@ def _source_of(name: str, patch: bytes, base: bytes, *, is_same_folder: bool) ->
                 return ast.unparse(node).encode() + b"\n"
         elif is_own and isinstance(node, ast.FunctionDef | ast.Assign) and name in bound_names(node):
             return b"\n\n" + b"".join(split_lines(patch)[_lines_of(node)])
-    raise Stuck
+    raise CannotMerge
 
 
 def with_needed_names(
@@ -112,7 +112,7 @@ def with_needed_names(
             is_same_folder = name.rpartition("/")[0] == path.rpartition("/")[0]
             source = _source_of(lacking[0], patch, base, is_same_folder=is_same_folder)
             if name == path and _is_used_by_upstream_alone(lacking[0], base, patch):
-                raise Stuck
+                raise CannotMerge
             files[name] = _with_import(files[name], source)
             if name == path:
                 notes.append(f"{name}: upstream dropped the import of {lacking[0]}, and the patch needs it")

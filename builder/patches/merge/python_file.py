@@ -18,7 +18,7 @@ TOKEN = re.compile(rb"#[^\n]*|\w+|[^\s\w,()]")
 Text = bytes | Callable[[], bytes]  # the latter is taken from a file whose own edits are still to come
 
 
-class Stuck(Exception):
+class CannotMerge(Exception):
     """Going on would be a guess."""
 
 
@@ -89,7 +89,7 @@ class Statement:
     def indent(self) -> bytes:
         before: bytes = self.file.lines[self.node.lineno - 1][: self.node.col_offset]
         if before.strip() or (self.next and self.next.line < self.end):  # as in `if x: y`, or `a; b`
-            raise Stuck
+            raise CannotMerge
         return before
 
     @property
@@ -130,10 +130,10 @@ def likeness(one: Statement, other: Statement) -> float:
 class PythonFile:
     def __init__(self, path: str, data: bytes) -> None:
         if (tree := parse_python(data)) is None:
-            raise Stuck
+            raise CannotMerge
         self.path = path
         self.tree = _plain(tree)
-        self.data = data + b"\n" * (bool(data) and not data.endswith(b"\n"))
+        self.data = data + (b"\n" if bool(data) and not data.endswith(b"\n") else b"")
         self.lines: list[bytes] = split_lines(self.data)
         self.offsets = [0, *accumulate(map(len, self.lines))]
         self.edits: list[tuple[int, int, Text]] = []
@@ -156,7 +156,7 @@ class PythonFile:
 
     def span(self, node: Any) -> tuple[int, int]:
         if not hasattr(node, "lineno"):
-            raise Stuck
+            raise CannotMerge
         return self.offsets[node.lineno - 1] + node.col_offset, self.offsets[node.end_lineno - 1] + node.end_col_offset
 
     def margin(self, node: Any) -> bytes:
@@ -174,7 +174,7 @@ class PythonFile:
         start = max(start, 0)
         for first, last, text in sorted(own, key=lambda edit: (edit[0], edit[1], -_depth(edit[2]))):
             if first < start:
-                raise Stuck
+                raise CannotMerge
             pieces += [self.data[start:first], text]
             start = last
         return b"".join([*pieces, self.data[start:end]])
@@ -183,7 +183,7 @@ class PythonFile:
         """The edited text, if it means what the edited tree does."""
         text = self.edited()
         if (tree := parse_python(text)) is None or ast.dump(_plain(tree)) != ast.dump(self.tree):
-            raise Stuck
+            raise CannotMerge
         return text
 
 
@@ -191,10 +191,10 @@ def parse_statements(text: bytes) -> list[Any]:
     try:
         return list(_plain(ast.parse(re.sub(rb"\A((\s*(#.*)?\n)*)elif\b", rb"\1if", text))).body)
     except (SyntaxError, ValueError, RecursionError):
-        raise Stuck from None
+        raise CannotMerge from None
 
 
 def replace_in(block: list[Any], old: Sequence[Any], new: Sequence[Any]) -> None:
     if not all(node in block for node in old):
-        raise Stuck
+        raise CannotMerge
     block[block.index(old[0]) : block.index(old[-1]) + 1] = new

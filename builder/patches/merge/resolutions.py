@@ -44,7 +44,7 @@ def _again(change: Change, now: bytes | None) -> bytes | None:
     return merged
 
 
-class Remembered:
+class ResolutionStore:
     def __init__(self, cache: Cache) -> None:
         self._folder = cache.root / "work" / "resolutions"
 

@@ -10,7 +10,7 @@ from builder.patches.merge.text_merge import merged_cleanly
 from builder.patches.merge.upstream_changes import UpstreamChanges
 from builder.patches.model import Patch
 from builder.patches.patched_tree import AppliedCommit, AppliedPatch, Changes, DoesNotApply, PatchedTree
-from builder.patches.proof_files import Proof, ProofRunner, Result
+from builder.patches.proof_files import Proof, ProofResult, ProofRunner
 from builder.patches.refresh import gives, refreshed
 from builder.patches.series import Series
 from builder.patches.work_repo import WorkRepo
@@ -32,8 +32,8 @@ class PatchOutcome:
     review: tuple[str, ...] = ()
     conflicts: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
-    before: Result | None = None
-    after: Result | None = None
+    before: ProofResult | None = None
+    after: ProofResult | None = None
     new_patch: Patch | None = None  # for `rebased`
     files: tuple[dict[str, str], ...] = ()  # each path with its state, and why if it is in conflict
 
@@ -53,7 +53,7 @@ class PatchOutcome:
 
 
 @dataclass(frozen=True)
-class Stop:
+class ConflictStop:
     """Where a work tree waits for a person."""
 
     patch: str
@@ -63,10 +63,10 @@ class Stop:
 
 
 @dataclass
-class Carried:
+class CarriedSeries:
     outcomes: list[PatchOutcome]
     result: PatchedTree  # the new source with every patch that was carried
-    stop: Stop | None = None
+    stop: ConflictStop | None = None
 
     @property
     def is_clean(self) -> bool:
@@ -101,6 +101,31 @@ def _some(paths: Sequence[str], of: int) -> str:
     return ", ".join(paths) if len(paths) <= _NAMED_FILES else f"{len(paths)} of its {of} files"
 
 
+def _file_states(verdicts: Mapping[str, str], conflicts: Mapping[str, Conflict]) -> tuple[dict[str, str], ...]:
+    files = []
+    for path, state in sorted(verdicts.items()):
+        if path in conflicts:
+            files.append({"path": path, "state": "conflict", "why": conflicts[path].why})
+        else:
+            files.append({"path": path, "state": state})
+    return tuple(files)
+
+
+def _without_effect(outcome: PatchOutcome, verdicts: Mapping[str, str], by_hand: bool) -> PatchOutcome:
+    """The outcome of a patch whose merge changes nothing."""
+    if by_hand:
+        return replace(outcome, state="upstream", evidence="it was dropped by hand", review=())
+    if outcome.review:
+        evidence = "upstream seems to have the same change in other words; if so, drop it with --skip"
+        to_review = tuple(path for path, verdict in verdicts.items() if verdict == "review")
+        return replace(outcome, evidence=evidence, conflicts=to_review)
+    outcome = replace(outcome, state="upstream", evidence="merging it changes nothing: upstream has the same change")
+    if outcome.absent:
+        note = f"its hunks for {', '.join(outcome.absent)} could not be compared with upstream"
+        return replace(outcome, review=(note,))
+    return outcome
+
+
 class _Carrier:
     def __init__(self, job: CarryJob, context: Context, work_tree: Path | None) -> None:
         self._job = job
@@ -113,7 +138,7 @@ class _Carrier:
         self._stuck: dict[str, str] = {}  # each file that lacks a part of a patch, with that patch
         self._steps: list[_Step] = []
 
-    def run(self) -> Carried:
+    def run(self) -> CarriedSeries:
         outcomes = []
         for patch, (old, applied) in zip(self._job.series.patches, self._plan, strict=True):
             before = self._current
@@ -122,19 +147,19 @@ class _Carrier:
             if outcome.state not in ("conflict", "blocked"):
                 continue
             if self._work_tree:
-                return Carried(outcomes, before, self._stop_at(outcome, self._work_tree) if self._steps else None)
+                return CarriedSeries(outcomes, before, self._stop_at(outcome, self._work_tree) if self._steps else None)
             left_out = outcome.conflicts if self._job.is_survey else [each["path"] for each in outcome.files]
             self._stuck = dict.fromkeys(left_out, patch.name) | self._stuck
             if not self._job.is_survey:
                 self._current = before
-        return Carried(outcomes, self._current)
+        return CarriedSeries(outcomes, self._current)
 
-    def _stop_at(self, outcome: PatchOutcome, folder: Path) -> Stop:
+    def _stop_at(self, outcome: PatchOutcome, folder: Path) -> ConflictStop:
         from builder.patches.merge.work_tree import make_work_tree
 
         step = self._steps[-1]
         parent = make_work_tree(folder, step.old, step.commit, step.before, step.merged, self._context)
-        return Stop(outcome.patch.name, step.name, parent, outcome.conflicts)
+        return ConflictStop(outcome.patch.name, step.name, parent, outcome.conflicts)
 
     def _on_old_source(self, patch: Patch) -> tuple[PatchedTree, AppliedPatch | DoesNotApply | None]:
         before = self._old
@@ -169,6 +194,10 @@ class _Carrier:
             return outcome
         if why := job.refused.get(patch.name):
             return replace(outcome, state="conflict", evidence=why)
+        return self._with_proof(outcome, proof)
+
+    def _with_proof(self, outcome: PatchOutcome, proof: Proof | None) -> PatchOutcome:
+        """A patch that merges is still in conflict if its proof then fails."""
         outcome = replace(outcome, after=self._prove(proof, self._current))
         if outcome.after and outcome.after.verdict == "fail":
             if blocker := next((self._stuck[f["path"]] for f in outcome.files if f["path"] in self._stuck), None):
@@ -176,11 +205,11 @@ class _Carrier:
             return replace(
                 outcome, state="conflict", evidence=f"it merges, but its proof fails: {outcome.after.evidence}"
             )
-        if found and found.verdict == "pass" and outcome.state != "upstream":
+        if outcome.before and outcome.before.verdict == "pass" and outcome.state != "upstream":
             return replace(outcome, review=(*outcome.review, "its proof passes without it, but was never seen to fail"))
         return outcome
 
-    def _prove(self, proof: Proof | None, source: PatchedTree) -> Result | None:
+    def _prove(self, proof: Proof | None, source: PatchedTree) -> ProofResult | None:
         if proof is None or self._job.prover is None:
             return None
         with self._context.progress.task(f"running {proof.path.name} on {source.tree.label}"):
@@ -245,44 +274,40 @@ class _Carrier:
         if not any(commit.changes for commit in applied.commits):
             return _as_it_is(applied)
         self._take_steps(applied, old)
-        steps = self._steps
-        absent = tuple(applied.absent)
-        conflicts = {path: conflict for step in steps for path, conflict in step.merged.conflicts.items()}
-        review = tuple(line for step in steps for line in step.merged.review)
-        verdicts = {path: verdict for step in steps for path, verdict in step.merged.files.items()}
-        files = [
-            {"path": path, "state": "conflict", "why": conflicts[path].why}
-            if path in conflicts
-            else {"path": path, "state": state}
-            for path, state in sorted(verdicts.items())
-        ]
-        outcome = PatchOutcome(patch, "conflict", "", review, absent=absent, files=tuple(files))
-        by_hand = any(step.is_by_hand for step in steps)
-        has_effect = any(before.read(path) != self._current.read(path) for path in verdicts)
+        conflicts: dict[str, Conflict] = {}
+        verdicts: dict[str, str] = {}
+        review: list[str] = []
+        for step in self._steps:
+            conflicts |= step.merged.conflicts
+            verdicts |= step.merged.files
+            review += step.merged.review
+        files = _file_states(verdicts, conflicts)
+        outcome = PatchOutcome(patch, "conflict", "", tuple(review), absent=tuple(applied.absent), files=files)
+        by_hand = any(step.is_by_hand for step in self._steps)
         if (conflicts or review) and not by_hand and _is_contained(patch, before):
             self._current = before
             return PatchOutcome(patch, "upstream", "upstream has every line of its result")
         if conflicts:
-            outcome = replace(outcome, conflicts=tuple(sorted(conflicts)))
-            if all(blockers := [self._blocker(*each) for each in conflicts.items()]):
-                return replace(outcome, state="blocked", evidence=f"it builds on {blockers[0]}, which is not carried")
-            is_plain = all("same lines" in each.why for each in conflicts.values())
-            start = "upstream changed the same lines of" if is_plain else "it does not merge into"
-            return replace(outcome, evidence=f"{start} {_some(outcome.conflicts, len(files))}")
-        if not has_effect and by_hand:
-            return replace(outcome, state="upstream", evidence="it was dropped by hand", review=())
-        if not has_effect and review:
-            evidence = "upstream seems to have the same change in other words; if so, drop it with --skip"
-            return replace(outcome, evidence=evidence, conflicts=tuple(p for p, v in verdicts.items() if v == "review"))
-        if not has_effect:
-            review = (f"its hunks for {', '.join(absent)} could not be compared with upstream",) if absent else ()
-            evidence = "merging it changes nothing: upstream has the same change"
-            return replace(outcome, state="upstream", evidence=evidence, review=review)
+            return self._with_conflicts(outcome, conflicts)
+        if all(before.read(path) == self._current.read(path) for path in verdicts):
+            return _without_effect(outcome, verdicts, by_hand)
         if gives(before, patch, self._current):
             return replace(outcome, state="applies")
-        evidence = "resolved by hand" if by_hand else "merged, and marked for review" if review else "merged cleanly"
+        if by_hand:
+            evidence = "resolved by hand"
+        else:
+            evidence = "merged, and marked for review" if review else "merged cleanly"
         new_patch = None if self._job.is_survey else self._refreshed(patch, before)
         return replace(outcome, state="rebased", evidence=evidence, new_patch=new_patch)
+
+    def _with_conflicts(self, outcome: PatchOutcome, conflicts: Mapping[str, Conflict]) -> PatchOutcome:
+        outcome = replace(outcome, conflicts=tuple(sorted(conflicts)))
+        blockers = [self._blocker(path, conflict) for path, conflict in conflicts.items()]
+        if all(blockers):
+            return replace(outcome, state="blocked", evidence=f"it builds on {blockers[0]}, which is not carried")
+        is_plain = all("same lines" in each.why for each in conflicts.values())
+        start = "upstream changed the same lines of" if is_plain else "it does not merge into"
+        return replace(outcome, evidence=f"{start} {_some(outcome.conflicts, len(outcome.files))}")
 
     def _refreshed(self, patch: Patch, before: PatchedTree) -> Patch:
         with self._context.cache.scratch() as folder:
@@ -337,14 +362,14 @@ def _is_contained(patch: Patch, tree: PatchedTree) -> bool:
         return False
 
 
-def carry(job: CarryJob, context: Context, work_tree: Path | None = None) -> Carried:
+def carry(job: CarryJob, context: Context, work_tree: Path | None = None) -> CarriedSeries:
     """With a `work_tree`, stop at the first conflict and leave it there. Without, go on and report every patch."""
     if not job.series.patches:
-        return Carried([], job.new)
+        return CarriedSeries([], job.new)
     return _Carrier(job, context, work_tree).run()
 
 
-def series_on(job: CarryJob, context: Context, *, always_prove: bool = False) -> Carried:
+def series_on(job: CarryJob, context: Context, *, always_prove: bool = False) -> CarriedSeries:
     """The series on the job's new source: applied, if that is what it was made for, and otherwise carried there.
 
     Carrying asks the job's prover what upstream has fixed. Applying has no such question, and proves only if told to.
@@ -356,4 +381,4 @@ def series_on(job: CarryJob, context: Context, *, always_prove: bool = False) ->
     proofs = {each.patch: each for each in job.prover.prove(result)} if job.prover and always_prove else {}
     outcomes = [PatchOutcome(patch, "applies") for patch in chosen]
     proven = [replace(o, before=p.before, after=p.after) if (p := proofs.get(o.patch.name)) else o for o in outcomes]
-    return Carried(proven, result)
+    return CarriedSeries(proven, result)

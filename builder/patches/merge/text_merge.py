@@ -17,7 +17,7 @@ _CONFLICT = re.compile(
 
 
 @dataclass(frozen=True)
-class Clash:
+class ConflictHunk:
     upstream: bytes
     base: bytes
     patch: bytes
@@ -29,7 +29,7 @@ def _algorithm() -> list[str]:
     return ["--diff-algorithm=histogram"] if git_in(Path(tempfile.gettempdir())).version_info >= (2, 44) else []
 
 
-def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | Clash] | None:
+def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | ConflictHunk] | None:
     """Merged stretches with the clashes between them; None for what git will not merge as text."""
     with tempfile.TemporaryDirectory() as name:
         for file, data in {"upstream": upstream, "base": base, "patch": patch}.items():
@@ -46,9 +46,9 @@ def merge_texts(base: bytes, upstream: bytes, patch: bytes) -> list[bytes | Clas
     if not 0 <= status < 128:
         return None
     pieces = _CONFLICT.split(output)
-    parts: list[bytes | Clash] = [pieces[0]]
+    parts: list[bytes | ConflictHunk] = [pieces[0]]
     for index in range(1, len(pieces), 4):
-        parts += [Clash(*pieces[index : index + 3]), pieces[index + 3]]
+        parts += [ConflictHunk(*pieces[index : index + 3]), pieces[index + 3]]
     return parts
 
 
@@ -57,8 +57,8 @@ def merged_cleanly(base: bytes, upstream: bytes, patch: bytes) -> bytes | None:
     return parts[0] if parts and len(parts) == 1 and isinstance(parts[0], bytes) else None
 
 
-def with_markers(parts: Sequence[bytes | Clash]) -> bytes:
+def with_markers(parts: Sequence[bytes | ConflictHunk]) -> bytes:
     form = b"<<<<<<< upstream\n%s||||||| what the patch was made on\n%s=======\n%s>>>>>>> the patch\n"
     return b"".join(
-        form % (part.upstream, part.base, part.patch) if isinstance(part, Clash) else part for part in parts
+        form % (part.upstream, part.base, part.patch) if isinstance(part, ConflictHunk) else part for part in parts
     )

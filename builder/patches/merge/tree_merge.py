@@ -6,7 +6,7 @@ that tree.
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,9 +18,9 @@ from builder.patches.merge.names import lacks_attributes, with_needed_names
 from builder.patches.merge.python_file import (
     DEFINITIONS,
     IMPORTS,
+    CannotMerge,
     PythonFile,
     Statement,
-    Stuck,
     header_shape,
     indented,
     likeness,
@@ -30,7 +30,7 @@ from builder.patches.merge.python_file import (
 )
 from builder.patches.merge.renames import with_upstreams_names
 from builder.patches.merge.text_merge import merged_cleanly
-from builder.patches.merge.upstream_changes import Surroundings
+from builder.patches.merge.upstream_changes import OtherFiles
 
 _A_COPY = 0.6
 
@@ -51,7 +51,7 @@ def _hunks(base: Sequence[Statement], ours: Sequence[Statement], pairs: Pairs) -
     for kept in [*(each for each in base if each in pairs), None]:
         old_end, new_end = (base.index(kept), ours.index(pairs[kept])) if kept else (len(base), len(ours))
         if new_end < new_at:  # the patch changes their order
-            raise Stuck
+            raise CannotMerge
         if old_at < old_end or new_at < new_end:
             yield _Hunk(previous, list(base[old_at:old_end]), list(ours[new_at:new_end]), kept)
         previous = kept
@@ -76,7 +76,7 @@ def _are_alike(one: Statement, other: Statement) -> bool:
 
 
 class _TreeMerge:
-    def __init__(self, base: PythonFile, upstream: PythonFile, patch: PythonFile, others: Surroundings) -> None:
+    def __init__(self, base: PythonFile, upstream: PythonFile, patch: PythonFile, others: OtherFiles) -> None:
         self.upstream = upstream
         self.patch = patch
         self.finder = MoveFinder(base, upstream, others)
@@ -140,7 +140,7 @@ class _TreeMerge:
             return False
         try:
             nodes = parse_statements(text)
-        except Stuck:
+        except CannotMerge:
             return False
         theirs.file.put_lines(theirs.start, theirs.end, indented(text, b"", theirs.indent))
         replace_in(theirs.block, [theirs.node], nodes)
@@ -155,16 +155,16 @@ class _TreeMerge:
             for field, block in base.children.items():
                 self.block(block, (), ours.children[field])
         else:
-            raise Stuck
+            raise CannotMerge
 
     def _require_used(self, names: set[str]) -> None:
         """An import for its effect alone has no other place to go."""
         if any(len(re.findall(rb"\b%s\b" % re.escape(name.encode()), self.patch.data)) < 2 for name in names):
-            raise Stuck
+            raise CannotMerge
 
     def _compound(self, base: Statement, theirs: Statement, ours: Statement) -> None:
         if not (type(base.node) is type(theirs.node) is type(ours.node)):
-            raise Stuck
+            raise CannotMerge
         was, now, own = (header_shape(each.node) for each in (base, theirs, ours))
         if own not in (was, now) and was == now:
             text = ours.text(theirs.indent, ours.line, ours.children["body"][0].start)
@@ -187,7 +187,7 @@ class _TreeMerge:
 
     def _add(self, added: Sequence[Statement], after: Statement | None, before: Statement | None) -> None:
         if (beside := after or before) is None or beside.node not in beside.block:
-            raise Stuck
+            raise CannotMerge
         line = beside.end if after else beside.start
         beside.file.put_lines(line, line, lambda: b"".join(each.text(beside.indent) for each in added))
         place = beside.block.index(beside.node) + bool(after)
@@ -213,10 +213,10 @@ class _TreeMerge:
             vars(copy.node).update(ast.iter_fields(theirs.node))
             return
         if not base.children or header_shape(base.node) != header_shape(theirs.node):
-            raise Stuck
+            raise CannotMerge
         for field, block in base.children.items():
             if len(block) != len(theirs.children[field]):
-                raise Stuck
+                raise CannotMerge
             for old, new in zip(block, theirs.children[field], strict=True):
                 self._carry_into(added, old, new)
 
@@ -224,7 +224,7 @@ class _TreeMerge:
         removed = [each for each in hunk.removed if each in self._homes or not isinstance(each.node, IMPORTS)]
         homes = list(filter(None, map(self._home, removed)))
         if len(homes) < len(removed) or any(a.next is not b for a, b in pairwise(homes)):
-            raise Stuck
+            raise CannotMerge
         if not homes:
             self._declare(hunk, theirs)
             return
@@ -242,7 +242,7 @@ class _TreeMerge:
         for statement in added:
             names = bound_names(statement.node) if _is_a_declaration(statement) else {}
             if any(taken.get(name, value) != value for name, value in names.items()):
-                raise Stuck
+                raise CannotMerge
             fresh += [] if names and names.keys() <= taken.keys() else [statement]
         return fresh
 
@@ -261,7 +261,7 @@ class _TreeMerge:
         if before and after and not _are_alike(before, added[0]) and _are_alike(after, added[0]):
             before = None
         if (beside := before or after) is None:
-            raise Stuck
+            raise CannotMerge
         if beside.file is not self.upstream:
             self.moves.append(
                 f"what the patch adds to {self.upstream.path} goes with its neighbour to {beside.file.path}"
@@ -287,24 +287,36 @@ class _TreeMerge:
         """Only between the same two statements as before."""
         before, after = (each and self._home(each) for each in (hunk.previous, hunk.next))
         if (hunk.previous and not before) or (hunk.next and not after) or (beside := before or after) is None:
-            raise Stuck
+            raise CannotMerge
         block = _siblings(beside)
         if after and after not in block:
-            raise Stuck
+            raise CannotMerge
         first = block.index(before) + 1 if before else 0
         end = block.index(after) if after else len(block)
         between = block[first:end]
         added = [each for each in hunk.added if shape(each.node) not in {shape(other.node) for other in between}]
         if first > end or not are_independent(added, between):
-            raise Stuck
+            raise CannotMerge
         if (kept := hunk.previous or hunk.next) is not None:
             self._note(kept, beside)
         self._follow_the_row(added, hunk.previous)
         self._add(self._new_among(added, block), between[-1] if between else before, after)
 
 
+def _results_of(
+    merge: _TreeMerge, path: str, base: bytes, patch: bytes, notes: list[str]
+) -> Mapping[str, bytes | None]:
+    """The new contents of each file that the merge edited, with the imports that they need."""
+    edited = {name: file for name, file in merge.finder.files.items() if file.edits}
+    results = {name: file.result() for name, file in edited.items()}
+    for name, file in edited.items():
+        if lacks_attributes(results[name], file.data, base if name == path else None):
+            raise CannotMerge
+    return with_needed_names(path, base, patch, {name: file.data for name, file in edited.items()}, results, notes)
+
+
 def merge_python(
-    path: str, base: bytes, upstream: bytes | None, patch: bytes, others: Surroundings
+    path: str, base: bytes, upstream: bytes | None, patch: bytes, others: OtherFiles
 ) -> tuple[dict[str, bytes | None], list[str]] | None:
     """New contents for this file and for those that its code has moved to, with notes for the reviewer."""
     try:
@@ -316,19 +328,13 @@ def merge_python(
             old, own = (PythonFile(path, file.edited()) for file in (old, own))
         merge = _TreeMerge(old, new, own, others)
         merge.block(old.top, new.top, own.top)
-        edited = {name: file for name, file in merge.finder.files.items() if file.edits}
-        results = {name: file.result() for name, file in edited.items()}
-        if any(
-            lacks_attributes(results[name], file.data, base if name == path else None) for name, file in edited.items()
-        ):
-            raise Stuck
-        files = with_needed_names(path, base, patch, {name: edited[name].data for name in edited}, results, notes)
-    except (Stuck, RecursionError):
+        files = _results_of(merge, path, base, patch, notes)
+    except (CannotMerge, RecursionError):
         return None
     notes += [f"{path}: {note}" for note in merge.notes]
     places = ", ".join(dict.fromkeys(place or "the module" for place in merge.places))
-    if places or not (notes or merge.moves):
-        notes.append(
-            f"{path}: upstream changed the lines that the patch changes{f', in {places}' * bool(places)}; merged by statement"
-        )
+    if places:
+        notes.append(f"{path}: upstream changed the lines that the patch changes, in {places}; merged by statement")
+    elif not (notes or merge.moves):
+        notes.append(f"{path}: upstream changed the lines that the patch changes; merged by statement")
     return {path: upstream, **files}, [*dict.fromkeys(merge.moves), *notes]

@@ -15,7 +15,7 @@ from builder.support.files import content_key
 Reader = Callable[[str], bytes | None]
 
 
-class Surroundings(NamedTuple):
+class OtherFiles(NamedTuple):
     """The other files of a merge."""
 
     changed: Callable[[], Sequence[str]]  # those that upstream added or changed

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from builder.patches.merge.commit_merge import MergedCommit, identity_of
-from builder.patches.merge.resolutions import Remembered, Resolution
+from builder.patches.merge.resolutions import Resolution, ResolutionStore
 from builder.patches.patched_tree import AppliedCommit, Changes, PatchedTree
 from builder.patches.work_repo import BRANCH, WorkRepo
 from builder.recipe.sources.tree import REGULAR, FileState, write_state
@@ -111,7 +111,7 @@ def remove_work_tree(folder: Path, context: Context, *, is_resolved: bool) -> No
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def learn(folder: Path, remembered: Remembered, *, is_finished: bool) -> None:
+def learn(folder: Path, remembered: ResolutionStore, *, is_finished: bool) -> None:
     """From work that is not finished, only the files whose markers a person has plainly replaced."""
     if not (folder / _RECORD).is_file():
         return

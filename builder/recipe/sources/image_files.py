@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from builder.oci.filesystem import LayerStack
 from builder.oci.model import Descriptor, Image
-from builder.oci.scan import Interest
+from builder.oci.scan import ScanFilter
 from builder.support.context import Context
 from builder.support.files import content_key
 
@@ -50,12 +50,12 @@ def _is_kept(path: str) -> bool:
     return JIT_CACHE_PREFIX not in path and "/bin/python" not in path
 
 
-UPSTREAM_FILES = Interest("2", "sglang and aiter", _is_listed, _is_kept, lambda path: path.endswith(".co"))
+UPSTREAM_FILES = ScanFilter("2", "sglang and aiter", _is_listed, _is_kept, lambda path: path.endswith(".co"))
 
-_ALL_FILES = Interest("all", "", lambda path: True, lambda path: True)  # of a layer that we have just made
+_ALL_FILES = ScanFilter("all", "", lambda path: True, lambda path: True)  # of a layer that we have just made
 
 
-def interest_in(packages: Collection[str]) -> Interest:
+def interest_in(packages: Collection[str]) -> ScanFilter:
     """With the files of these installed packages too. Each other set of them means another reading of the base."""
     if not (others := sorted(set(packages) - PACKAGES)):
         return UPSTREAM_FILES
@@ -73,5 +73,5 @@ class ImageFilesystem(LayerStack):
         while is_whole and self.read_deeper():
             pass
 
-    def interest_for(self, layer: Descriptor) -> Interest:
+    def interest_for(self, layer: Descriptor) -> ScanFilter:
         return _ALL_FILES if layer.digest in self.image.own_blobs else super().interest_for(layer)

@@ -1,6 +1,5 @@
 """Releases from the package index. pip does the asking, so all of the user's index settings hold."""
 
-import os
 import re
 import sys
 from dataclasses import replace
@@ -12,6 +11,7 @@ from packaging.version import Version
 from builder.recipe.lock import Wheel
 from builder.support import process
 from builder.support.context import Context
+from builder.support.environments import pip_environment
 from builder.support.errors import NotFound, Unavailable
 from builder.support.files import file_chunks, sha256_file
 from builder.support.settings import connect_timeout, stall_timeout
@@ -22,16 +22,8 @@ _PLATFORMS = (*(f"manylinux_2_{minor}_x86_64" for minor in range(39, 16, -1)), "
 _NETWORK_FAULT = re.compile(r"Retrying|Could not fetch URL|timed out|ConnectionError|ProxyError|HTTP error", re.I)
 
 
-def pip_environment() -> dict[str, str]:
-    env = {"PIP_CONSTRAINT": os.devnull, "PIP_REQUIRE_HASHES": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_QUIET": "0"}
-    uv_index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    if uv_index and "PIP_INDEX_URL" not in os.environ:
-        env["PIP_INDEX_URL"] = uv_index
-    return env
-
-
 def mirror_options(context: Context) -> list[str]:
-    return [f"--find-links={mirror}" for mirror in context.mirrors] + ["--no-index"] * context.offline
+    return [f"--find-links={mirror}" for mirror in context.mirrors] + (["--no-index"] if context.offline else [])
 
 
 def _pip(
@@ -44,7 +36,7 @@ def _pip(
     ]
     quiet = ["--no-input", "--disable-pip-version-check", "--no-color"]
     limits = [f"--timeout={timeout / 2}", "--retries=1"]
-    options = ["--only-binary=:all:", *["--ignore-requires-python"] * any_python, *target, *quiet, *limits]
+    options = ["--only-binary=:all:", *(["--ignore-requires-python"] if any_python else []), *target, *quiet, *limits]
     return process.run([sys.executable, "-m", "pip", *arguments, *options], env=pip_environment())
 
 

@@ -16,13 +16,14 @@ from builder.oci.layer import FIXED_TIME
 from builder.recipe.lock import LockedWheel
 from builder.recipe.sources.base_python import header_values
 from builder.recipe.sources.fetch import RELEASE
-from builder.recipe.sources.index import download_for, mirror_options, pip_environment
+from builder.recipe.sources.index import download_for, mirror_options
 from builder.recipe.sources.remotes import fetch_commit, resolve_ref
 from builder.recipe.sources.tree import SourceTree
 from builder.recipe.sources.wheels import MAX_UNPACKED_SIZE, wheel_tree
 from builder.recipe.upstreams import installed_package
 from builder.support import process
 from builder.support.context import Context
+from builder.support.environments import pip_environment
 from builder.support.errors import BadInput, CheckFailed, NotFound, Unavailable
 from builder.support.files import MB, content_key, file_chunks, sha256_file, stays_inside
 

@@ -101,7 +101,7 @@ def submodule_commits(url: str, commit: str, context: Context) -> dict[str, str]
                 "--quiet",
                 "--depth=1",
                 "--no-tags",
-                *["--filter=blob:none"] * (not local_folder(source)),
+                *(["--filter=blob:none"] if not local_folder(source) else []),
                 "origin",
                 commit,
             )

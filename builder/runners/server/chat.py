@@ -101,5 +101,5 @@ def chat(server: Server, question: str, options: Mapping[str, object], *, stream
     }
     with server.post(_ROUTE, msgspec.json.encode(request)) as response:
         if stream:
-            return _joined(_streamed_choices(response.iter_lines(), server.patience))
+            return _joined(_streamed_choices(response.iter_lines(), server.request_timeout))
         return _joined(_choices(response.content))

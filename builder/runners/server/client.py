@@ -64,12 +64,27 @@ def request_body(prompt: str | list[int], max_tokens: int, *, to_the_end: bool =
     ).encode()
 
 
+def _reply_from(events: list[bytes], chunks: list[tuple[float, int]], started: float, *, is_done: bool) -> Reply:
+    try:
+        parsed = [json.loads(event) for event in events]
+        if parsed and "error" in parsed[-1]:
+            raise RequestFailed(f"the server reported: {str(parsed[-1]['error'])[:200]}")
+        if not (is_done and chunks and (reason := parsed[-1]["meta_info"].get("finish_reason"))):
+            raise RequestFailed("the stream was cut before its end")
+        if isinstance(reason, dict) and reason.get("type") == "abort":
+            raise RequestFailed(f"the server aborted the request: {reason.get('message')}")
+        text = "".join(event.get("text", "") for event in parsed)
+        return Reply(text, parsed[-1]["meta_info"], started, tuple(chunks))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RequestFailed("the stream is not in sglang's format") from error
+
+
 class Server:
-    def __init__(self, url: str, patience: float = 300, key: str | None = None) -> None:
+    def __init__(self, url: str, request_timeout: float = 300, key: str | None = None) -> None:
         """`patience` is the longest that one request may take, in seconds."""
         self.host = http.host_of(url)
         self.url = url.rstrip("/").removesuffix("/v1")
-        self.patience = patience
+        self.request_timeout = request_timeout
         self.key = key or os.environ.get("DAYZERO_API_KEY")
         self._info: dict[str, Any] | None = None
 
@@ -88,16 +103,16 @@ class Server:
     def health(self) -> int | None:
         """The status of /health, or None when nothing answers."""
         try:
-            return self._send("GET", "/health", min(self.patience, 30)).status_code
+            return self._send("GET", "/health", min(self.request_timeout, 30)).status_code
         except http.Interrupted:
             return None
 
     def info(self) -> dict[str, Any]:
         if self._info is None:
             try:
-                response = self._send("GET", "/server_info", self.patience)
+                response = self._send("GET", "/server_info", self.request_timeout)
                 if response.status_code == 404:  # its name before 0.5.6
-                    response = self._send("GET", "/get_server_info", self.patience)
+                    response = self._send("GET", "/get_server_info", self.request_timeout)
                 response.raise_for_status()
                 self._info = dict(response.json())
             except (http.Interrupted, requests.RequestException, ValueError, TypeError) as error:
@@ -115,7 +130,7 @@ class Server:
     def tokenize(self, text: str, *, special_tokens: bool = False) -> list[int]:
         try:
             body = json.dumps({"prompt": text, "add_special_tokens": special_tokens})
-            response = self._send("POST", "/v1/tokenize", self.patience, data=body)
+            response = self._send("POST", "/v1/tokenize", self.request_timeout, data=body)
             response.raise_for_status()
             return list(map(int, response.json()["tokens"]))
         except (http.Interrupted, requests.RequestException, ValueError, KeyError, TypeError) as error:
@@ -126,7 +141,7 @@ class Server:
     def flush_cache(self) -> None:
         for _ in range(20):  # it is refused while the last requests are still being put away
             try:
-                if self._send("POST", "/flush_cache", self.patience).status_code == 200:
+                if self._send("POST", "/flush_cache", self.request_timeout).status_code == 200:
                     return
             except http.Interrupted as error:
                 raise RequestFailed("the server no longer answers", hint="read its log") from error
@@ -143,14 +158,14 @@ class Server:
     def post(self, path: str, body: bytes) -> Iterator[requests.Response]:
         """The response, before its body is read."""
         try:
-            with self._send("POST", path, self.patience, data=body, stream=True) as response:
+            with self._send("POST", path, self.request_timeout, data=body, stream=True) as response:
                 if response.status_code != 200:
                     raise RequestFailed(f"{path} answered HTTP {response.status_code}: {response.text[:200]}")
                 yield response
         except (http.Interrupted, requests.RequestException) as error:
             is_hang = "timed out" in str(error).lower()
             raise RequestFailed(
-                f"no answer within {self.patience:g} s: the server hangs" if is_hang else "the stream was cut"
+                f"no answer within {self.request_timeout:g} s: the server hangs" if is_hang else "the stream was cut"
             ) from error
 
     def generate(self, body: bytes) -> Reply:
@@ -163,8 +178,8 @@ class Server:
         with self.post("/generate", body) as response:
             for data in response.iter_content(None):
                 now = time.perf_counter()
-                if now - started > self.patience:
-                    raise RequestFailed(f"no whole answer within {self.patience:g} s")
+                if now - started > self.request_timeout:
+                    raise RequestFailed(f"no whole answer within {self.request_timeout:g} s")
                 *lines, rest = (rest + data).split(b"\n")
                 for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                     is_done = event == b"[DONE]"
@@ -173,16 +188,4 @@ class Server:
                         events[len(events) if is_incremental else 0 :] = [event]
                     if (count := _TOKEN_COUNT.search(event)) and int(count[1]) > (chunks[-1][1] if chunks else 0):
                         chunks.append((now, int(count[1])))
-        try:
-            parsed = [json.loads(event) for event in events]
-            if parsed and "error" in parsed[-1]:
-                raise RequestFailed(f"the server reported: {str(parsed[-1]['error'])[:200]}")
-            if not (is_done and chunks and (reason := parsed[-1]["meta_info"].get("finish_reason"))):
-                raise RequestFailed("the stream was cut before its end")
-            if isinstance(reason, dict) and reason.get("type") == "abort":
-                raise RequestFailed(f"the server aborted the request: {reason.get('message')}")
-            return Reply(
-                "".join(event.get("text", "") for event in parsed), parsed[-1]["meta_info"], started, tuple(chunks)
-            )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise RequestFailed("the stream is not in sglang's format") from error
+        return _reply_from(events, chunks, started, is_done=is_done)

@@ -84,7 +84,7 @@ def launched(
     model: str,
     log: Path,
     ready_seconds: float,
-    patience: float,
+    request_timeout: float,
     progress: Progress,
     before_stop: Callable[[], object] = lambda: None,
 ) -> Iterator[Server]:
@@ -103,7 +103,7 @@ def launched(
         try:
             if running.url is None:
                 raise NeverReady(f"the server stopped with status {running.exit_code()} before it was ready")
-            server = Server(running.url, patience, key)
+            server = Server(running.url, request_timeout, key)
             wait_until_ready(server, ready_seconds, progress, running)
         except NeverReady as error:
             running.settle()

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from builder.gate import full
 from builder.gate.chat import check_chat
-from builder.gate.full import Observed
-from builder.gate.logcheck import Excuses, examine_log
-from builder.gate.report import Report
+from builder.gate.full import ServerResults
+from builder.gate.logcheck import AllowedFindings, examine_log
+from builder.gate.report import SmokeReport
 from builder.gate.soak import soak
-from builder.image.requirements.servers import Serving
+from builder.image.requirements.servers import GateServer
 from builder.image.requirements.signatures import Signature
 from builder.recipe.manifest import CHAT_CHECK, Limits
 from builder.runners.server.client import Server
@@ -27,32 +27,37 @@ def with_full_log(profile: Profile) -> Profile:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class ServerChecker:
     limits: Limits
     signatures: list[Signature]
-    excuses: Excuses
-    report: Report
+    excuses: AllowedFindings
+    report: SmokeReport
     progress: Progress
     skipped: Sequence[str] = ()  # by the recipe
 
     def examine(
-        self, name: str, server: Server, serving: Serving, depths: Sequence[int] = (), to_score: Sequence[Observed] = ()
-    ) -> Observed:
+        self,
+        name: str,
+        server: Server,
+        planned: GateServer,
+        depths: Sequence[int] = (),
+        to_score: Sequence[ServerResults] = (),
+    ) -> ServerResults:
         """`depths` are those that it may run at, if there is more than the one."""
-        depths = depths or [serving.depth]
+        depths = depths or [planned.depth]
         with self.progress.task(f"examining {name}"):
-            observed = full.observe(name, server, depths, self.limits, is_gated=serving.is_gated, to_score=to_score)
-            if serving.is_gated and CHAT_CHECK not in self.skipped and observed.decoded:
+            observed = full.observe(name, server, depths, self.limits, is_gated=planned.is_gated, to_score=to_score)
+            if planned.is_gated and CHAT_CHECK not in self.skipped and observed.decoded:
                 observed.checks.append(check_chat(f"{name}/{CHAT_CHECK}", server))
-        if serving.is_soaked and any(check.result == "fail" for check in observed.checks):
+        if planned.is_soaked and any(check.result == "fail" for check in observed.checks):
             observed.checks.append(Check(f"{name}/soak", "not-run", "the server has failed already"))
-        elif serving.is_soaked:
+        elif planned.is_soaked:
             limits = replace(self.limits, long_context_words=observed.long_context_words)
             with self.progress.task(f"soaking {name} for {limits.soak_seconds:g} s"):
                 observed.checks += soak(name, server, limits, observed.decoded)
         return observed
 
     def check_log(self, name: str, log: Path | None) -> Check:
-        check, sightings = examine_log(f"{name}/log", log, self.signatures, self.excuses)
-        self.report.log_findings += [{"server": name, **sighting.to_json()} for sighting in sightings]
+        check, log_matches = examine_log(f"{name}/log", log, self.signatures, self.excuses)
+        self.report.log_findings += [{"server": name, **log_match.to_json()} for log_match in log_matches]
         return check

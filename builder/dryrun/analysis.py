@@ -1,11 +1,11 @@
-"""Reading a dry run: what is the recipe's or the model's fault, and what is only the end of our imagined GPU."""
+"""Reading a dry run: what is the recipe's or the model's fault, and what is only a limit of the simulator."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import CARDS, GIB
+from builder.dryrun.gpus import GIB, GPU_MODELS
 from builder.dryrun.launch import launch_findings, launch_notes
 from builder.dryrun.loading import skipped_weights
 from builder.dryrun.lookups import Lookups
@@ -32,7 +32,7 @@ _STAGES = {
 
 
 @dataclass
-class Reading:
+class DryRunAnalysis:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ def refusals_of(runs: Sequence[DryRun], lookups: Lookups) -> Iterator[Finding]:
 
 
 def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
-    card = CARDS[runner.manifest.gpu]
+    card = GPU_MODELS[runner.manifest.gpu]
     profile = run.profile
     if run.weight_bytes > card.memory:
         yield Finding(
@@ -116,20 +116,20 @@ def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
         )
 
 
-def _unknown_type(event: UnknownModelType, run: DryRun, model: ModelFiles, reading: Reading) -> None:
+def _unknown_type(event: UnknownModelType, run: DryRun, model: ModelFiles, analysis: DryRunAnalysis) -> None:
     checkpoint = model.checkpoint
     trusts = "--trust-remote-code" in run.profile.args
     if model.has_untrusted_code and trusts:
-        reading.unchecked.append(
+        analysis.unchecked.append(
             f"the config class of {event.model_type}: it is the model's own code, which runs only with "
-            "--trust-remote-code, so a plain one stood in"
+            "--trust-remote-code, so a generic config class was used"
         )
         return
     remedy = "add --trust-remote-code to the profile" if model.has_untrusted_code else "pin a later sglang"
     message = f"{run.profile.name} ({run.profile.layout}), resolving the flags: {event.message}"
     line = checkpoint.line_of(event.model_type)
     facts = {"profile": run.profile.name, "stage": "flags"}
-    reading.findings.append(
+    analysis.findings.append(
         Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts)
     )
 
@@ -138,7 +138,7 @@ def _why_unchecked(error: Error) -> str:
     doing = _STAGES[error.stage].format(role=error.role)
     what = f"the rest of {error.layer}" if error.layer else f"what follows {doing}"
     where = f" at {error.site.file}:{error.site.line}" if error.site.file else ""
-    return f"{what}: the dry run could go no further{where}: {error.message[:200]}"
+    return f"{what}: the simulator does not support what comes next{where}: {error.message[:200]}"
 
 
 def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
@@ -146,14 +146,14 @@ def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
     return (finding.kind, finding.file, finding.line) in places
 
 
-def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Reading:
-    reading = Reading()
+def analyse_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> DryRunAnalysis:
+    analysis = DryRunAnalysis()
     name = run.profile.name
     too_large = list(_too_large(run, runner))
-    reading.findings += [*launch_findings(run, runner, reading.unchecked), *too_large]
-    reading.notes += launch_notes(run, runner)
+    analysis.findings += [*launch_findings(run, runner, analysis.unchecked), *too_large]
+    analysis.notes += launch_notes(run, runner)
     if model and (unknown := run.last(UnknownModelType)):
-        _unknown_type(unknown, run, model, reading)
+        _unknown_type(unknown, run, model, analysis)
     stops: dict[tuple[str, int], str] = {}
     for error in run.all(Error):
         kind = _kind_of(error)
@@ -162,12 +162,12 @@ def read_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Readin
                 stops.setdefault((error.site.file, error.site.line), _why_unchecked(error))
         elif not (kind == "memory" and too_large):
             finding = _finding(kind, error, run, runner)
-            if not _is_known(finding, reading.findings):
-                reading.findings.append(finding)
+            if not _is_known(finding, analysis.findings):
+                analysis.findings.append(finding)
     causes = [*stops.values(), *(f"the rest: {limit.message}" for limit in run.all(LimitReached))]
     if not causes and not run.all(Finished):
         causes.append("what follows the fault that stops the server")
-    reading.unchecked += [f"{name}: {cause}" for cause in causes]
+    analysis.unchecked += [f"{name}: {cause}" for cause in causes]
     if model:
-        reading.findings += skipped_weights(run, model, reading.notes)
-    return reading
+        analysis.findings += skipped_weights(run, model, analysis.notes)
+    return analysis

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from builder.recipe.sources.index import pip_environment
 from builder.support import process
 from builder.support.context import Context
+from builder.support.environments import pip_environment
 from builder.support.errors import BadInput
 from builder.support.files import content_key
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 EVENTS = "events.jsonl"
 
 
-class Place(Protocol):
+class DryRunHost(Protocol):
     @property
     def identity(self) -> str: ...
 

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from builder.image.requirements.accuracy import AccuracyFloor, floors_of
-from builder.image.requirements.servers import server_id, servings_of
-from builder.image.requirements.settings import Strength
+from builder.image.requirements.servers import gate_servers_for, server_id
+from builder.image.requirements.settings import GateSettings
 from builder.image.requirements.signatures import (
     Signature,
     SignatureEntry,
@@ -28,8 +28,8 @@ from builder.support.files import canonical_json, content_key
 from builder.support.formats import as_stored
 from builder.support.suggest import did_you_mean
 
-NEED_FORMAT = 1
-NEED_LABEL = "dayzero.needs"
+REQUIREMENTS_FORMAT = 1
+REQUIREMENTS_LABEL = "dayzero.needs"
 # Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
 GATE_EDITION = 3
 AUDIT_KINDS = (
@@ -56,11 +56,11 @@ def checks_for(
     profiles: Iterable[Profile], accept: Accept, skip: Sequence[str], has_keys: bool, own: Iterable[str] = ()
 ) -> tuple[str, ...]:
     served = [
-        f"{server_id(profile.name, serving.depth)}/{kind}"
+        f"{server_id(profile.name, planned.depth)}/{kind}"
         for profile in profiles
         if not profile.on_cpu
-        for serving in servings_of(profile, accept)
-        for kind in serving.checks
+        for planned in gate_servers_for(profile, accept)
+        for kind in planned.checks
         if not (kind == CHAT_CHECK and kind in skip)
     ]
     return (*quick_checks(skip, has_keys, own), *served)
@@ -94,7 +94,7 @@ class _Label(Struct):
 
 
 @dataclass(frozen=True)
-class Need:
+class ReleaseRequirements:
     name: str  # of the manifest
     model: str
     gpu: str
@@ -120,7 +120,7 @@ class Need:
         return sorted(on_gpu, key=lambda profile: profile.speculation is None)
 
     @property
-    def strength(self) -> Strength:
+    def gate_settings(self) -> GateSettings:
         setup = {"model": self.model, "gpu": self.gpu}
         if not self.is_derived:
             setup["count of compute units"] = str(self.compute_units)
@@ -128,7 +128,7 @@ class Need:
             setup[f"profile {name}"] = _short_hash([profile.server_args(""), dict(profile.env)])
         for name in {*check_files(None), *self.own_checks} - set(self.smoke_skip):
             setup[f"check {name}"] = self.own_checks[name].sha256[:16] if name in self.own_checks else "the shipped one"
-        return Strength(
+        return GateSettings(
             setup,
             {"edition": self.edition, **vars(self.limits)},
             frozenset(map(_short_hash, self.keys)),
@@ -136,15 +136,15 @@ class Need:
             frozenset(shape_text(entry.what) for entry in self.accept.entries),
         )
 
-    def shortfalls_of(self, run: Strength) -> list[str]:
-        """Why a run of this strength does not count for a release."""
-        own = self.strength
+    def shortfalls_of(self, run: GateSettings) -> list[str]:
+        """Why a run of this strength does not qualify for a release."""
+        own = self.gate_settings
         unknown = [name for name in run.setup if name.startswith("profile ") and name not in own.setup]
         return [*(f"the image has no {name}" for name in unknown), *run.shortfalls(own)]
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "format": NEED_FORMAT,
+            "format": REQUIREMENTS_FORMAT,
             **{name: value for name, value in vars(self).items() if name not in ("is_derived", *_IF_ANY)},
             **{name: msgspec.to_builtins(value) for name in _IF_ANY if (value := getattr(self, name))},
             "profiles": [asdict(profile) for profile in self.profiles.values()],
@@ -154,20 +154,22 @@ class Need:
         }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Need":
-        stored = as_stored(data, _Label, NEED_LABEL, "build the image again")
+    def from_json(cls, data: Mapping[str, Any]) -> "ReleaseRequirements":
+        stored = as_stored(data, _Label, REQUIREMENTS_LABEL, "build the image again")
         read: dict[str, Any] = {
             "profiles": {profile.name: profile for profile in stored.profiles},
-            "signatures": tuple(signature_from(entry, NEED_LABEL) for entry in stored.signatures),
-            "accept": accept_from(stored.accept, Path(NEED_LABEL)),
+            "signatures": tuple(signature_from(entry, REQUIREMENTS_LABEL) for entry in stored.signatures),
+            "accept": accept_from(stored.accept, Path(REQUIREMENTS_LABEL)),
         }
         return cls(**msgspec.structs.asdict(stored) | read)
 
 
-def need_of_recipe(manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_rules: str | None) -> Need:
+def requirements_of_recipe(
+    manifest: Manifest, keys: Sequence[tuple[str, ...]], lookup_rules: str | None
+) -> ReleaseRequirements:
     check_accepted_kinds(manifest)
     own = {name: OwnCheck(check.sha256, check.needs_gpu) for name, check in own_checks_of(manifest).items()}
-    return Need(
+    return ReleaseRequirements(
         manifest.name,
         manifest.model,
         manifest.gpu,
@@ -191,7 +193,7 @@ def check_accepted_kinds(manifest: Manifest) -> None:
     if any(entry.kind == "sampling-ignored" for entry in manifest.accept.findings):
         raise BadInput(
             f"{manifest.path}: accept.findings has the kind 'sampling-ignored', which the gate fails all the same",
-            hint="remove the entry, and mend the profile as `dayzero audit` says",
+            hint="remove the entry, and fix the profile as `dayzero audit` says",
         )
     if any(entry.kind == SECRET and not entry.match for entry in manifest.accept.findings):
         raise BadInput(
@@ -207,5 +209,5 @@ def check_accepted_kinds(manifest: Manifest) -> None:
             )
 
 
-def label_of(need: Need) -> dict[str, str]:
-    return {NEED_LABEL: canonical_json(need.to_json()).decode()}
+def label_of(requirements: ReleaseRequirements) -> dict[str, str]:
+    return {REQUIREMENTS_LABEL: canonical_json(requirements.to_json()).decode()}
