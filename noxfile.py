@@ -9,6 +9,7 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 
 CONSTRAINTS = ".ci/constraints.txt"
+QUICK = "quick and not (upstream or outside or long)"
 
 
 def install(session: nox.Session, extra: str = "") -> None:
@@ -83,7 +84,7 @@ def unit(session: nox.Session) -> None:
     # A test that reaches for a tool or a release fails here.
     no_tools = str(session.cache_dir.absolute() / "no-tools")
     nothing = {"DAYZERO_TEST_TOOLS": no_tools, "DAYZERO_TEST_REQUIRE_TOOLS": "1", "PIP_NO_INDEX": "1"}
-    session.run("pytest", "--numprocesses=2", "@tests/unit.txt", *session.posargs, env=nothing)
+    session.run("pytest", "--numprocesses=2", "-m", QUICK, *session.posargs, env=nothing)
 
 
 @nox.session

@@ -1,4 +1,4 @@
-# sglang and aiter from source, at the paths of upstream's ROCm image; docs/building.md lists the differences.
+# sglang and aiter from source, at the paths of upstream's ROCm image; docs/concepts/building.md lists the differences.
 # `dayzero build --method source` writes the context (the pinned, patched trees) and appends the
 # recipe's ENV and LABEL lines. No BuildKit syntax: the docker SDK drives the classic builder.
 ARG BASE

@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.engine)
         if not {"docker", "registry"}.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.outside)
-    items.sort(key=lambda item: item.path.parent.name != "road")  # it is the longest, so it starts first
+    items.sort(key=lambda item: item.path.parent.name != "e2e")  # it is the longest, so it starts first
 
 
 def pytest_sessionfinish(session):

@@ -9,21 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.road.road import road_in
-from tests.road.serving_base import RELEASES
+from tests.e2e.scenario import road_in
+from tests.e2e.serving_base import RELEASES
 
 
-def walk(road):
-    road.build()
-    with road.served("cpu-speculation") as (name, url):
-        road.ask(url)
-        road.run("docker", "exec", name, "/dayzero/overlay", "check")
-    road.smoke()
-    road.bench()
-    road.evaluate()
-    candidate, _ = road.publish()
-    road.run("docker", "pull", candidate)
-    road.dayzero("verify", candidate)
+def walk(scenario):
+    scenario.build()
+    with scenario.served("cpu-speculation") as (name, url):
+        scenario.ask(url)
+        scenario.run("docker", "exec", name, "/dayzero/overlay", "check")
+    scenario.smoke()
+    scenario.bench()
+    scenario.evaluate()
+    candidate, _ = scenario.publish()
+    scenario.run("docker", "pull", candidate)
+    scenario.dayzero("verify", candidate)
 
 
 release = sys.argv[1] if sys.argv[1:] else RELEASES[0]
@@ -31,8 +31,8 @@ if release not in RELEASES:
     sys.exit(f"the demo has no base for sglang {release}; choose from {', '.join(RELEASES)}")
 print(__doc__, flush=True)
 try:
-    with tempfile.TemporaryDirectory() as folder, road_in(Path(folder), release) as road:
-        walk(road)
+    with tempfile.TemporaryDirectory() as folder, road_in(Path(folder), release) as scenario:
+        walk(scenario)
 except (pytest.skip.Exception, pytest.fail.Exception) as lacking:
     sys.exit(f"the demo cannot run: {lacking}")
 print("\nA release tag needs the GPU gate: `dayzero smoke --image` on a GPU node, then `dayzero promote`.")

@@ -1,4 +1,4 @@
-"""dayzero as a library: a function for each command. docs/api.md is its manual.
+"""dayzero as a library: a function for each command. docs/reference/api.md is its manual.
 
 Each function lives with its feature, and is imported when it is first used, so a program pays only for what it calls.
 """

@@ -52,20 +52,24 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(message, hint=f"{self.prog} --help")
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+def parser_for(chosen: str) -> Parser:
+    """Only the chosen command's module is imported."""
     parser = Parser(
         prog="dayzero", description="A patch set and reproducible container builder for sglang on AMD ROCm."
     )
     parser.add_argument("--version", action="version", version=f"dayzero {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    chosen = arguments[0] if arguments else "--help"
     if chosen not in COMMANDS and not chosen.startswith("-"):
         raise BadInput(f"there is no command {chosen!r}", hint=did_you_mean(chosen, COMMANDS))
     for name, summary in ({chosen: COMMANDS[chosen]} if chosen in COMMANDS else COMMANDS).items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
             importlib.import_module(f"builder.cli.commands.{name}").configure(command)
-    return parser.parse_args(arguments)
+    return parser
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    return parser_for(arguments[0] if arguments else "--help").parse_args(arguments)
 
 
 def _failure(error: DayzeroError) -> Outcome:

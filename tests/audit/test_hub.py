@@ -6,12 +6,12 @@ from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.support.cache import Cache
 from builder.support.context import Context
 from builder.support.errors import BadInput, Unavailable
+from tests.e2e.models import MODEL
 from tests.helpers import models
 from tests.helpers.cli import dayzero_process
 from tests.helpers.repos import write_files
 from tests.helpers.servers import serving
 from tests.helpers.tools import free_port, lacking
-from tests.road.models import MODEL
 
 CONFIG = json.dumps(models.LLAMA).encode()
 

@@ -9,7 +9,7 @@ from tests.benchmarks.speculation import show_run
 from tests.helpers.repos import write_files
 
 AGREES = "agrees-with-no-speculation"
-# Each is a function of tests/road/site/cpu_kernels/faults.py, with the checks that must fail.
+# Each is a function of tests/e2e/site/cpu_kernels/faults.py, with the checks that must fail.
 FAULTS = {
     "unverified_from 4": ["accepts", AGREES],
     "positions_off_from 4": [AGREES],
@@ -33,19 +33,19 @@ def show_fault(label, found, expected):
         print(f"    {kind}: {found.checks[kind].detail}", flush=True)
 
 
-def build_without_the_sampling_patch(road):
-    name = f"{road.docker.name}-stock"
-    recipe = f'extends = "{road.docker.name}"\nbase.image = "{road.base}"\nsglang.skip_patches = ["0003"]\n'
-    write_files(road.folder, {f"manifests/{name}.toml": recipe})
-    road.docker.adopt_manifest(name)
+def build_without_the_sampling_patch(scenario):
+    name = f"{scenario.docker.name}-stock"
+    recipe = f'extends = "{scenario.docker.name}"\nbase.image = "{scenario.base}"\nsglang.skip_patches = ["0003"]\n'
+    write_files(scenario.folder, {f"manifests/{name}.toml": recipe})
+    scenario.docker.adopt_manifest(name)
     with quietly():
-        road.run("dayzero", "build", name, "--load")
+        scenario.run("dayzero", "build", name, "--load")
     return f"localhost/dayzero:{name}"
 
 
 def run(folder):
-    with built(folder) as road, started(road, "cpu-no-speculation") as plain:
-        with started(road, "cpu-speculation") as speculating:
+    with built(folder) as scenario, started(scenario, "cpu-no-speculation") as plain:
+        with started(scenario, "cpu-speculation") as speculating:
             show_run("no fault", examine(speculating, plain))
             for fault, expected in FAULTS.items():
                 speculating.set_faults(fault)
@@ -55,7 +55,7 @@ def run(folder):
                     speculating.set_faults(fault)
                     show_fault(fault, examine(speculating, plain), expected)
 
-        stock = build_without_the_sampling_patch(road)
-        with started(road, "cpu-speculation", "--tool-call-parser", "mistral", image=stock) as speculating:
+        stock = build_without_the_sampling_patch(scenario)
+        with started(scenario, "cpu-speculation", "--tool-call-parser", "mistral", image=stock) as speculating:
             found = examine(speculating, plain)
             show_fault("without patch 0003, and with another model's parser", found, ["sampling", "chat"])

@@ -16,13 +16,13 @@ from builder.oci.stores import open_image
 from builder.support.cache import Cache
 from builder.support.context import Context
 from tests.benchmarks.measuring import command, install_alone, median_time, show, timed
+from tests.e2e.scenario import TRANSFORMERS_PATCH
+from tests.e2e.serving_base import serving_base
 from tests.helpers import releases
 from tests.helpers.docker_engine import sandbox
 from tests.helpers.images import SGLANG_AT, Built, make_layout, tar_of, under
 from tests.helpers.repos import write_files
 from tests.helpers.toy import base_layer
-from tests.road.road import TRANSFORMERS_PATCH
-from tests.road.serving_base import serving_base
 
 RECIPE = """
 model = "some/model"

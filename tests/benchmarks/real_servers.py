@@ -10,7 +10,7 @@ from builder.gate.chat import check_chat
 from builder.image.requirements.servers import GateServer
 from builder.recipe.manifest import Limits
 from builder.runners.server.client import Server
-from tests.road.road import road_in
+from tests.e2e.scenario import road_in
 
 _LIMITS = Limits(long_context_words=80)
 _PATIENCE = 3600
@@ -32,8 +32,8 @@ def quietly():
 
 
 class Container:
-    def __init__(self, road, name, url):
-        self._road, self._name, self.server = road, name, Server(url, _PATIENCE)
+    def __init__(self, scenario, name, url):
+        self._road, self._name, self.server = scenario, name, Server(url, _PATIENCE)
 
     def set_faults(self, *faults):
         """Functions of cpu_kernels/faults.py. The prefix cache is emptied too."""
@@ -48,17 +48,17 @@ def built(folder):
     print(f"sglang {release}, SmolLM2-135M", flush=True)
     with contextlib.ExitStack() as stack:
         with quietly():
-            road = stack.enter_context(road_in(folder, release))
-            road.build()
-        yield road
+            scenario = stack.enter_context(road_in(folder, release))
+            scenario.build()
+        yield scenario
 
 
 @contextlib.contextmanager
-def started(road, profile, *arguments, image=None):
+def started(scenario, profile, *arguments, image=None):
     with contextlib.ExitStack() as stack:
         with quietly():
-            name, url = stack.enter_context(road.served(profile, *arguments, image=image))
-        yield Container(road, name, url)
+            name, url = stack.enter_context(scenario.served(profile, *arguments, image=image))
+        yield Container(scenario, name, url)
         with quietly():
             stack.close()
 

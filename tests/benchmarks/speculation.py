@@ -41,10 +41,10 @@ def runs_at(depth, speculating, plain):
 
 
 def run(folder):
-    with built(folder) as road, contextlib.ExitStack() as stack:
+    with built(folder) as scenario, contextlib.ExitStack() as stack:
         pairs = []
         for depth in (4, 5):  # a server takes one core, so the two depths run side by side
             flags = [f"--speculative-num-steps={depth}", f"--speculative-num-draft-tokens={depth + 1}"]
-            speculating = stack.enter_context(started(road, "cpu-speculation", *flags))
-            pairs.append((depth, speculating, stack.enter_context(started(road, "cpu-no-speculation"))))
+            speculating = stack.enter_context(started(scenario, "cpu-speculation", *flags))
+            pairs.append((depth, speculating, stack.enter_context(started(scenario, "cpu-no-speculation"))))
         in_parallel(lambda pair: runs_at(*pair), pairs, len(pairs))

@@ -9,6 +9,8 @@ import zstandard
 from tests.helpers.images import make_layout
 from tests.helpers.toy import base_layer
 
+pytestmark = pytest.mark.quick
+
 HARM = {
     "emptied": lambda file: file.write_bytes(b""),
     "changed": lambda file: file.write_bytes(file.read_bytes().replace(b"1", b"2").replace(b"e", b"a")),

@@ -8,6 +8,8 @@ from tests.helpers.images import Built, make_layout
 from tests.helpers.tools import PROJECT, free_port
 from tests.helpers.toy import base_layer
 
+pytestmark = pytest.mark.quick
+
 
 def test_lock_resolves_a_tag_and_check_sees_it_move(toy):
     toy.sglang.git("tag", "-a", "-m", "annotated", "stable")

@@ -9,6 +9,8 @@ from tests.helpers import tables
 from tests.helpers.cli import COMMAND, dayzero, dayzero_process
 from tests.helpers.tools import sh
 
+pytestmark = pytest.mark.quick
+
 
 def test_help_imports_nothing_heavy():
     script = "import sys; from builder.cli import main; print(*sys.modules)"

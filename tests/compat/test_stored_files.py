@@ -21,6 +21,8 @@ from tests.helpers.reports import need_in
 from tests.helpers.repos import read_files, write_files
 from tests.helpers.toy import PATCHED_MODEL
 
+pytestmark = pytest.mark.quick
+
 RELEASE = Path(__file__).with_name("378c4f1")
 
 

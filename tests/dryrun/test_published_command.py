@@ -7,6 +7,8 @@ from builder.audit.published_command import MAX_SIZE, profiles_from_command
 from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import BadInput
 
+pytestmark = pytest.mark.quick
+
 SCRIPT = """#!/bin/bash
 export SGLANG_USE_AITER=1 HIP_VISIBLE_DEVICES=0,1 HF_TOKEN=hf_abcdefghijklmnopqrstuvwxyz01234567
 TP=${TP:-4}

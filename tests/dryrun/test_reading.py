@@ -20,6 +20,8 @@ from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT
 
+pytestmark = pytest.mark.quick
+
 RUNNER = SimpleNamespace(manifest=SimpleNamespace(path="recipe.toml", gpu="gfx942", env={}))
 REFUSAL = Error("refusal", "build", "target", "AssertionError: 7 is not divisible by 8", CallSite("sglang/srt/a.py", 3))
 

@@ -79,6 +79,16 @@ def test_the_default_recipe_loads_and_starts(audit, tmp_path):
     assert moe_keys(report) == [(6144, 256, 257, 9), (6144, 512, 257, 9)]
 
 
+def test_the_newest_sglang_starts_the_default_model_and_needs_none_of_its_patches(tmp_path, monkeypatch):
+    for name, value in dry_runs.settings_for(tmp_path / "newest", releases.NEWEST).items():
+        monkeypatch.setenv(name, value)
+    dry_runs.make_environment(releases.NEWEST)
+    options = ["--sglang", releases.NEWEST, "--stock", "--profile", "single-stream", "--offline", "--json"]
+    report = dayzero("audit", checkpoints.write_glm(tmp_path / "glm"), *options, code=1).json
+    assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
+    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
+
+
 def test_ship_stops_at_a_fault_that_the_dry_run_finds(workspace, tmp_path):
     dry_runs.make_environment("0.5.14")
     write_files(
@@ -198,7 +208,7 @@ def test_new_answers_a_refusal_and_leaves_out_the_patches_of_other_models(worksp
 
 def test_the_commands_of_the_new_model_page(workspace):
     dry_runs.make_environment("0.5.14")
-    page = (PROJECT / "docs/new-model.md").read_text()
+    page = (PROJECT / "docs/how-to/new-model.md").read_text()
     write_files(workspace, {"qwen3-235b/config.json": re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]})
     commands = re.findall(r"^dayzero (.*?)(?:\s+# exit (\d).*)?$", page, re.MULTILINE)
     assert len(commands) >= 5

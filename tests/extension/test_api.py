@@ -9,6 +9,8 @@ from tests.helpers.scripted_server import scripted
 from tests.helpers.tools import PROJECT, sh
 from tests.helpers.toy import MODEL, SGLANG
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_program_builds_checks_and_measures_without_a_word_on_the_terminal(toy, capsys):
     recipe = api.open_recipe("toy", workspace=toy.root)
@@ -57,7 +59,7 @@ def test_importing_it_imports_no_feature():
 
 
 def test_the_manuals_example_runs(toy, registry, no_gpu, monkeypatch):
-    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs/api.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs/reference/api.md").read_text(), re.DOTALL)[1]
     monkeypatch.chdir(toy.root)
     example = example.replace("glm-5.2-mi355x", "toy").replace("registry.example", registry.host)
     exec(example, found := {})

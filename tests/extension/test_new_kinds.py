@@ -10,6 +10,8 @@ from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT
 from tests.helpers.repos import write_files
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def noted(toy, monkeypatch):

@@ -16,6 +16,8 @@ from tests.helpers.releases import sglang_tree
 from tests.helpers.scripted_server import MOE_MISS
 from tests.helpers.tools import PROJECT
 
+pytestmark = pytest.mark.quick
+
 GEMM = "[aiter] shape is M:{}, N:512, K:6144, not found tuned config in /tmp/aiter_configs/{}.csv, will use default config!"
 TRITON = "Using default MoE kernel config. Performance might be sub-optimal! Config file not found at /c/E=8,N=64,block_shape=[128, 128].json, you"
 BATON = "[aiter] [pid=7 pname=MainProcess] waiting for baton release at /aiter/jit/build/lock_module_rmsnorm"

@@ -4,6 +4,8 @@ from builder.gate import prompts
 from builder.gate.replies import flaws_in
 from builder.runners.server.client import Reply
 
+pytestmark = pytest.mark.quick
+
 SOUND = " ".join(map(str, range(100, 200)))
 
 

@@ -10,6 +10,8 @@ from builder.recipe.manifest import Limits
 from builder.runners.server.client import Reply, Server, request_body
 from tests.helpers.scripted_server import scripted
 
+pytestmark = pytest.mark.quick
+
 
 def reply(seconds, steps=50, text="", **meta):
     return Reply(text, {"spec_verify_ct": steps, **meta}, 0, ((1, 1), (1 + seconds, 256)))

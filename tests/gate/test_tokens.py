@@ -15,6 +15,8 @@ from builder.runners.server.logprobs import GREEDY, Completion
 from builder.support.statistics import binomial_tail
 from tests.helpers.noisy_model import SAMPLING_FAULTS, NoisyModel
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("noise", [0, 0.03, 0.2])
 @pytest.mark.parametrize("seed", range(3))

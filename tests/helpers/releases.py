@@ -3,6 +3,8 @@
 import re
 import zipfile
 
+from packaging.version import Version
+
 from builder.recipe.lock import Wheel
 from builder.recipe.sources.wheels import fetch_wheel, wheel_tree
 from builder.recipe.upstreams import AITER, SGLANG
@@ -21,6 +23,7 @@ _SGLANG_HASHES = {
     "0.5.23": "00b3cd5b265ac76c64185fbb6b95424f324ddd9f428d0306b77bc9db9d859937",
     "1.0.1": "c466be135c27d0366d0f9ccc00ba4a6e6cd01b0edfe7e43a1e1955cf5c1da0f0",
 }
+NEWEST = max(_SGLANG_HASHES, key=Version)
 WHEELS = {
     release: Wheel(f"sglang-{release}-cp311-cp311-manylinux_2_34_x86_64.whl", sha256)
     for release, sha256 in _SGLANG_HASHES.items()

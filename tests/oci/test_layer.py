@@ -8,6 +8,8 @@ import pytest
 
 from builder.oci.layer import LayerEntry, gzip_stored, write_tar
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("size", [0, 1, 65534, 65535, 65536, 131070, 200_001])
 def test_stored_gzip_is_gzip(size):

@@ -9,6 +9,8 @@ import pytest
 from builder.oci.layer import MAX_STORED_SIZE, LayerEntry, packed, write_tar
 from builder.oci.tar_stream import UNREADABLE, TarStream
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_compressor_gives_the_released_bytes():
     tar = write_tar([LayerEntry("/a", data=b"".join(b"%d\n" % n**3 for n in range(100_000)))])

@@ -12,6 +12,8 @@ from builder.support import http
 from builder.support.errors import Unavailable
 from tests.helpers.servers import serving
 
+pytestmark = pytest.mark.quick
+
 DATA = random.Random(0).randbytes(5_000_000)
 
 

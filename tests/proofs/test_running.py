@@ -3,6 +3,8 @@ import pytest
 from tests.helpers.repos import write_files
 from tests.helpers.toy import MODEL, PATCHED_MODEL, SGLANG
 
+pytestmark = pytest.mark.quick
+
 PROOF = "from sglang.srt import model\nassert model.line_10 == 'patched', 'line 10 is stock'\n"
 
 

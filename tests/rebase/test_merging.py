@@ -4,6 +4,8 @@ from builder.patches.merge.additions import merge_additions
 from builder.patches.merge.tree_merge import merge_python
 from builder.patches.merge.upstream_changes import OtherFiles
 
+pytestmark = pytest.mark.quick
+
 
 def merge(template, upstream, patch, path="a.py"):
     merged = merge_additions(path, *(template.replace("@", part).encode() for part in ("", upstream, patch)))

@@ -4,6 +4,8 @@ from builder.audit.published_command import profiles_from_command
 from tests.helpers.images import make_layout
 from tests.helpers.toy import base_layer
 
+pytestmark = pytest.mark.quick
+
 SIMULATED = {"SGLANG_SIMULATE_ACC_LEN": "3.5"}
 
 

@@ -10,6 +10,8 @@ from tests.helpers.repos import write_files
 from tests.helpers.rocm_base import dockerfile_pins
 from tests.helpers.tools import PROJECT
 
+pytestmark = pytest.mark.quick
+
 COMMITS = {"sglang": "a" * 40, "aiter": "b" * 40}
 
 

@@ -16,6 +16,8 @@ from tests.helpers.cli import dayzero
 from tests.helpers.repos import write_files
 from tests.helpers.tools import PROJECT
 
+pytestmark = pytest.mark.quick
+
 DEFAULT = (PROJECT / "manifests/glm-5.2-mi355x.toml").read_text()
 
 

@@ -6,6 +6,8 @@ from builder.support.secrets import is_secret, redact, secret_flag_in
 from tests.helpers.images import make_layout
 from tests.helpers.releases import sglang_tree
 
+pytestmark = pytest.mark.quick
+
 # Put together here, so that no scanner takes this file for a leak.
 FILLER = "hunter2" + "Ab3" * 10
 SECRETS = [

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.models import MODEL, small_model
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.repos import write_files
 from tests.helpers.servers import serving
 from tests.helpers.tools import sh
-from tests.road.models import MODEL, small_model
 
 FILES = {
     "config.json": b"{}",

@@ -12,11 +12,11 @@ import pytest
 
 from builder.runners.interface import Job
 from builder.runners.local import LocalRunner
+from tests.e2e.scenario import readme_run_command
 from tests.helpers.reports import smoke_report
 from tests.helpers.repos import read_files, write_files
 from tests.helpers.scripted_server import scripted
 from tests.helpers.tools import eventually
-from tests.road.road import readme_run_command
 
 BENCH = ("bench", "--workload=single-stream", "--requests=1", "--input-tokens=5", "--output-tokens=5", "--out=out")
 HUB_TOKEN = "hf_" + "Ab3" * 11

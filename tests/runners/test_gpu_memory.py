@@ -4,6 +4,8 @@ from builder.runners.gpu_memory import busy_gpus_command
 from builder.runners.nodes import run_here
 from tests.helpers.gpus import write_gpus
 
+pytestmark = pytest.mark.quick
+
 # Nine, so that the driver's node 10 must sort after its node 2.
 USED = [0, 4, 10, 11, 90, 2, 2, 2, 50]
 

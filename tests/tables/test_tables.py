@@ -15,6 +15,8 @@ from builder.tune.check import check_rows
 from tests.helpers.tables import HEADER, KERNEL1, REGISTRY_SOURCE, row, table
 from tests.helpers.tools import amd_data
 
+pytestmark = pytest.mark.quick
+
 CLEAN = table(row(token=16), row(token=1024, err2="12.5%", bw=242417.31))
 (PIN,) = RECORDED.values()
 
