@@ -88,7 +88,8 @@ def audit(
     place = _place_or_cause(checkpoint, inputs, source, static, python, image)
     if place is None or isinstance(place, str):
         result = audit_model(checkpoint, inputs, source, stock=stock)
-        left_out += [place] if place else []
+        if place:
+            left_out.append(place)
     else:
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
         own = None if stock else own_contents(inputs, place, left_out)
@@ -155,7 +156,8 @@ def new(
     drafted = draft_recipe(
         checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name, options
     )
-    drafted.audit.unchecked += [place] if isinstance(place, str) else []
+    if isinstance(place, str):
+        drafted.audit.unchecked.append(place)
     recipe.commit(drafted.files)
     commands = [f"dayzero prove {name}", f"dayzero build {name}"]
     if drafted.audit.keys_to_tune and drafted.audit.shape:

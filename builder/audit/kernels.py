@@ -87,7 +87,8 @@ def audit_kernels(
         includes, parts = scanner.scan(kernel)
         name = kernel.removeprefix("csrc/")
         launch = next((launch for launch in (*(called or ()), *launches) if re.fullmatch(launch.pattern, name)), None)
-        files |= {folder + part for part in parts} if launch else set()
+        if launch:
+            files |= {folder + part for part in parts}
         if includes:
             headers = ", ".join(dict.fromkeys(include.header for include in includes))
             finding = Finding(

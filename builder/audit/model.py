@@ -113,11 +113,10 @@ def remembered(
     inputs: Inputs, source: PatchedTree, question: object, work: Callable[[], Any], is_whole: Callable[[Any], bool]
 ) -> Any:
     """What could not be checked is tried again: the cause may have been this machine's."""
-    key = (
-        content_key(code_hash("audit", "proofs"), source.identity, inputs.manifest.gpu, question)
-        if source.identity
-        else None
-    )
+    if source.identity:
+        key = content_key(code_hash("audit", "proofs"), source.identity, inputs.manifest.gpu, question)
+    else:
+        key = None
     if key is None or (answer := inputs.context.cache.recall("audit", key)) is None:
         answer = work()
         if key and is_whole(answer):
@@ -174,11 +173,10 @@ def missing_architecture(checkpoint: Checkpoint, source: PatchedTree, inputs: In
     first = None
     try:
         first = first_release_with(name, source.tree, inputs.context)
-        remedy = (
-            f"{first} is the first release that has it: dayzero new MODEL --sglang {first}"
-            if first
-            else "no release has it yet; pin a commit or a nightly that does"
-        )
+        if first:
+            remedy = f"{first} is the first release that has it: dayzero new MODEL --sglang {first}"
+        else:
+            remedy = "no release has it yet; pin a commit or a nightly that does"
     except Unavailable as error:
         unchecked.append(f"the first release that has {name}: {error.message}")
         remedy = "pin a later sglang"
@@ -200,7 +198,8 @@ def _audit_kernels(audit: Audit, inputs: Inputs, module: str, draft: Model | Non
     gpu = inputs.manifest.gpu
     context = inputs.context
     classes = [(module, audit.checkpoint.architecture)]
-    classes += [("sglang." + draft.file.removesuffix(".py").replace("/", "."), draft.architecture)] if draft else []
+    if draft:
+        classes.append(("sglang." + draft.file.removesuffix(".py").replace("/", "."), draft.architecture))
     backends = _SPARSE_BACKENDS if audit.checkpoint.language.get("index_topk") else (_ROCM_BACKEND,)
     toolchain = find_toolchain(context.cache)
     keys = unset_keys(source, audit.checkpoint.language)

@@ -41,7 +41,8 @@ def stored_names(layer: Layer, model: Model, mtp_layer: int | None) -> list[str]
     parent, _, last = layer.prefix.rpartition(".")
     if layer.kind == "moe":
         names = [layer.prefix, *(f"{layer.prefix}.0.{part}" for part in _EXPERT_PARTS)]
-        names += [f"{parent}.shared_experts.{part}" for part in _EXPERT_PARTS[:3]] if model.fused_shared_experts else []
+        if model.fused_shared_experts:
+            names += [f"{parent}.shared_experts.{part}" for part in _EXPERT_PARTS[:3]]
     else:
         names = [
             layer.prefix,

@@ -244,7 +244,11 @@ class Reachability:
 
 def _last_name(node: ast.AST) -> str:
     node = node.func if isinstance(node, ast.Call) else node
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return ""
 
 
 def _rocm_methods(body: list[ast.stmt]) -> list[ast.stmt]:

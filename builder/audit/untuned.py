@@ -30,7 +30,8 @@ def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -
     audit.gemm_lookups = [lookup._replace(is_tuned=_has_a_row(lookup, tuned)) for lookup in lookups.gemms]
     if lookups.moe:
         _audit_moe(audit, lookups, tuned.ours.not_checked([MOE]), tuned.moe)
-        audit.notes += [] if stock else disagreements(inputs.manifest, lookups.moe, tuned.moe.rules)
+        if not stock:
+            audit.notes += disagreements(inputs.manifest, lookups.moe, tuned.moe.rules)
     audit.findings += [*_gemm_findings(audit), *refusals_of(audit.runs, lookups)]
 
 

@@ -149,7 +149,8 @@ def _builder(
     template = replace(template, overlays=template.overlays | other.overlays, accept=accept)
     prover = Prover(template.proofs, template.gpu, context, set_up=True) if request.proofs else None
     differing = {name for name in UPSTREAMS if candidates[0].swap_to(candidates[1], name)}
-    differing |= {"aiter"} if candidates[0].swap_to(candidates[1], "tables") else set()
+    if candidates[0].swap_to(candidates[1], "tables"):
+        differing |= {"aiter"}
     sources = frozenset(UPSTREAMS) if test.wants_all_sources else test.sources
     optional = sources - test.sources - differing - {"sglang"}
     wanted = CandidateOptions(request.images, sources, optional, test.wants_all_sources, request.push)
@@ -184,8 +185,8 @@ def _search(
             hint="choose another end or fix the test; --stock leaves our patches out, and --no-image the build",
         ) from None
     if finding.ends == "differ" and not request.confirm_only:
-        line_search_ = LineSearch(trials, noise, error, context.progress, finding.notes)
-        finding.culprits = CulpritSearch(line_search_, base_contents, context, into_commits, finding.notes).blame(*ends)
+        line_search = LineSearch(trials, noise, error, context.progress, finding.notes)
+        finding.culprits = CulpritSearch(line_search, base_contents, context, into_commits, finding.notes).blame(*ends)
 
 
 def _keep_recipes(finding: Bisection, builder_: CandidateBuilder) -> None:

@@ -17,7 +17,7 @@ _KINDS = {"packages": "package", "patches": "patch", "tables": "row", "settings"
 
 @dataclass(frozen=True)
 class CulpritSearch:
-    line_search_: LineSearch
+    line_search: LineSearch
     base_contents: BaseContents
     context: Context
     into_commits: bool  # go on from a release or an image to its commits
@@ -45,7 +45,7 @@ class CulpritSearch:
             steps = steps[: steps.index(step)]
             alone = Step("alone", step.id, f"{step.title}, alone", None, good.swap_to_all(start))
             rest = Step("rest", "", "with the changes before it", None, {})
-            check = self.line_search_.narrow(
+            check = self.line_search.narrow(
                 "whether it is enough alone", chain(good, bad, [alone, rest]), is_last=False
             )
             found[-1] = replace(culprit, confidence=culprit.confidence * check.confidence)
@@ -56,12 +56,12 @@ class CulpritSearch:
 
     def _first(self, what: str, good: Candidate, bad: Candidate, steps: list[Step], is_last: bool) -> Culprit:
         """Changes that cannot be built in one order get a second chance in the other, which then stays in `steps`."""
-        culprit = self.line_search_.narrow(what, chain(good, bad, steps, adds_up=True), is_last=is_last)
+        culprit = self.line_search.narrow(what, chain(good, bad, steps, adds_up=True), is_last=is_last)
         if culprit.is_settled and len(culprit.steps) > 1:
             start = steps.index(culprit.steps[0])
             backwards = culprit.steps[::-1]
             steps[start : start + len(backwards)] = backwards
-            again = self.line_search_.narrow(
+            again = self.line_search.narrow(
                 what, chain(culprit.good, culprit.bad, backwards, adds_up=True), is_last=is_last
             )
             culprit = replace(again, confidence=again.confidence * culprit.confidence)
@@ -88,7 +88,7 @@ class CulpritSearch:
         if not all(pin.release for pin in pins):
             return [self._controlled(self._among_commits(name, outer))]
         line = release_line(name, outer.good, outer.bad, self.context)
-        release = self.line_search_.narrow(f"{name} releases", line, is_last=not self.into_commits).within(outer)
+        release = self.line_search.narrow(f"{name} releases", line, is_last=not self.into_commits).within(outer)
         if self.into_commits and release.is_single:
             try:
                 pinned = replace(
@@ -119,7 +119,7 @@ class CulpritSearch:
             fixes = True
         elif fork != good_commit:  # as between two release branches: the good end may hold a fix of its own
             at_fork = commit_step(fork, "(where the ends part)", good.pin(name))
-            side = self.line_search_.narrow(
+            side = self.line_search.narrow(
                 "sides of the fork", chain(good, bad, [at_fork, outer.steps[0]]), is_last=False
             )
             outer = replace(outer, confidence=outer.confidence * side.confidence)
@@ -133,7 +133,7 @@ class CulpritSearch:
                 )
         older, newer, tip = (bad, good, good_commit) if fixes else (good, bad, bad_commit)
         line = commit_line(name, older, newer, (fork, tip), history, fixes)
-        return self.line_search_.narrow(f"{name} commits", line, is_last=True).within(outer)
+        return self.line_search.narrow(f"{name} commits", line, is_last=True).within(outer)
 
     def _in_base(self, outer: Culprit) -> list[Culprit]:
         good = outer.good
@@ -143,7 +143,7 @@ class CulpritSearch:
             line = tag_line(good, bad, self.context)
         else:
             line = chain(good, bad, [Step("image", bad.base.ref, outer.steps[0].title, bad.base.ref, {})])
-        image = self.line_search_.narrow("images", line, is_last=not self.into_commits).within(outer)
+        image = self.line_search.narrow("images", line, is_last=not self.into_commits).within(outer)
         if self.into_commits and image.is_single and (ends := self._sources_apart(image)):
             # A base that is left to blame is the image itself, now with its sources ruled out.
             inner = self.blame(*ends)
@@ -174,12 +174,12 @@ class CulpritSearch:
                 ends = [end.swapped(swap) for end, swap in zip(ends, swaps, strict=True)]
                 differ = True
         for end, same in zip(ends, (image.good, image.bad), strict=True):
-            self.line_search_.trials.count_as(end, same)
+            self.line_search.trials.count_as(end, same)
         return (ends[0], ends[1]) if differ else None
 
     def _controlled(self, culprit: Culprit) -> Culprit:
         """Where a layer gave way to a source build at the culprit, the way of building may be the cause."""
-        methods = [self.line_search_.trials.method_of(each) for each in (culprit.good, culprit.bad)]
+        methods = [self.line_search.trials.method_of(each) for each in (culprit.good, culprit.bad)]
         if not culprit.is_single or sorted(methods) != ["layer", "source"]:
             return culprit
         layer_is_good = methods[0] == "layer"
@@ -187,7 +187,7 @@ class CulpritSearch:
         method = Step("method", "source", "building from source, instead of as a layer on the base", None, {})
         first, second = (method, culprit.steps[0]) if layer_is_good else (culprit.steps[0], method)
         steps = [replace(first, swap=culprit.good.swap_to_all(control)), second]
-        found = self.line_search_.narrow("ways of building", chain(culprit.good, culprit.bad, steps), is_last=False)
+        found = self.line_search.narrow("ways of building", chain(culprit.good, culprit.bad, steps), is_last=False)
         if not found.is_single:
             self.notes.append("one side of the culprit is a layer and the other a source build, which may be the cause")
             return culprit
@@ -200,11 +200,9 @@ def _why_not_deeper(inner: Sequence[Culprit]) -> str:
     if all(each.is_single and each.component == "base" for each in inner):
         return "neither the image's sglang nor its aiter is to blame: it is something else in the image"
     suspects = [step.title for each in inner for step in each.steps]
-    return (
-        f"inside the image, no one commit could be named; the suspects run from {suspects[0]} to {suspects[-1]}"
-        if suspects
-        else "inside the image, no difference showed again"
-    )
+    if suspects:
+        return f"inside the image, no one commit could be named; the suspects run from {suspects[0]} to {suspects[-1]}"
+    return "inside the image, no difference showed again"
 
 
 def _describe(component: str, good: Candidate, swap: Swap) -> str:
@@ -219,7 +217,12 @@ def _slot_step(slot: Slot, good: Candidate, bad: Candidate) -> Step:
     before = good.parts.get(slot)
     after = bad.parts.get(slot)
     part = after or before
-    verb = "removing" if after is None else "changing" if before else "adding"
+    if after is None:
+        verb = "removing"
+    elif before:
+        verb = "changing"
+    else:
+        verb = "adding"
     assert part
     name = part.label if slot.component == "patches" else slot.name
     return Step(_KINDS[slot.component], name, f"{verb} {part.label}", part.link, {slot: after})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from builder.bisect.candidates.steps_between import Step
 from builder.bisect.line_search import LineResult
-from builder.support.chart import BLUE, GREY, ORANGE, Chart, Series, ticks
+from builder.support.chart import BLUE, GREY, ORANGE, Chart, PointSeries, ticks
 
 _LEFT = 110
 _COLUMN = 46
@@ -49,9 +49,9 @@ def plot(metric: str, searched: LineResult | None, good: Sequence[float], bad: S
     chart = Chart(title, len(columns), levels, width=width, left=_LEFT, below=130, has_slanted_labels=True)
     for index, (label, colour, values) in enumerate(columns):
         x = index + 0.5
-        chart.dots.append(Series([(x, value) for value in values], colour, opacity=0.55))
+        chart.dots.append(PointSeries([(x, value) for value in values], colour, opacity=0.55))
         if values:
             mean = statistics.geometric_mean(values)
-            chart.lines.append(Series([(x - 0.3, mean), (x + 0.3, mean)], colour))
+            chart.lines.append(PointSeries([(x - 0.3, mean), (x + 0.3, mean)], colour))
         chart.labels.append((x, label))
     return chart.svg()

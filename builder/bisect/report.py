@@ -105,9 +105,10 @@ def _culprit_json(finding: Bisection, culprit: Culprit) -> dict[str, Any]:
 def save_report(finding: Bisection, metric: str | None, reproduce: str | None) -> dict[str, Any]:
     culprits = [culprit for culprit in finding.culprits if culprit.steps]
     first = culprits[0] if finding.verdict == "found" else None
-    chart = (
-        finding.folder / "plot.svg" if metric and any(map(finding.trials.values, (finding.good, finding.bad))) else None
-    )
+    if metric and any(map(finding.trials.values, (finding.good, finding.bad))):
+        chart = finding.folder / "plot.svg"
+    else:
+        chart = None
     if chart:
         ends = [finding.trials.values(each) for each in (finding.good, finding.bad)]
         write_atomic(chart, plot(str(metric), culprits[0].searched if culprits else None, *ends).encode())

@@ -74,7 +74,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _failure(error: DayzeroError) -> Outcome:
     lines = [f"error: {error.message}", *(f"  {line}" for line in error.details)]
-    lines += [f"  try: {error.hint}"] if error.hint else []
+    if error.hint:
+        lines.append(f"  try: {error.hint}")
     tell("\n".join(lines))
     document = {"message": error.message, "details": list(error.details), "hint": error.hint}
     return Outcome({"error": document}, [], error.exit_code)

@@ -88,11 +88,10 @@ class TerminalProgress(Progress):
         def show() -> None:
             wait = self.QUIET_SECONDS
             while not finished.wait(wait):
-                amount = (
-                    human_size(moved[0]) + (f" of {human_size(total_bytes)}" if total_bytes else "") + ", "
-                    if moved[0]
-                    else ""
-                )
+                if moved[0]:
+                    amount = human_size(moved[0]) + (f" of {human_size(total_bytes)}" if total_bytes else "") + ", "
+                else:
+                    amount = ""
                 self._write(
                     f"{label} ... {amount}{time.monotonic() - started:.0f} s",
                     "" if self._is_terminal else "\n",

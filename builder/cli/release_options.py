@@ -57,7 +57,12 @@ def release_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def published_outcome(done: Published) -> Outcome:
-    verb = "would tag" if done.dry_run else "already tagged" if done.previous == done.digest else "tagged"
+    if done.dry_run:
+        verb = "would tag"
+    elif done.previous == done.digest:
+        verb = "already tagged"
+    else:
+        verb = "tagged"
     lines = [f"{action:<8} {len(each)} blobs, {human_size(sum(each))}" for action, each in done.sizes.items()]
     if done.why_no_provenance:
         lines.append(

@@ -30,9 +30,6 @@ def status_lines(report: Sequence[Mapping[str, Any]]) -> list[str]:
         rows.append((entry["name"], state_word(entry), entry["evidence"]))
         rows += [("", "", f"conflict: {line}") for line in conflict_lines(entry)]
         rows += [("", "", f"review: {line}") for line in entry["review"]]
-        rows += (
-            [("", "", f"not compared, since this source lacks them: {', '.join(entry['absent'])}")]
-            if entry["absent"]
-            else []
-        )
+        if entry["absent"]:
+            rows.append(("", "", f"not compared, since this source lacks them: {', '.join(entry['absent'])}"))
     return columns(rows) or ["there are no patches"]

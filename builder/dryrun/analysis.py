@@ -12,7 +12,7 @@ from builder.dryrun.lookups import Lookups
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import Error, Finished, LimitReached, UnknownModelType
+from builder.dryrun.simulator.events import Error, JobFinished, LimitReached, UnknownModelType
 
 # Before any layer runs, sglang has only real values, so its refusal is one that the node would meet too.
 _BEFORE_ANY_PASS = ("flags", "build", "prepare", "start-up")
@@ -165,7 +165,7 @@ def analyse_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Dry
             if not _is_known(finding, analysis.findings):
                 analysis.findings.append(finding)
     causes = [*stops.values(), *(f"the rest: {limit.message}" for limit in run.all(LimitReached))]
-    if not causes and not run.all(Finished):
+    if not causes and not run.all(JobFinished):
         causes.append("what follows the fault that stops the server")
     analysis.unchecked += [f"{name}: {cause}" for cause in causes]
     if model:

@@ -159,11 +159,10 @@ def model_files(
     files |= {**code, "config.json": json.dumps(config if code else without_code).encode()}
     has_untrusted_code = bool(modules) and not code
     try:
-        shapes = (
-            _hub_shapes(checkpoint, checkpoint.hub_id, context)
-            if checkpoint.hub_id
-            else _folder_shapes(checkpoint, context)
-        )
+        if checkpoint.hub_id:
+            shapes = _hub_shapes(checkpoint, checkpoint.hub_id, context)
+        else:
+            shapes = _folder_shapes(checkpoint, context)
     except Unavailable as error:
         return ModelFiles(checkpoint, files, None, error.message, has_untrusted_code)
     return ModelFiles(checkpoint, files, shapes, "", has_untrusted_code)

@@ -88,7 +88,8 @@ def own_contents(inputs: Inputs, place: DryRunHost, unchecked: list[str]) -> Own
         if not isinstance(place, Interpreter):
             return OwnContents(packages=names)
         sites = [_site_of(tree, context) for tree in patched.values()]
-        sites += [_installed(wheels, place, context)] if wheels else []
+        if wheels:
+            sites.append(_installed(wheels, place, context))
     except Unavailable as error:
         unchecked.append(f"the recipe's Python packages and patches to them: {error.message}")
         return OwnContents((), (), list(files), in_sglang)

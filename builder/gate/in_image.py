@@ -72,11 +72,9 @@ def check_tuned_rows(request: dict[str, Any]) -> Outcome:
             return "not-run", "this aiter does not log its choice"
         if any(" default for " in line or "no tuned" in line for line in said):
             missed.append(f"{key['token']} tokens at inter_dim {key['inter_dim']}")
-    return (
-        ("fail", f"aiter falls to its heuristic for {', '.join(missed)}")
-        if missed
-        else ("pass", f"{len(request['keys'])} required shapes hit a tuned row")
-    )
+    if missed:
+        return ("fail", f"aiter falls to its heuristic for {', '.join(missed)}")
+    return ("pass", f"{len(request['keys'])} required shapes hit a tuned row")
 
 
 def check_by_file(file: Path, request: dict[str, Any]) -> Outcome:

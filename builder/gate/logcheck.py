@@ -177,7 +177,8 @@ def examine_log(
         let_through.append(f"{accepted} accepted lines")
     let_through += [f"the note {note}" for note in notes]
     clean = f"{length} lines hold none of {len(signatures)} signatures"
-    clean += f", but for {', '.join(let_through)}" if let_through else ""
+    if let_through:
+        clean += f", but for {', '.join(let_through)}"
     return judged(
         name, not failing, " | ".join(_complaint(each, log) for each in failing.values()) or clean
     ), log_matches

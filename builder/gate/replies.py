@@ -26,9 +26,7 @@ def flaw_of(reply: Reply) -> str | None:
         return f"empty: {reply.tokens} tokens gave {len(text.strip())} characters"
     for found in _stutters(text):
         if " " not in found[1].strip():  # a phrase that repeats is a loop
-            return (
-                f"repetition: {found[1]!r} stands {len(found[0]) // len(found[1])} times from character {found.start()}"
-            )
+            return f"repetition: {found[1]!r} appears {len(found[0]) // len(found[1])} times from character {found.start()}"
     if (place := text.rstrip("\ufffd").find("\ufffd")) >= 0:  # the last token may be part of a character
         return f"broken characters at {place}: {text[max(place - 10, 0) : place + 10]!r}"
     return None

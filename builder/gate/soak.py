@@ -131,5 +131,6 @@ def _afterwards(name: str, server: Server, before: Sequence[Reply]) -> Check:
     if then and now and not server.is_on_cpu():
         factor = statistics.median(now) / statistics.median(then)
         pace = f"a step takes {factor:.1f} times as long as before"
-        problems += [pace] if factor > _SLOWER_AFTERWARDS else []
+        if factor > _SLOWER_AFTERWARDS:
+            problems.append(pace)
     return judged(name, not problems, "; ".join(problems) or f"it answers rightly; {pace}")

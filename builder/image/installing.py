@@ -125,9 +125,10 @@ def updated_record(record: bytes, site: str, changes: ImageChanges) -> bytes:
         rows.pop(name, None)
         if state:
             digest = urlsafe_b64encode(sha256(state.data).digest()).decode().rstrip("=")
-            rows[name] = (
-                [name, "", ""] if name.endswith("-info/RECORD") else [name, f"sha256={digest}", str(len(state.data))]
-            )
+            if name.endswith("-info/RECORD"):
+                rows[name] = [name, "", ""]
+            else:
+                rows[name] = [name, f"sha256={digest}", str(len(state.data))]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(sorted(rows.values()))
     return text.getvalue().encode(errors="surrogateescape")

@@ -63,7 +63,12 @@ def labels_for(
         labels[f"dayzero.{name}.commit"] = pin.commit if pin.release else commits.get(name)
         labels[f"dayzero.{name}.release"] = pin.release
         labels[f"dayzero.{name}.git"] = pin.git if pin.is_remote and not local_folder(pin.git) else None
-        labels[f"dayzero.{name}.from"] = (
-            "base" if pin.from_base else "image" if pin.image else "folder" if pin.path else None
-        )
+        if pin.from_base:
+            labels[f"dayzero.{name}.from"] = "base"
+        elif pin.image:
+            labels[f"dayzero.{name}.from"] = "image"
+        elif pin.path:
+            labels[f"dayzero.{name}.from"] = "folder"
+        else:
+            labels[f"dayzero.{name}.from"] = None
     return {name: value for name, value in labels.items() if value}

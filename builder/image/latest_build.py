@@ -17,7 +17,7 @@ from builder.recipe.manifest import Manifest, Pin, SeriesChoice
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.plain_files import files_of
 from builder.recipe.sources.tree import folder_tree
-from builder.support.errors import CheckFailed
+from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import content_key, sha256, sha256_file
 from builder.support.formats import as_stored
 
@@ -40,7 +40,10 @@ def _described(value: Any) -> Any:
     if isinstance(value, bytes):
         return sha256(value)
     if isinstance(value, SeriesChoice):
-        series = load_series(value)
+        try:
+            series = load_series(value)
+        except BadInput:  # a folder of patches/ that is no series; the build says so if it is needed
+            return None
         return [(patch.name, sha256(patch.text), patch.strip, patch.name in series.skipped) for patch in series.patches]
     if isinstance(value, Pin) and value.path:
         tree = folder_tree(value.upstream, value.path)

@@ -90,7 +90,7 @@ def own_files(contents: Iterable[ContentItem], survey: Survey, *, empties_caches
         "format": CONTENTS_FORMAT,
         "files": files,
         **record_of_items(contents),
-        "survey": replace(survey, query="", moe=None, tables=None).to_json(),
+        "survey": replace(survey, question="", moe=None, tables=None).to_json(),
         **({"empties_caches": True} if empties_caches else {}),
     }
     entries = [own_file("contents.json", readable_json(record)), *(file for item in contents for file in item.files)]

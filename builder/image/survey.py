@@ -64,7 +64,7 @@ class FoundFile:
 
 @dataclass(frozen=True)
 class Survey:
-    query: str
+    question: str
     packages: Mapping[str, Installed]
     files: Mapping[str, FoundFile]
     folders: Mapping[str, list[int]]  # mode, uid and gid of each folder above something that we write
@@ -91,8 +91,8 @@ class Survey:
         """An earlier release looked only at the MoE tables, which does for a recipe that adds to no other."""
         if not self.lists_its_binaries:
             return False
-        if self.query != query.key or query.tables is None:
-            return self.query == query.key
+        if self.question != query.key or query.tables is None:
+            return self.question == query.key
         if self.tables:
             return self.tables.asked == query.tables.key
         return not query.tables.ours and not any(name.startswith("configs/") for name in query.patched_aiter)
@@ -224,9 +224,9 @@ def _survey_file(filesystem: ImageFilesystem, spelled: str, folders: dict[str, l
 
 def _survey_tables(filesystem: ImageFilesystem, aiter: str, query: SurveyQuery, context: Context) -> dict[str, Any]:
     def read(path: str) -> bytes | None:
-        return (
-            query.patched_aiter[path] if path in query.patched_aiter else filesystem.read(posixpath.join(aiter, path))
-        )
+        if path in query.patched_aiter:
+            return query.patched_aiter[path]
+        return filesystem.read(posixpath.join(aiter, path))
 
     if listed := filesystem.image.environment.get(TABLE_LIST_VARIABLE):
         tables = listed.split(":")

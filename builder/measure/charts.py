@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from builder.measure.comparison import Report
 from builder.measure.load import KNEE_SECONDS
-from builder.support.chart import BLUE, ORANGE, Chart, Series, ticks
+from builder.support.chart import BLUE, ORANGE, Chart, PointSeries, ticks
 
 _COLOURS = (BLUE, ORANGE, "#2e7d32", "#7b3fa0", "#8d6e00", "#b0245a")
 
@@ -22,7 +22,7 @@ def _chart(
     curves = []
     for report, colour in zip(reports, cycle(_COLOURS)):
         measured = [(point["rate"], y) for point in report["sweep"] if (y := value(point)) is not None]
-        curves.append(Series(measured, colour))
+        curves.append(PointSeries(measured, colour))
     points = [point for curve in curves for point in curve.points]
     rates = ticks(0, max((x for x, _ in points), default=1))
     return Chart(

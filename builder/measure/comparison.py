@@ -43,15 +43,15 @@ class ComparedRow:
         def signed(value: float) -> str:
             return f"{value:+.3f}" if self.is_score else f"{value:+.1%}"
 
-        change = (
-            f"{signed(self.change.value)} ({signed(self.change.low)} to {signed(self.change.high)})"
-            if self.change
-            else "too few samples"
-        )
+        if self.change:
+            change = f"{signed(self.change.value)} ({signed(self.change.low)} to {signed(self.change.high)})"
+        else:
+            change = "too few samples"
         name = f"{self.name} ({self.questions} questions)" if self.questions else self.name
         pairs = zip((self.old, self.new), self.errors, strict=True)
         values = [f"{value:.4g}" if error is None else f"{value:.3f} +/- {error:.3f}" for value, error in pairs]
-        change += f"; {self.moved[0]} better, {self.moved[1]} worse" if self.moved else ""
+        if self.moved:
+            change += f"; {self.moved[0]} better, {self.moved[1]} worse"
         return [name, *values, change, self.reading or self.verdict]
 
 

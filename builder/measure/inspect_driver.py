@@ -47,11 +47,10 @@ def _model(service: str, about: dict[str, str], job: dict[str, Any], **sampling:
 
 def _run(task: Any, method: dict[str, Any], seed: int, job: dict[str, Any], found: dict[str, Any]) -> None:
     sampling = {"seed": seed, "temperature": method.get("temperature", 0)}  # tau2 is greedy
-    user = (
-        _model("user", job["user"], job, **sampling)
-        if job["user"]
-        else _model("served", job["served"], job, **sampling)
-    )
+    if job["user"]:
+        user = _model("user", job["user"], job, **sampling)
+    else:
+        user = _model("served", job["served"], job, **sampling)
     (log,) = inspect_ai.eval(
         task,
         model=_model("served", job["served"], job, **sampling),

@@ -53,11 +53,9 @@ def _attempt(server: Server, body: bytes, workload: Workload) -> Reply | str:
         reply = server.generate(body)
     except RequestFailed as error:
         return error.message
-    return (
-        f"the reply ended before its {workload.output_tokens} tokens"
-        if reply.tokens < workload.output_tokens
-        else reply
-    )
+    if reply.tokens < workload.output_tokens:
+        return f"the reply ended before its {workload.output_tokens} tokens"
+    return reply
 
 
 def single_stream(server: Server, workload: Workload, count: int, prompts: Prompts = RANDOM) -> dict[str, Any]:

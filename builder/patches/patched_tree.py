@@ -151,7 +151,12 @@ def _apply_change(source: FileState | None, change: FileChange, patch: Patch) ->
 
 
 def _apply_binary(source: FileState | None, change: FileChange) -> bytes:
-    kind = b"new file mode 100644\n" if source is None else b"" if change.new_path else b"deleted file mode 100644\n"
+    if source is None:
+        kind = b"new file mode 100644\n"
+    elif change.new_path:
+        kind = b""
+    else:
+        kind = b"deleted file mode 100644\n"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         git = git_in(folder)

@@ -43,11 +43,10 @@ class Prover:
                 self._toolchain = find_toolchain(self._context.cache)
             if self._toolchain is None:
                 try:
-                    self._toolchain = (
-                        set_up_toolchain(self._context)
-                        if self._set_up
-                        else "no HIP compiler is set up; `dayzero prove` sets one up"
-                    )
+                    if self._set_up:
+                        self._toolchain = set_up_toolchain(self._context)
+                    else:
+                        self._toolchain = "no HIP compiler is set up; `dayzero prove` sets one up"
                 except Unavailable as error:
                     self._toolchain = "; ".join(filter(None, [error.message, error.hint]))
             return self._toolchain

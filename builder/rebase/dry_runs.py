@@ -79,7 +79,8 @@ class BeforeAndAfter:
                 for key in ("tp", "dp", "ep", "args")
                 if (value := getattr(carried.profile, key)) != getattr(profile, key)
             }
-            found.profiles |= {name: keys} if keys else {}
+            if keys:
+                found.profiles[name] = keys
         return profiles
 
     def _with_the_model(self, source: PatchedTree, profiles: Mapping[str, Profile]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from builder.dryrun.record import first_failure
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import Finished, ImportFailed
+from builder.dryrun.simulator.events import ImportFailed, JobFinished
 from builder.patches.merge.series_merge import CarriedSeries
 from builder.patches.patched_tree import PatchedTree
 from builder.support.errors import Unavailable
@@ -21,7 +21,7 @@ def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) ->
     events = runner.events_of(
         {"imports": sorted(modules), "env": dict(runner.manifest.env), "pretend": []}, source, None
     )
-    if not any(isinstance(event, Finished) for event in events):
+    if not any(isinstance(event, JobFinished) for event in events):
         raise Unavailable(first_failure(events) or "")
     return {modules[event.module]: event for event in events if isinstance(event, ImportFailed)}
 

@@ -279,11 +279,10 @@ def _other_users(workspace: Workspace, manifest: Manifest, name: str) -> list[st
             other = workspace.load(str(path))
         except DayzeroError:
             continue
-        is_alike = (
-            other.pins[name] == manifest.pins[name]
-            if name in manifest.pins
-            else other.sections.get("python") == manifest.sections.get("python")
-        )
+        if name in manifest.pins:
+            is_alike = other.pins[name] == manifest.pins[name]
+        else:
+            is_alike = other.sections.get("python") == manifest.sections.get("python")
         follows = manifest.path in other.parents and is_alike
         is_shared = name in other.series and other.series[name].folder == manifest.series[name].folder
         if path != manifest.path and not follows and is_shared:

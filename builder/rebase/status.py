@@ -17,11 +17,9 @@ from builder.support.files import code_hash, content_key, sha256
 def job_for(old: Inputs, new: Inputs, name: str, prover: Prover | None) -> CarryJob | None:
     """None where the upstream has no patches, so that its source need not be fetched."""
     series = load_series(old.manifest.series[name])
-    return (
-        CarryJob(series, old.manifest.gpu, old.tree(name), PatchedTree(new.tree(name)), prover)
-        if series.patches
-        else None
-    )
+    if series.patches:
+        return CarryJob(series, old.manifest.gpu, old.tree(name), PatchedTree(new.tree(name)), prover)
+    return None
 
 
 def _key(job: CarryJob, context: Context) -> str | None:

@@ -101,10 +101,12 @@ class Lock:
                 values[f"{name}.wheel"] = source.wheel.sha256 if source.wheel else None
         if self.python:
             values |= {f"python.{wheel.name}": f"{wheel.version} {wheel.sha256}" for wheel in self.python.wheels}
-            values |= {} if self.python.base else {"python.packages": None}
+            if not self.python.base:
+                values["python.packages"] = None
         if self.quantize:
             values["quantize.quark"] = self.quantize.quark
-            values |= {"quantize.revision": self.quantize.revision} if self.quantize.source else {}
+            if self.quantize.source:
+                values["quantize.revision"] = self.quantize.revision
         return values | {f"{name}.digest": image.digest for name, image in self.images.items()}
 
     @property

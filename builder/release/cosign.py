@@ -68,11 +68,10 @@ class Cosign:
 
     def complaint(self, reference: RegistryReference, access: dict[str, str]) -> str | None:
         """Why cosign does not accept the signature, or None if it does."""
-        signer = (
-            [f"--key={self.key}"]
-            if self.key
-            else [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
-        )
+        if self.key:
+            signer = [f"--key={self.key}"]
+        else:
+            signer = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         private = [] if self.uses_log else ["--insecure-ignore-tlog=true"]
         command = ["cosign", "verify", *signer, *private, str(reference)]
         finished = process.run(command, env=access, timeout=_SECONDS)

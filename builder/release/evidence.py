@@ -33,12 +33,10 @@ def provenance(recorded: ImageRecord, repository: str, base: BaseDocuments) -> A
         inputs.append({"name": "base config", "digest": {"sha256": sha256(base.config)}, **content})
     for name, upstream in UPSTREAMS.items():
         commit, release, git = (recorded.label(f"{name}.{part}") for part in ("commit", "release", "git"))
-        inputs += (
-            [{"name": name, "digest": {"gitCommit": commit}, **({"uri": f"git+{git}"} if git else {})}]
-            if commit
-            else []
-        )
-        inputs += [{"name": name, "uri": f"pkg:pypi/{upstream.distribution}@{release}"}] if release else []
+        if commit:
+            inputs.append({"name": name, "digest": {"gitCommit": commit}, **({"uri": f"git+{git}"} if git else {})})
+        if release:
+            inputs.append({"name": name, "uri": f"pkg:pypi/{upstream.distribution}@{release}"})
     inputs += [
         {"name": f"patches/{p['upstream']}/{p['name']}", "digest": {"sha256": p["sha256"]}}
         for p in recorded.listed("patches")
@@ -46,9 +44,8 @@ def provenance(recorded: ImageRecord, repository: str, base: BaseDocuments) -> A
     inputs += [{"name": table["name"], "digest": {"sha256": table_hash(table)}} for table in recorded.listed("tables")]
     for each in _components(recorded):
         digest = {"digest": {"sha256": each["hashes"][0]["content"]}} if "hashes" in each else {}
-        inputs += (
-            [{"name": each["name"], **digest, **({"uri": each["purl"]} if "purl" in each else {})}] if digest else []
-        )
+        if digest:
+            inputs.append({"name": each["name"], **digest, **({"uri": each["purl"]} if "purl" in each else {})})
     definition = {
         "buildType": f"urn:dayzero:build:{recorded.label('method')}:v1",
         "externalParameters": {name: recorded.label(name) for name in ("manifest", "model", "gpu", "kind")},
@@ -69,8 +66,8 @@ def sbom(recorded: ImageRecord, repository: str) -> Attachment:
 
     def described(patch: dict[str, Any]) -> dict[str, Any]:
         text = recorded.patch_text(patch)
-        diff = (
-            {
+        if text:
+            diff = {
                 "diff": {
                     "text": {
                         "contentType": "text/x-diff",
@@ -79,9 +76,8 @@ def sbom(recorded: ImageRecord, repository: str) -> Attachment:
                     }
                 }
             }
-            if text
-            else {}
-        )
+        else:
+            diff = {}
         return {"type": "unofficial", **diff, "resolves": [{"type": "defect", "name": patch["name"]}]}
 
     stocks: list[dict[str, Any]] = [

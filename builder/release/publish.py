@@ -161,7 +161,12 @@ def _require_met(standing: ReleaseStatus, digest: str, reports: list[dict[str, A
             hint="run `dayzero eval` on this image, with the recipe's settings",
         )
     has_smoke = any(report["kind"] == "smoke" for report in reports)
-    lack = "one failed" if standing.failures else "some checks are missing" if has_smoke else "there is none"
+    if standing.failures:
+        lack = "one failed"
+    elif has_smoke:
+        lack = "some checks are missing"
+    else:
+        lack = "there is none"
     raise CheckFailed(
         f"a release tag needs a passing full smoke report for {digest}, and {lack}",
         details=standing.lines(),

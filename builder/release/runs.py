@@ -47,11 +47,10 @@ def run_of(report: Mapping[str, Any], requirements: ReleaseRequirements) -> Gate
     times = None
     after = frozenset[str]()
     with suppress(*_DAMAGE):
-        gate_settings = (
-            msgspec.convert(report["strength"], GateSettings)
-            if "strength" in report
-            else _first_edition(report, requirements)
-        )
+        if "strength" in report:
+            gate_settings = msgspec.convert(report["strength"], GateSettings)
+        else:
+            gate_settings = _first_edition(report, requirements)
     with suppress(*_DAMAGE):
         started, finished = (datetime.fromisoformat(report[name]).timestamp() for name in ("started", "finished"))
         times = (started, finished)

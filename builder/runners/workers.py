@@ -119,8 +119,9 @@ class Pool:
                 details=error.details,
                 hint=error.hint or "fix the cause and run the command again",
             ) from error
-        then = (
-            "trying again" if index in self._usable() else f"going on without this {self._workers[index].name} worker"
-        )
+        if index in self._usable():
+            then = "trying again"
+        else:
+            then = f"going on without this {self._workers[index].name} worker"
         self._progress.say(f"{error.message}; {then}")
         time.sleep(0.5 * self._losses[index])  # an idle worker gets the task first

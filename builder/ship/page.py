@@ -70,9 +70,10 @@ def _figures(report: Mapping[str, Any]) -> dict[str, str]:
     knee = report["knee"]
     figures = {"single stream, tok/s": f"{single['tokens_per_second']:.1f}"} if single else {}
     if report["sweep"]:
-        figures["at the knee, tok/s/node"] = (
-            f"{knee['tokens_per_second']:.0f} at {knee['rate']:g} rps" if knee else "no knee"
-        )
+        if knee:
+            figures["at the knee, tok/s/node"] = f"{knee['tokens_per_second']:.0f} at {knee['rate']:g} rps"
+        else:
+            figures["at the knee, tok/s/node"] = "no knee"
     for point in report["sweep"]:
         wait = "no reply" if point["ttft"]["p95"] is None else f"TTFT p95 {point['ttft']['p95']:.2f} s"
         figures[f"{point['rate']:g} rps, tok/s/node"] = f"{point['tokens_per_second']:.0f} ({wait})"

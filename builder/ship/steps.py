@@ -133,9 +133,10 @@ def tune(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
         model_path=ship_options.model_path,
         python=ship_options.python,
     )
-    summary = (
-        f"{done.asked - len(done.missing)} of {done.asked} shapes tuned" if done.asked else "every shape has a row"
-    )
+    if done.asked:
+        summary = f"{done.asked - len(done.missing)} of {done.asked} shapes tuned"
+    else:
+        summary = "every shape has a row"
     details = [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
     if done.out_of_time:
         details.append("the time ran out")
@@ -165,7 +166,8 @@ def bench(
     single = report["single_stream"]
     knee = report["knee"]
     figures = [f"{single['tokens_per_second']:.0f} tok/s in a single stream"] if single else []
-    figures += [f"{knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps"] if knee else []
+    if knee:
+        figures.append(f"{knee['tokens_per_second']:.0f} tok/s/node at {knee['rate']:g} rps")
     step = ShipStep(
         name, "ok", "; ".join(figures) or "no rate met the limit on TTFT", [], profile, str(result.path), report
     )

@@ -25,7 +25,7 @@ def ticks(low: float, high: float) -> list[float]:
     return [step * index for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
-class Series(NamedTuple):
+class PointSeries(NamedTuple):
     points: Sequence[Point]
     colour: str
     opacity: float = 1
@@ -45,8 +45,8 @@ class Chart:
     caption: str = ""
     has_slanted_labels: bool = False
     labels: list[tuple[float, str]] = field(default_factory=list)
-    lines: list[Series] = field(default_factory=list)
-    dots: list[Series] = field(default_factory=list)
+    lines: list[PointSeries] = field(default_factory=list)
+    dots: list[PointSeries] = field(default_factory=list)
 
     @property
     def right(self) -> int:

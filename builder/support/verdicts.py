@@ -9,7 +9,11 @@ Verdict = Literal["pass", "fail", "not-run"]
 
 def overall(results: Collection[str]) -> Verdict:
     """A pass only if something ran and everything passed."""
-    return "fail" if "fail" in results else "pass" if set(results) == {"pass"} else "not-run"
+    if "fail" in results:
+        return "fail"
+    if set(results) == {"pass"}:
+        return "pass"
+    return "not-run"
 
 
 @dataclass(frozen=True)

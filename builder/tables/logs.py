@@ -38,11 +38,9 @@ def key_in(text: str) -> Key | None:
     """A key from the text of a Python tuple. Later aiters put the GPU's name first."""
     parts = [re.sub(r"^<(.*): -?\d+>$", r"\1", part.strip().strip("'\"")) for part in text.split(",")]
     parts = [{"True": "1", "False": "0"}.get(part, part) for part in parts if not part.startswith("gfx")]
-    return (
-        tuple(parts[: len(KEY_COLUMNS)])
-        if len(parts) >= len(KEY_COLUMNS) and all(map(str.isdigit, parts[:6]))
-        else None
-    )
+    if len(parts) >= len(KEY_COLUMNS) and all(map(str.isdigit, parts[:6])):
+        return tuple(parts[: len(KEY_COLUMNS)])
+    return None
 
 
 def lookups_in(lines: Iterable[str]) -> tuple[Counter[Key], Counter[Key], int]:

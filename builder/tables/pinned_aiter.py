@@ -46,9 +46,9 @@ _PYTHON_FILES = ("aiter/**/*.py", "aiter/configs/**/*.csv", "aiter/jit/*.json", 
 
 def aiter_moe_source(inputs: Inputs) -> SourceTree:
     """A tree with at least the pinned aiter's MoE files."""
-    return (
-        replace(_part_of_aiter(inputs, _MOE_FILES), package_only=True) if _commit_of(inputs) else inputs.tree("aiter")
-    )
+    if _commit_of(inputs):
+        return replace(_part_of_aiter(inputs, _MOE_FILES), package_only=True)
+    return inputs.tree("aiter")
 
 
 def aiter_table_source(inputs: Inputs) -> SourceTree:

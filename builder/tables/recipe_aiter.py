@@ -46,7 +46,8 @@ def learn_moe_facts(
     elif reached.files:
         facts = facts_from_files(reached.files, names, manifest.compute_units, inputs.context, manifest.gpu)
         facts = completed_from_record(facts, commit, names)
-        unchecked += [reached.obstacle] if reached.obstacle else []
+        if reached.obstacle:
+            unchecked.append(reached.obstacle)
     else:
         facts, obstacle = pinned_facts(inputs, names, aiter)
     if facts.not_checked:

@@ -97,7 +97,12 @@ def _find_header(lines: list[str], name: str, kind: TableKind | None) -> tuple[i
             is_moe = not is_gemm and len(set(map(column_name, cells)).intersection(KEY_COLUMNS)) >= 4
             if (is_moe or is_gemm) and (kind is None or is_moe == ("token" in kind.key_columns)):
                 return index, separator, is_moe
-    what = "MoE table" if kind == MOE else f"table of {kind.name}" if kind else "table"
+    if kind == MOE:
+        what = "MoE table"
+    elif kind:
+        what = f"table of {kind.name}"
+    else:
+        what = "table"
     keys = [kind.key_columns[:6]] if kind else [KEY_COLUMNS[:6], GEMM_KEY]
     raise BadInput(
         f"{name} is not a tuned {what}: no header in its first {MAX_LINES_ABOVE_HEADER} lines",

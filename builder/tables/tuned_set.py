@@ -96,7 +96,8 @@ class TunedSet:
     def _rows_of(self, kind: TableKind) -> dict[Key, Row]:
         if kind.name not in self._rows:
             self._rows[kind.name] = rows = {kind.key_of(row.cells): row for row in self._of_sglang(kind)}
-            rows |= self.aiter.own_rows(kind) if self.aiter else {}
+            if self.aiter:
+                rows |= self.aiter.own_rows(kind)
             for file in self._our_files(kind).values():
                 rows |= {kind.key_of(row.cells): replace(row, table=kind.baked_name) for row in file.rows}
         return self._rows[kind.name]

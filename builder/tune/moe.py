@@ -39,9 +39,10 @@ def moe_merge(
 def _fallbacks_in(log: str | Path) -> tuple[dict[Key, int], int]:
     misses, hits, unread = lookups_in(text_lines(Path(log)))
     if unread or not (misses or hits):
-        cause = (
-            f"{unread} MoE lookups in a form that is not understood" if unread else "no MoE lookup, so it shows nothing"
-        )
+        if unread:
+            cause = f"{unread} MoE lookups in a form that is not understood"
+        else:
+            cause = "no MoE lookup, so it shows nothing"
         raise BadInput(
             f"{log} holds {cause}", hint="give the whole log of a server that ran requests with SGLANG_USE_AITER=1"
         )

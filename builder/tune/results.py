@@ -15,11 +15,10 @@ _SHOWN_PROBLEMS = 50
 
 
 def problem_lines(problems: Sequence[Problem], word: str = "") -> list[str]:
-    more = (
-        [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"]
-        if len(problems) > _SHOWN_PROBLEMS
-        else []
-    )
+    if len(problems) > _SHOWN_PROBLEMS:
+        more = [f"and {len(problems) - _SHOWN_PROBLEMS} more; --json lists them all"]
+    else:
+        more = []
     return [*(f"{word}{problem}" for problem in problems[:_SHOWN_PROBLEMS]), *more]
 
 

@@ -34,7 +34,8 @@ def job_for(config: str, profile: Profile, model: str, place: Path) -> Job:
     options = ["--model", str(model_folder[0]) if model_folder else model, "--tp-size", str(profile.tp), "--tune"]
     if profile.ep > 1:
         options += ["--ep-size", str(profile.ep)]
-    options += ["--dtype", dtype[1]] if (dtype := re.search(r",dtype=(\w+_w\d+a\d+)", config)) else []
+    if dtype := re.search(r",dtype=(\w+_w\d+a\d+)", config):
+        options += ["--dtype", dtype[1]]
     if "per_channel_quant=True" in config:
         options.append("--per-channel-quant")
     # A fused shared expert makes the count of experts odd.

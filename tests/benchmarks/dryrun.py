@@ -93,7 +93,7 @@ def _outcome(report):
         return report["findings"][0]["message"]
     (run,) = report["dry_runs"]
     stops = [f["message"] for f in report["findings"] if f["kind"] in ("start-up", "memory", "launch-args")]
-    partly = ", a layer in part" * any("could go no further" in line for line in report["not_checked"])
+    partly = ", a layer in part" * any("the simulator does not support" in line for line in report["not_checked"])
     keys = " ".join("/".join(map(str, key)) for key in moe_keys(report)) or "Triton"
     return f"{keys}; {stops[0][:160] if stops else 'runs' if run['started'] else 'DID NOT START'}{partly}"
 

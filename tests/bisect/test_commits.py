@@ -210,7 +210,7 @@ def test_a_metric_is_read_as_programs_print_it(tmp_path, text, value):
         (["--proof", "nothing"], 2, "fits no proof"),
         (["--run", "true", "--bad", "no-such-branch"], 2, "no tag or branch"),
         (["--run", "true", "--bad", "gone.toml"], 2, "no manifest"),
-        (["--run", "true", "--bad", "main~2"], 2, "the same thing"),
+        (["--run", "true", "--bad", "main~2"], 2, "the same recipe"),
         (["--run", "exit 125", "--no-image"], 1, "cannot be tested"),
         (["--run", "echo hello", "--metric", "speed", "--no-image"], 1, "printed no speed=NUMBER"),
     ],

@@ -12,7 +12,7 @@ from builder.dryrun.gpus import GIB, IMAGE_ENV
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
-from builder.dryrun.simulator.events import CallSite, Error, Finished, WeightsSized
+from builder.dryrun.simulator.events import CallSite, Error, JobFinished, WeightsSized
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models
@@ -49,13 +49,13 @@ def test_a_refusal_before_any_pass_is_a_finding_in_sglangs_words():
 )
 def test_what_the_simulated_gpu_may_have_caused_is_not_checked(change):
     reading = reading_of(replace(REFUSAL, **change))
-    assert reading.findings == [] and "could go no further at sglang/srt/a.py:3" in reading.unchecked[0]
+    assert reading.findings == [] and "does not support what comes next at sglang/srt/a.py:3" in reading.unchecked[0]
 
 
 def test_weights_are_held_against_the_gpus_memory():
     def kinds(size):
         weights = [WeightsSized(role, size * GIB) for role in ("target", "draft")]
-        return [finding.kind for finding in reading_of(*weights, Finished()).findings]
+        return [finding.kind for finding in reading_of(*weights, JobFinished()).findings]
 
     assert (kinds(96), kinds(97)) == ([], ["memory"])
 

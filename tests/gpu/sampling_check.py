@@ -6,6 +6,7 @@ It needs torch, and neither dayzero's nor sglang's other requirements. sgl_kerne
 
 import importlib
 import multiprocessing
+import random
 import shutil
 import statistics
 import subprocess
@@ -119,16 +120,18 @@ def ranks_agree(package, folder):
     return Path(folder, "rank-0").read_text() == Path(folder, "rank-1").read_text()
 
 
-def milliseconds(eagle_sample, requests, setting):
-    """Of one step, with GLM-5.2's vocabulary."""
+def milliseconds(steps, requests):
+    """Of one step with GLM-5.2's vocabulary, for each function and setting. They take turns, so that drift hits all."""
     drafts = torch.zeros(requests, WIDTH, dtype=torch.int64, device=DEVICE)
-    arguments = step(torch.randn(requests * WIDTH, 154880, device=DEVICE), drafts, [setting] * requests)
-    times = []
-    for _ in range(300):
-        started = time.perf_counter()
-        eagle_sample(*arguments)[0].cpu()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times) * 1000
+    logits = torch.randn(requests * WIDTH, 154880, device=DEVICE)
+    arguments = {name: step(logits, drafts, [setting] * requests) for name, (_, setting) in steps.items()}
+    times = {name: [] for name in steps}
+    for _ in range(1000):
+        for name in random.sample(list(steps), len(steps)):
+            started = time.perf_counter()
+            steps[name][0](*arguments[name])[0].cpu()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(each) * 1000 for name, each in times.items()}
 
 
 def main(wheel, folder):
@@ -144,16 +147,18 @@ def main(wheel, folder):
 
     one_rank = SimpleNamespace(broadcast=lambda tensor, src: None)
     batches = {"a temperature alone": [SETTINGS["temperature"]], "every setting in one batch": list(SETTINGS.values())}
+    functions = {}
     for name, package in (("stock", stock), ("patched", patched)):
-        eagle_sample = load(package, one_rank)
+        eagle_sample = functions[name] = load(package, one_rank)
         for batch, settings in batches.items():
             error = largest_error(eagle_sample, settings, requests=20000)
             print(f"{name}, {batch}: frequencies are off by up to {error:.1f} standard errors")
             is_right &= (error < 5) == (name == "patched")
-        for requests in (1, 48) if "--speed" in sys.argv else ():
-            kinds = ("greedy", "temperature", "top_p")
-            times = [f"{kind} {milliseconds(eagle_sample, requests, SETTINGS[kind]):.3f} ms" for kind in kinds]
-            print(f"{name}, {requests} requests: {', '.join(times)}")
+    steps = {"stock, greedy": (functions["stock"], SETTINGS["greedy"])}
+    steps |= {f"patched, {kind}": (functions["patched"], SETTINGS[kind]) for kind in ("greedy", "temperature", "top_p")}
+    for requests in (1, 48) if "--speed" in sys.argv else ():
+        for name, taken in milliseconds(steps, requests).items():
+            print(f"{requests} requests, {name}: {taken:.3f} ms")
     return is_right
 
 

@@ -27,7 +27,7 @@ def report_on(need, digest, failing=(), only="", **changes):
     """A run of the checks whose ids start with `only`, and of the quick ones."""
     ids = [check for check in need.checks if "/" not in check or check.startswith(only)]
     checks = [Check(check, "fail" if check in failing else "pass", "scripted") for check in ids]
-    report = SmokeReport("full", need.name, Path(), digest, checks=checks, strength=need.strength)
+    report = SmokeReport("full", need.name, Path(), digest, checks=checks, gate_settings=need.gate_settings)
     report.finished = now()
     return {**report.to_json(), **changes}
 

@@ -45,7 +45,7 @@ def test_the_package_becomes_the_source_and_keeps_the_bases_built_files(moved):
     assert package == {**moved.sources, "srt/grpc/_core.so": "the base's", "srt/grpc/api_pb2.py": "generated"}
     assert not inside(files, JIT_BUILD)
     assert "left out, as built for another machine: python/sglang/srt/own.so" in stage(built, "overlay")
-    assert layer_check(moved, built).startswith("pass") and "as the image holds" not in layer_check(moved, built)
+    assert layer_check(moved, built).startswith("pass") and "taken from the image" not in layer_check(moved, built)
 
 
 def test_each_gap_is_named_with_its_line_and_pip_learns_the_new_requirements(moved, index):
@@ -93,9 +93,9 @@ def test_a_folder_is_always_overlaid_and_diff_names_its_files(toy, tmp_path):
     assert str(tmp_path) not in json.dumps(after.config)
     differences = toy.run("diff", f"oci:{before.layout}", f"oci:{after.layout}", "--json").json["differences"]
     assert [entry["name"] for entry in differences["sglang overlay"]] == ["python/sglang/srt/models/day0.py"]
-    assert "as the image holds" not in layer_check(toy, after)
+    assert "taken from the image" not in layer_check(toy, after)
     write_files(folder, {"python/sglang/srt/models/day0.py": "moved on"})
-    assert layer_check(toy, after).startswith("pass") and "as the image holds it" in layer_check(toy, after)
+    assert layer_check(toy, after).startswith("pass") and "is taken from the image" in layer_check(toy, after)
     assert "the layer of sglang-overlay" in toy.build("--layer-only").labels["dayzero.missing"]
 
 

@@ -131,7 +131,10 @@ def test_bench_on_text_is_not_compared_with_one_on_random_ids(toy):
     )
     with scripted(depth=3) as url:
         report = toy.run("bench", "--url", url, *brief, "--out", "text", "--json").json
-        assert "a rate no user sees" in toy.run("bench", "--url", url, *brief, "--prompts=random", "--out", "ids").err
+        assert (
+            "another speed than on real text"
+            in toy.run("bench", "--url", url, *brief, "--prompts=random", "--out", "ids").err
+        )
     assert (
         report["sweep"][0]["cache_hit_rate"] == pytest.approx(0.6, abs=0.01)
         and report["single_stream"]["tokens_a_step"] > 3

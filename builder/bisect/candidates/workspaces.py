@@ -231,11 +231,10 @@ class CandidateBuilder:
                 return built
         method: Literal["layer", "source"] = "source" if prepared.method == "source" else "layer"
         push = self.wanted.push and self.wanted.push.tagged(f"bisect-{candidate.key}")
-        out = (
-            self.context.cache.new_entry("images", f"bisect-{candidate.key}")
-            if method == "source" and not push
-            else None
-        )
+        if method == "source" and not push:
+            out = self.context.cache.new_entry("images", f"bisect-{candidate.key}")
+        else:
+            out = None
         options = BuildOptions(
             method, out=out, push=Push(push, refuse_to_move_a_release) if push else None, proofs=False
         )

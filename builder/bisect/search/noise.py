@@ -74,7 +74,11 @@ class Exact:
         return value
 
     def compare_ends(self, good: Tally, bad: Tally, error: float) -> Ends | None:
-        return "same" if good.mean == bad.mean else "differ" if bad.mean else "reversed"
+        if good.mean == bad.mean:
+            return "same"
+        if bad.mean:
+            return "differ"
+        return "reversed"
 
     def log_likelihood(self, good: Tally, bad: Tally) -> float:
         # Parallel trials can contradict each other. The weights then settle on one true pass-to-fail step.

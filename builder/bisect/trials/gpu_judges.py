@@ -95,11 +95,10 @@ class BenchJudge:
                 runner, profile, model, log, serving.ready_seconds, serving.request_timeout, context.progress
             ) as server:
                 prompts = load.RANDOM if self.random_prompts else TextPrompts(text, server)
-                point = (
-                    load.open_loop(server, workload, self.rate, self.seconds, prompts)
-                    if self.metric.under_load
-                    else load.single_stream(server, workload, load.SINGLE_STREAM_REQUESTS, prompts)
-                )
+                if self.metric.under_load:
+                    point = load.open_loop(server, workload, self.rate, self.seconds, prompts)
+                else:
+                    point = load.single_stream(server, workload, load.SINGLE_STREAM_REQUESTS, prompts)
         except (NeverReady, RequestFailed) as error:
             return None, error.message
         write_atomic(folder / "measured.json", readable_json(point))

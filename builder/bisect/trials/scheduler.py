@@ -112,4 +112,8 @@ class Trials:
 def result_word(trial: Trial, noise: Noise) -> str:
     if trial.value is None:
         return "skip"
-    return f"{trial.value:.6g}" if isinstance(noise, Metric) else "fail" if trial.value else "pass"
+    if isinstance(noise, Metric):
+        return f"{trial.value:.6g}"
+    if trial.value:
+        return "fail"
+    return "pass"

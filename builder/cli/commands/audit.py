@@ -50,8 +50,10 @@ def run(args: argparse.Namespace) -> Outcome:
 def _run_line(run: DryRun) -> str:
     facts = run.to_json()
     parts = ["starts" if run.has_started else "did not get as far as a start"]
-    parts += [f"{run.weight_bytes / GIB:.0f} GiB of weights a GPU"] if run.weight_bytes else []
-    parts += [f"room for {facts['kv_tokens']:,} tokens"] if facts["kv_tokens"] else []
+    if run.weight_bytes:
+        parts.append(f"{run.weight_bytes / GIB:.0f} GiB of weights a GPU")
+    if facts["kv_tokens"]:
+        parts.append(f"room for {facts['kv_tokens']:,} tokens")
     return f"  {run.profile.name} ({run.profile.layout}): {', '.join(parts)}"
 
 

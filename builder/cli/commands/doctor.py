@@ -14,5 +14,6 @@ def run(args: argparse.Namespace) -> Outcome:
     rows = []
     for ability in abilities:
         rows.append((ability.name, "yes" if ability.ok else "no", ability.detail))
-        rows += [] if ability.ok else [("", "", f"needed for: {ability.needed_for}")]
+        if not ability.ok:
+            rows.append(("", "", f"needed for: {ability.needed_for}"))
     return Outcome({"abilities": [vars(ability) for ability in abilities]}, columns(rows))

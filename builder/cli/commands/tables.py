@@ -95,7 +95,12 @@ def run_coverage(args: argparse.Namespace) -> Outcome:
         sizes = [str(size) for size in each.fixed.values() if isinstance(size, int)]
         types = [str(each.fixed[name]).removeprefix("torch.") for name in ("q_dtype_w", "config") if name in each.fixed]
         words = " ".join(filter(None, ["x".join(sizes[:4]), *types]))
-        accepted = "" if not each.accepted else " (accepted)" if each.accepted == each.untuned else " (some accepted)"
+        if not each.accepted:
+            accepted = ""
+        elif each.accepted == each.untuned:
+            accepted = " (accepted)"
+        else:
+            accepted = " (some accepted)"
         about = [f"{shape.profile.name} ({shape.profile.layout})", shape.role, shape.kind.name, words]
         grid.append([*about, _sizes(each.untuned, each.tuned) + accepted])
     lines = [*columns(grid), *(f"warning: {line}" for line in found.disagreements), *found.unmet]

@@ -16,7 +16,7 @@ from typing import Any
 import pandas
 import torch
 
-from .events import CallFailed, CallRefused, Finished, KeyLookedUp
+from .events import CallFailed, CallRefused, JobFinished, KeyLookedUp
 from .libraries import hooks
 from .recorder import Unknown
 from .reporting import emit, state
@@ -210,4 +210,4 @@ def run() -> None:
             _answer(index, call)
         else:
             _try_plan(index, call)
-    emit(Finished())
+    emit(JobFinished())

@@ -49,7 +49,7 @@ class DeprecationLogged(Event):
 
 
 @dataclass(frozen=True)
-class Finished(Event):
+class JobFinished(Event):
     """The job was done to its end."""
 
 

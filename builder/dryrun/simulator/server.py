@@ -21,10 +21,10 @@ from .events import (
     ChatTemplateNamed,
     Error,
     FilesFound,
-    Finished,
     FlagsListed,
     ImportFailed,
     JitKernelLoaded,
+    JobFinished,
     SampledRequestVerified,
     ServerStarted,
     SettingsResolved,
@@ -74,7 +74,7 @@ def _prepare_server_args(prepare: Callable[..., Any]) -> Callable[..., Any]:
             parsed = parse(parser, *args, **kwargs)
             _list_files(parsed)
             if state.job["until"] == "parsed":
-                emit(Finished())
+                emit(JobFinished())
                 processes.finish()
             return parsed
 
@@ -101,7 +101,8 @@ def _flags_of(actions: list[Any]) -> FlagsListed:
             retired |= dict.fromkeys(
                 action.option_strings, refusal or (f"use {new}" if new else action.help or "it is deprecated")
             )
-            refused += action.option_strings if refusal else []
+            if refusal:
+                refused += action.option_strings
         elif isinstance(action.default, bool | int | float | str | None):
             defaults[action.dest] = action.default
     return FlagsListed(names, retired, refused, defaults)
@@ -115,7 +116,7 @@ def import_each() -> None:
         except (Exception, SystemExit) as error:
             site = call_site(list(traceback.walk_tb(error.__traceback__))[::-1])
             emit(ImportFailed(module, f"{type(error).__name__}: {error}"[:300], site.file))
-    emit(Finished())
+    emit(JobFinished())
 
 
 def _list_files(parsed: argparse.Namespace) -> None:
@@ -132,7 +133,7 @@ def _describe_settings(server_args: Any) -> None:
     plain = {name: value for name, value in values.items() if isinstance(value, bool | int | float | str | None)}
     emit(SettingsResolved(plain))
     if state.job["until"] == "resolved":
-        emit(Finished())
+        emit(JobFinished())
         processes.finish()
 
 
@@ -198,7 +199,7 @@ def _scheduler(scheduler: Any) -> Any:
         elif count % _ROUNDS == 0:
             if any(request.spec_verify_ct for request in sampled):
                 emit(SampledRequestVerified())
-            emit(Finished())
+            emit(JobFinished())
             processes.finish()
         result = process(self, requests, *args, **kwargs)
         sampled.extend(request for request in self.waiting_queue if request.rid == "sampled")
@@ -226,11 +227,10 @@ def _request(name: str, length: int, **settings: float) -> Any:
         "stream": False,
     }
     values |= {"logprob_start_len": -1, "top_logprobs_num": 0}
-    values["input_ids"] = (
-        ids
-        if str(fields["input_ids"].annotation).lower().lstrip("typing.").startswith("list")
-        else array.array("q", ids)
-    )
+    if str(fields["input_ids"].annotation).lower().lstrip("typing.").startswith("list"):
+        values["input_ids"] = ids
+    else:
+        values["input_ids"] = array.array("q", ids)
     return TokenizedGenerateReqInput(**values)
 
 

@@ -67,11 +67,9 @@ def _with_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        tensor
-        if tensor.is_meta
-        else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-    )
+    if tensor.is_meta:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
 def _placed(tensor: torch.Tensor, place: torch.device) -> torch.Tensor:

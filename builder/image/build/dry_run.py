@@ -43,7 +43,8 @@ def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
         try:
             name = f"{manifest.model}@{revision}" if revision else manifest.model
             model = model_files(load_checkpoint(name, context), context)
-            unchecked += [] if model.tensors else [f"loading the weights: {model.why_no_tensors}"]
+            if not model.tensors:
+                unchecked.append(f"loading the weights: {model.why_no_tensors}")
         except (Unavailable, BadInput) as error:  # the model may be only on the node
             model = None
             unchecked.append(f"all but the flags: {error.message}")

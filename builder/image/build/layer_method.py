@@ -79,7 +79,8 @@ def _refuse_what_needs_the_base(manifest: Manifest, query: SurveyQuery) -> None:
     """A folder source is only reported as missing, since the recipe did not ask for its overlay."""
     asked = replace(manifest, pins={name: replace(pin, path=None) for name, pin in manifest.pins.items()})
     needing = [f"the layer of {kind.name}" for kind in wanted_layers(asked)]
-    needing += ["patches to aiter's kernels"] if query.stale_modules else []
+    if query.stale_modules:
+        needing.append("patches to aiter's kernels")
     if needing:
         raise BadInput(
             f"--layer-only cannot hold {needing[0]}: what that removes depends on the base",

@@ -142,11 +142,10 @@ class LockResult(JsonRecord):
 def lock(recipe: Recipe, *, check: bool = False) -> LockResult:
     """Resolve the manifest's refs and save the lock. `check` saves nothing, and fails on drift."""
     stored = recipe.lock_file.stored()
-    found = (
-        RefreshedLock(recipe.inputs.lock)
-        if check and recipe.context.offline
-        else relock(recipe.inputs, survey=not check)
-    )
+    if check and recipe.context.offline:
+        found = RefreshedLock(recipe.inputs.lock)
+    else:
+        found = relock(recipe.inputs, survey=not check)
     drift = differences(stored, found.lock)
     written = not check and recipe.lock_file.save(found.lock)
     verdict: Verdict = "fail" if check and drift else "not-run" if found.unreachable else "pass"

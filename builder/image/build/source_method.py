@@ -158,7 +158,8 @@ def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, b
             f"{dockerfile} does not install the recipe's packages, files and patches to packages",
             hint="delete it, so that dayzero's own is used, or merge that one into it",
         )
-    build.facts |= {"contents": records} if records else {}
+    if records:
+        build.facts["contents"] = records
     from_an_index = [wheel for wheel in locked.wheels if not wheel.commit] if locked else []
     return ExtraContents(lines, files, {f"{wheel.name}=={wheel.version}": wheel.sha256 for wheel in from_an_index})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from builder.image.build.results import Build, Missing
 from builder.image.contents.kind import BuildInputs
@@ -171,8 +172,11 @@ def requirements_label(build: Build, rules: LookupRules | None) -> dict[str, str
     keys = required_keys(build.manifest, rules or JUNE_2026_RULES)
     requirements = requirements_of_recipe(build.manifest, keys, "read" if rules else "assumed")
     build.facts["accepted"] = requirements.accept.to_json()
-    accepted = requirements.accept.lines()
-    details = [f"accepted: {counted(len(accepted), 'known gap')}; --verbose lists them"] if accepted else []
+    # A gate below depth 4 is always spelt out.
+    details = replace(requirements.accept, untuned=(), findings=()).lines()
+    accepted = replace(requirements.accept, depth=()).lines()
+    if accepted:
+        details.append(f"accepted: {counted(len(accepted), 'known gap')}; --verbose lists them")
     if names := [profile.name for profile in requirements.gated_profiles]:
         summary = f"a release needs {len(requirements.checks)} checks on {requirements.gpu}, for {', '.join(names)}"
         build.add("gate", "ok", summary, *details, routine=accepted)

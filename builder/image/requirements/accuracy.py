@@ -62,6 +62,8 @@ def floors_of(manifest: Manifest) -> tuple[AccuracyFloor, ...]:
         for task in [each.task] if each.task else asked.runs:
             name = reported_name(task, questions)
             method = asked.method_of(task)
-            floors += [] if each.floor is None else [AccuracyFloor(name, each.metric, each.floor, method)]
-            floors += _from_reference(each, name, method) if each.reference else ()
+            if each.floor is not None:
+                floors.append(AccuracyFloor(name, each.metric, each.floor, method))
+            if each.reference:
+                floors += _from_reference(each, name, method)
     return tuple(floors)

@@ -47,7 +47,8 @@ class GateServer(NamedTuple):
         names = list(_ON_EVERY_SERVER)
         if self.is_gated:
             names += ["step-time", "sampling", CHAT_CHECK]
-            names += ["accepts", "agrees-with-no-speculation"] if self.depth else []
+            if self.depth:
+                names += ["accepts", "agrees-with-no-speculation"]
             names += [f"not-slower-than-{depth_name(depth)}" for depth in self.baselines]
         return names + (["soak", "healthy-after-soak"] if self.is_soaked else [])
 

@@ -13,9 +13,9 @@ from builder.support.progress import Progress
 
 
 def _tls_options(reference: Reference) -> list[str]:
-    return (
-        ["--tls-verify=false"] if isinstance(reference, RegistryReference) and is_loopback(reference.registry) else []
-    )
+    if isinstance(reference, RegistryReference) and is_loopback(reference.registry):
+        return ["--tls-verify=false"]
+    return []
 
 
 class Buildah:

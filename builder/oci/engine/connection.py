@@ -37,9 +37,10 @@ class Connection:
         if self.link:
             advice = "check that the user may open the engine's socket there; name another as ssh://HOST/PATH"
         with self.failing_as(Unavailable, "connect", advice):
-            environment = (
-                {"DOCKER_HOST": f"unix://{self.link.socket}"} if self.link else {**os.environ, "DOCKER_HOST": found}
-            )
+            if self.link:
+                environment = {"DOCKER_HOST": f"unix://{self.link.socket}"}
+            else:
+                environment = {**os.environ, "DOCKER_HOST": found}
             client = docker.from_env(environment=environment, timeout=round(connect_timeout()) or 1)
             self.api = client.api
             self.version: str = self.api.version().get("Version", "?")

@@ -113,9 +113,10 @@ def _added(old: Any, new: Any, scope: str, field: str = "") -> list[Addition]:
     if isinstance(old, list) and isinstance(new, list):
         return _added_to_list(old, new, scope, field)
     if isinstance(old, ast.AST) and type(old) is type(new):
-        inner = (
-            f"{scope}.{old.name}" if isinstance(old, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) else scope
-        )
+        if isinstance(old, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            inner = f"{scope}.{old.name}"
+        else:
+            inner = scope
         fields = _lists_of(new)
         return [added for name, value in _lists_of(old).items() for added in _added(value, fields[name], inner, name)]
     if old != new:

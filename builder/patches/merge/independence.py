@@ -17,7 +17,12 @@ def bound_names(node: Any) -> dict[str, str]:
         return {alias.asname or alias.name: f"{source} {alias.name}" for alias in node.names}
     if isinstance(node, DEFINITIONS):
         return {node.name: shape(node)}
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    if isinstance(node, ast.Assign):
+        targets = node.targets
+    elif isinstance(node, ast.AnnAssign):
+        targets = [node.target]
+    else:
+        targets = []
     return {target.id: shape(node) for target in targets if isinstance(target, ast.Name)}
 
 

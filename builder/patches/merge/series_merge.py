@@ -44,11 +44,10 @@ class PatchOutcome:
 
     def to_json(self) -> dict[str, Any]:
         lists = {name: list(getattr(self, name)) for name in ("review", "conflicts", "absent", "files")}
-        proof = (
-            {"before": self.before.verdict, "after": self.after.verdict if self.after else "not-run"}
-            if self.before
-            else None
-        )
+        if self.before:
+            proof = {"before": self.before.verdict, "after": self.after.verdict if self.after else "not-run"}
+        else:
+            proof = None
         return {"name": self.patch.name, "state": self.state, "evidence": self.evidence, **lists, "proof": proof}
 
 

@@ -129,7 +129,8 @@ class _TreeMerge:
                 self._put([theirs], [ours])
             else:
                 ExpressionMerge(theirs.file, self.patch, self.notes).fields(base.node, theirs.node, ours.node)
-            self.places += [] if isinstance(base.node, ast.ClassDef) else [base.name]
+            if not isinstance(base.node, ast.ClassDef):
+                self.places.append(base.name)
 
     def _as_text(self, base: Statement, theirs: Statement, ours: Statement) -> bool:
         was, now, own = (each.text() for each in (base, theirs, ours))
@@ -243,7 +244,8 @@ class _TreeMerge:
             names = bound_names(statement.node) if _is_a_declaration(statement) else {}
             if any(taken.get(name, value) != value for name, value in names.items()):
                 raise CannotMerge
-            fresh += [] if names and names.keys() <= taken.keys() else [statement]
+            if not (names and names.keys() <= taken.keys()):
+                fresh.append(statement)
         return fresh
 
     def _declare(self, hunk: _Hunk, theirs: Sequence[Statement]) -> None:

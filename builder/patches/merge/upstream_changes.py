@@ -48,9 +48,11 @@ class UpstreamChanges:
         self.new = new
         self._wanted = wanted
         self._context = context
-        self.identity = (
-            content_key(old.identity, new.identity, old.package_only) if old.identity and new.identity else None
-        )
+        self.identity: str | None
+        if old.identity and new.identity:
+            self.identity = content_key(old.identity, new.identity, old.package_only)
+        else:
+            self.identity = None
 
     def _files(self, tree: SourceTree) -> list[str]:
         return sorted(tree.paths(self.old.package_only))

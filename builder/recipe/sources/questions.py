@@ -39,7 +39,8 @@ def read_questions(path: Path) -> bytes:
     for number, line in enumerate(decode_verbatim(read_limited(path, _MAX_DATA_SIZE), path).split("\n"), 1):
         require_utf8(line, f"{path}:{number}")
         try:
-            rows += [_question_in(line)] if line.strip() else []
+            if line.strip():
+                rows.append(_question_in(line))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise BadInput(
                 f"{path}:{number}: not a JSON object with question and answer",

@@ -95,9 +95,10 @@ class SourceTree:
 
     def copy_to(self, folder: Path, changes: Mapping[str, FileState | None] | None = None) -> None:
         """Write a private copy, with changes on top."""
-        source, target = (
-            (self.package_folder, folder / self.upstream.package) if self.package_only else (self.root, folder)
-        )
+        if self.package_only:
+            source, target = (self.package_folder, folder / self.upstream.package)
+        else:
+            source, target = (self.root, folder)
         shutil.copytree(
             source, target, symlinks=True, ignore=self._left_out, dirs_exist_ok=True, copy_function=shutil.copy
         )

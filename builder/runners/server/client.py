@@ -90,7 +90,8 @@ class Server:
 
     def _send(self, method: str, path: str, seconds: float, **options: Any) -> requests.Response:
         headers = {"Content-Type": "application/json", "Connection": "close"}
-        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
         return http.send_once(
             http.new_session(),
             method,

@@ -94,7 +94,8 @@ def launched(
     command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
     # A cluster's network, and the other containers of an engine, can reach the port.
     key = f"sk-{secrets.token_hex(24)}" if _takes_a_key(profile) else None
-    command += ["--api-key", key] if key else []
+    if key:
+        command += ["--api-key", key]
     # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
     env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
     gpus = 0 if profile.on_cpu else profile.gpus

@@ -48,8 +48,10 @@ class Profile:
 
     def server_args(self, model: str) -> list[str]:
         args = ["--model-path", model, "--tp-size", str(self.tp)]
-        args += ["--dp-size", str(self.dp)] if self.dp > 1 else []
-        args += ["--ep-size", str(self.ep)] if self.ep > 1 else []
+        if self.dp > 1:
+            args += ["--dp-size", str(self.dp)]
+        if self.ep > 1:
+            args += ["--ep-size", str(self.ep)]
         if spec := self.speculation:
             args += ["--speculative-algorithm", spec.algorithm, "--speculative-num-steps", str(spec.steps)]
             args += ["--speculative-eagle-topk", str(spec.topk)]
