@@ -9,6 +9,7 @@ from builder.audit.entry import audit as audit_model
 from builder.gate.entry import smoke
 from builder.image.build.entry import build_recipe
 from builder.image.build.results import BuildOptions
+from builder.image.config_label import CONFIG_LABEL
 from builder.image.on_workers import open_target
 from builder.image.requirements.record import REQUIREMENTS_LABEL
 from builder.measure.accuracy import measure_accuracy
@@ -29,6 +30,7 @@ from builder.tune.shapes import model_here
 from builder.tune.tune import tables_add, tables_tune
 
 _TUNED_LATER = ("moe-untuned", "gemm-untuned")
+_CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL)
 _SHOWN = 10
 
 
@@ -80,9 +82,7 @@ def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bo
     made = build_recipe(recipe, BuildOptions(dry_run=False))[0]
     manifest = recipe.manifest
     assert made.image and made.digest
-    labels = {
-        key: value for key, value in made.image.labels.items() if key not in ("dayzero.tables", REQUIREMENTS_LABEL)
-    }
+    labels = {key: value for key, value in made.image.labels.items() if key not in _CHANGED_BY_TUNING}
     reference = f"oci:{made.layout}:{made.tag}"
     warned = [stage for stage in made.stages if stage.status == "warning"]
     details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])

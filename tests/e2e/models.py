@@ -19,15 +19,18 @@ _FILES = (
 _GROUP = 32  # weights that share a scale
 
 
+def hub_endpoint():
+    """The library reads the variable once, at its import, when another test may have set it."""
+    return os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+
+
 def small_model():
     """The model's snapshot folder in MODEL_CACHE, whose files are links to ../../blobs."""
     from huggingface_hub import hf_hub_download
 
-    # The library reads the variable once, at its import, when another test may have set it.
-    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
     try:
         for name in _FILES:  # one by one, since a mirror of the hub may not list a repository's tree
-            folder = Path(hf_hub_download(MODEL, name, cache_dir=MODEL_CACHE / "hub", endpoint=endpoint)).parent
+            folder = Path(hf_hub_download(MODEL, name, cache_dir=MODEL_CACHE / "hub", endpoint=hub_endpoint())).parent
     except OSError as error:
         lacking(f"{MODEL} cannot be downloaded: {error}")
     assert sha256_file(folder / "model.safetensors") == _WEIGHTS_SHA256

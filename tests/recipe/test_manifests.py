@@ -2,6 +2,7 @@ import codecs
 import json
 import random
 
+import msgspec
 import pytest
 import tomlkit
 
@@ -113,7 +114,7 @@ def test_limits_and_accept_survive_a_manifest_and_a_label(tmp_path, seed):
     assert (rewritten.limits, rewritten.accept) == (manifest.limits, manifest.accept)
     need = requirements_of_recipe(manifest, required_keys(manifest, JUNE_2026_RULES), "read")
     read = ReleaseRequirements.from_json(json.loads(label_of(need)[REQUIREMENTS_LABEL]))
-    assert read == need and GateSettings.from_json(read.gate_settings.to_json()) == need.gate_settings
+    assert read == need and msgspec.convert(read.gate_settings.to_json(), GateSettings) == need.gate_settings
 
 
 def test_a_child_that_moves_a_pin_inherits_no_part_of_the_old_one(tmp_path):

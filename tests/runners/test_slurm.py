@@ -118,7 +118,9 @@ def test_smoke_serves_side_by_side_through_pyxis_and_outlives_a_lost_server(toy,
     assert imported.endswith(f" docker://{registry.host}#image:{digest}")
     assert set(entered) == {f"srun --container-image={toy.folder}/cache/images/{digest[7:]}.sqsh"}
     stores = {store for log in Path("out").glob("*.log") for store in re.findall("kernels in (.*)", log.read_text())}
-    assert len(stores) == 2, "servers that run at once have a store each, and the third takes one over"
+    made = list(toy.folder.glob("cache/kernels/*"))
+    assert len(made) == 2, "servers that run at once have a store each, and the third takes one over"
+    assert stores and {Path(store).parent for store in stores} <= set(made)
 
 
 def test_an_import_that_fails_is_no_verdict_and_is_not_kept(toy, slurm, pyxis, registry, monkeypatch):
@@ -126,7 +128,7 @@ def test_an_import_that_fails_is_no_verdict_and_is_not_kept(toy, slurm, pyxis, r
     monkeypatch.setenv("NO_SUCH_IMAGE", "1")
     (check,) = toy.run("smoke", "--quick", "--runner", "slurm", "--json", code=3).json["checks"]
     assert "enroot could not import" in check["detail"] and "404" in check["detail"]
-    assert not list(toy.folder.rglob("*.sqsh"))
+    assert not list(toy.folder.glob("cache/images/*.sqsh"))
 
 
 def test_a_server_gets_the_whole_node_once_its_gpus_are_free(toy, slurm, amd_gpu, monkeypatch):

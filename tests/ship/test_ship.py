@@ -80,7 +80,8 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     report = ship_until(shippable, target)
 
     assert report["ref"] == target and registry.inspect("team/sglang:1")["Digest"] == report["digest"]
-    assert [step["name"] for step in report["steps"] if step["status"] != "ok"] == ["dry run", "tune"]
+    others = [step for step in report["steps"] if step["status"] != "ok"]
+    assert [step["name"] for step in others] == ["dry run", "tune"], others
     tuned = Path("models/tuned").read_text().split()
     assert len(tuned) == len(set(tuned)) == 14
     jobs = Counter(Path("jobs").read_text().splitlines())
