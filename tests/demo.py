@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.scenario import road_in
+from tests.e2e.scenario import scenario_in
 from tests.e2e.serving_base import RELEASES
 
 
@@ -31,7 +31,7 @@ if release not in RELEASES:
     sys.exit(f"the demo has no base for sglang {release}; choose from {', '.join(RELEASES)}")
 print(__doc__, flush=True)
 try:
-    with tempfile.TemporaryDirectory() as folder, road_in(Path(folder), release) as scenario:
+    with tempfile.TemporaryDirectory() as folder, scenario_in(Path(folder), release) as scenario:
         walk(scenario)
 except (pytest.skip.Exception, pytest.fail.Exception) as lacking:
     sys.exit(f"the demo cannot run: {lacking}")

@@ -10,7 +10,7 @@ from builder.gate.chat import check_chat
 from builder.image.requirements.servers import GateServer
 from builder.recipe.manifest import Limits
 from builder.runners.server.client import Server
-from tests.e2e.scenario import road_in
+from tests.e2e.scenario import scenario_in
 
 _LIMITS = Limits(long_context_words=80)
 _PATIENCE = 3600
@@ -27,18 +27,18 @@ class Examined(NamedTuple):
 
 
 def quietly():
-    """The road shows each command, which would bury the figures."""
+    """The scenario shows each command, which would bury the figures."""
     return contextlib.redirect_stdout(io.StringIO())
 
 
 class Container:
     def __init__(self, scenario, name, url):
-        self._road, self._name, self.server = scenario, name, Server(url, _PATIENCE)
+        self._scenario, self._name, self.server = scenario, name, Server(url, _PATIENCE)
 
     def set_faults(self, *faults):
         """Functions of cpu_kernels/faults.py. The prefix cache is emptied too."""
         write = ["bash", "-c", 'printf "%s" "$0" >/tmp/faults', "\n".join(faults)]
-        self._road.docker("exec", self._name, *write)
+        self._scenario.docker("exec", self._name, *write)
         self.server.flush_cache()
 
 
@@ -48,7 +48,7 @@ def built(folder):
     print(f"sglang {release}, SmolLM2-135M", flush=True)
     with contextlib.ExitStack() as stack:
         with quietly():
-            scenario = stack.enter_context(road_in(folder, release))
+            scenario = stack.enter_context(scenario_in(folder, release))
             scenario.build()
         yield scenario
 

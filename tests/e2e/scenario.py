@@ -175,12 +175,12 @@ class Scenario:
 
     def publish(self):
         """The candidate's name, and the output of publishing it."""
-        said = self.dayzero("publish", f"{self.registry.host}/team/sglang:road", "--candidate")
-        return f"{self.registry.host}/team/sglang:road-candidate", said
+        said = self.dayzero("publish", f"{self.registry.host}/team/sglang:demo", "--candidate")
+        return f"{self.registry.host}/team/sglang:demo-candidate", said
 
 
 @contextlib.contextmanager
-def road_in(folder, release="0.5.14"):
+def scenario_in(folder, release="0.5.14"):
     with sandbox(folder / "cache") as docker, real_registry(folder / "registry") as registry:
         (folder / "workspace").mkdir()
         scenario = Scenario(Path(folder, "workspace"), docker, registry, release)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.e2e.scenario import road_in
+from tests.e2e.scenario import scenario_in
 from tests.helpers import checkpoints, releases
 from tests.helpers.images import SGLANG_AT
 from tests.helpers.questions import write_gpqa, write_tau2
@@ -38,8 +38,8 @@ for name in ("single-stream", "throughput"):
 
 @pytest.fixture(scope="module")
 def scenario(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("road")
-    with road_in(folder) as scenario:
+    folder = tmp_path_factory.mktemp("end-to-end")
+    with scenario_in(folder) as scenario:
         scenario.said, scenario.bytes_to_engine = scenario.build()
         scenario.digest = re.search(r"^digest: (\S+)", scenario.said, re.MULTILINE)[1]
         yield scenario
@@ -94,7 +94,7 @@ def test_the_full_gate_passes_real_speculation_at_depths_4_and_5_and_is_no_pass(
 
 @pytest.mark.long
 def test_sglang_0_5_23_goes_from_the_build_through_the_gate_to_a_candidate(tmp_path):
-    with road_in(tmp_path, "0.5.23") as later:
+    with scenario_in(tmp_path, "0.5.23") as later:
         later.build()
         assert_passes_all_that_needs_no_gpu(later.smoke())
         candidate, _ = later.publish()
