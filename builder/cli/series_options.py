@@ -1,10 +1,10 @@
 """The options of commands that compare a series with an upstream."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from builder.cli.output import columns
+from builder.patches.merge.outcome import PatchReport
 from builder.rebase.summary import conflict_lines, state_word
 
 
@@ -24,7 +24,7 @@ def add_package_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--package", dest="packages", metavar="REQUIREMENT", action="append", default=[], help=words)
 
 
-def status_lines(report: Sequence[Mapping[str, Any]]) -> list[str]:
+def status_lines(report: Sequence[PatchReport]) -> list[str]:
     rows = []
     for entry in report:
         rows.append((entry["name"], state_word(entry), entry["evidence"]))

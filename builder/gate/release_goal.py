@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from builder.gate.report import SmokeReport
+from builder.gate.report import ReleaseSummary, SmokeReport
 from builder.image.labels import KIND_LABEL
 from builder.image.recorded import ImageRecord
 from builder.image.requirements.from_image import requirements_of
@@ -53,7 +53,7 @@ def release_goal_for(image: Image, gate_settings: GateSettings, context: Context
     return ReleaseGoal(requirements, reports)
 
 
-def release_summary(report: SmokeReport, goal: ReleaseGoal | None) -> dict[str, Any]:
+def release_summary(report: SmokeReport, goal: ReleaseGoal | None) -> ReleaseSummary:
     if goal is None or report.image_digest is None or report.gate_settings is None:
         why = "dayzero did not build the image" if report.image_digest else "it names no image"
         return {"counts": False, "why_not": [why], "ready": False, "missing": [], "failures": [], "lines": []}
@@ -63,4 +63,11 @@ def release_summary(report: SmokeReport, goal: ReleaseGoal | None) -> dict[str, 
     if not any((check.name, check.result) == ("gpu", "pass") for check in report.checks):
         why_not.append("the check of the GPU did not pass")
     status = release_status(goal.requirements, report.image_digest, [*goal.earlier, report.to_json()])
-    return {"counts": not why_not, "why_not": why_not, **status.to_json(), "lines": status.lines()}
+    return ReleaseSummary(
+        counts=not why_not,
+        why_not=why_not,
+        ready=status.is_met,
+        missing=list(status.missing),
+        failures=list(status.failures),
+        lines=status.lines(),
+    )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from xml.etree import ElementTree
 
 import msgspec
@@ -25,13 +25,30 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 
 
+class Hardware(TypedDict, total=False):
+    gpus: list[str] | None  # None until Slurm has chosen a node
+    device: str | None
+    on_cpu: bool
+
+
+class ReleaseSummary(TypedDict, total=False):
+    """What a run does for a release."""
+
+    counts: bool  # whether it qualifies
+    why_not: list[str]
+    ready: bool  # whether the image's reports now meet its requirements
+    missing: list[str]
+    failures: list[str]
+    lines: list[str]
+
+
 @dataclass
 class SmokeReport:
     level: str
     manifest: str
     folder: Path
     image_digest: str | None = None
-    hardware: dict[str, Any] = field(default_factory=dict)
+    hardware: Hardware = field(default_factory=lambda: Hardware())
     settings: dict[str, Any] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     obstacle: Unavailable | None = None  # what kept the machine from running the checks
@@ -42,7 +59,7 @@ class SmokeReport:
     started: str = field(default_factory=now)
     finished: str | None = None
     after: list[str] = field(default_factory=list)  # the reports on this image that were known when it began
-    release: dict[str, Any] = field(default_factory=dict)  # what it does toward a release
+    release: ReleaseSummary = field(default_factory=lambda: ReleaseSummary())
     weights: Weights | None = None
     delivery: FailureDelivery = field(default_factory=FailureDelivery)
 

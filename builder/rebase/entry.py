@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.resolutions import ResolutionStore
 from builder.patches.merge.work_tree import learn
 from builder.patches.series_inputs import patched_source, series_inputs
@@ -29,7 +30,7 @@ from builder.support.json_records import JsonRecord
 class RebaseResult(JsonRecord):
     title: str
     moves: list[str]
-    patches: list[dict[str, Any]]
+    patches: list[PatchReport]
     notes: list[str]
     summary: Path  # in Markdown
     verdict: Literal["pass", "fail"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.series_merge import CarryJob
 from builder.patches.proof_files import ProofOutcome
 from builder.patches.series_inputs import at_packages, at_ref, packages_with_patches, series_inputs
@@ -25,12 +26,12 @@ from builder.support.verdicts import Verdict
 
 @dataclass(frozen=True)
 class PatchStatus:
-    reports: dict[str, list[dict[str, Any]]]  # for each source that was tried, how each patch stands
+    reports: dict[str, list[PatchReport]]  # for each source that was tried, how each patch stands
     notes: list[str]
     verdict: Verdict
 
     @property
-    def patches(self) -> list[dict[str, Any]]:
+    def patches(self) -> list[PatchReport]:
         return [entry for report in self.reports.values() for entry in report]
 
     def to_json(self) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _jobs_at_refs(
 
 
 def _status_of_jobs(jobs: Sequence[tuple[str, CarryJob]], series_count: int, context: Context) -> PatchStatus:
-    reports = {}
+    reports: dict[str, list[PatchReport]] = {}
     for label, job in jobs:
         name = job.new.tree.upstream.name
         reports[f"{name} {label}"] = [{**entry, "ref": label} for entry in status_of(job, context)]
@@ -79,7 +80,7 @@ def _status_of_jobs(jobs: Sequence[tuple[str, CarryJob]], series_count: int, con
     return PatchStatus(reports, notes, _verdict_of(entries, series_count))
 
 
-def _verdict_of(entries: Sequence[dict[str, Any]], series_count: int) -> Verdict:
+def _verdict_of(entries: Sequence[PatchReport], series_count: int) -> Verdict:
     # In a matrix of several refs, old or future releases are expected to conflict.
     if len({entry["ref"] for entry in entries}) > series_count:
         return "pass"

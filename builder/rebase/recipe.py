@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from builder.image.build.lock import survey_for_lock
+from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.series_merge import CarriedSeries, CarryJob, carry
 from builder.patches.merge.work_tree import remove_work_tree
 from builder.patches.patched_tree import PatchedTree
@@ -41,7 +42,7 @@ class RebasePlan:
     title: str
     moves: list[str]
     notes: list[str]
-    patches: list[dict[str, Any]] = field(default_factory=list)
+    patches: list[PatchReport] = field(default_factory=list)
     files: FileChanges = field(default_factory=dict)  # to write, once all is well
     work_tree: Path | None = None
     is_clean: bool = True
@@ -208,7 +209,7 @@ def run_rebase(
             result.is_clean = False
             result.work_tree = work_tree if carried[name].stop else None
             return result
-        result.patches += [{**entry.to_json(), "upstream": name} for entry in carried[name].outcomes]
+        result.patches += [outcome.report(job.new.tree) for outcome in carried[name].outcomes]
 
     if "sglang" in carried:
         result.sglang = carried["sglang"].result

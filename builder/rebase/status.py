@@ -1,8 +1,8 @@
 """How a series stands against other upstreams. Nothing is changed."""
 
 from dataclasses import replace
-from typing import Any
 
+from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.resolutions import ResolutionStore
 from builder.patches.merge.series_merge import CarryJob, carry, series_on
 from builder.patches.patched_tree import PatchedTree
@@ -49,12 +49,12 @@ def _key(job: CarryJob, context: Context) -> str | None:
     )
 
 
-def status_of(job: CarryJob, context: Context) -> list[dict[str, Any]]:
+def status_of(job: CarryJob, context: Context) -> list[PatchReport]:
     key = _key(job, context)
     if key and (known := context.cache.recall("status", key)) is not None:
         return list(known)
     outcomes = carry(replace(job, is_survey=True), context).outcomes
-    report = [{**outcome.to_json(), "upstream": job.old.upstream.name} for outcome in outcomes]
+    report = [outcome.report(job.new.tree) for outcome in outcomes]
     if key and all(result.verdict != "not-run" for o in outcomes for result in (o.before, o.after) if result):
         context.cache.remember("status", key, report)
     return report

@@ -1,43 +1,48 @@
 """A rebase and a status matrix as Markdown."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from builder.patches.merge.outcome import PatchReport
 from builder.support.markdown import escape, table
 
 
-def matrix_rows(reports: Mapping[str, Sequence[Mapping[str, Any]]]) -> tuple[list[str], list[list[str]]]:
+def matrix_rows(reports: Mapping[str, Sequence[PatchReport]]) -> tuple[list[str], list[list[str]]]:
     """The patches' names, and a row for each upstream ref, since releases soon outnumber patches."""
     names = list(dict.fromkeys(entry["name"] for report in reports.values() for entry in report))
     states = {ref: {entry["name"]: state_word(entry) for entry in report} for ref, report in reports.items()}
     return names, [[ref, *(by_name.get(name, "") for name in names)] for ref, by_name in states.items()]
 
 
-def matrix_markdown(reports: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+def matrix_markdown(reports: Mapping[str, Sequence[PatchReport]]) -> str:
     names, rows = matrix_rows(reports)
     return table(["upstream", *names], rows)
 
 
-def state_word(entry: Mapping[str, Any]) -> str:
+def state_word(entry: PatchReport) -> str:
+    words: list[str] = [entry["state"]]
+    if entry["review"]:
+        words.append("(review)")
     proof = entry["proof"]
-    unproved = proof and entry["state"] in ("applies", "rebased") and "not-run" in proof.values()
-    return str(entry["state"]) + (" (review)" if entry["review"] else "") + (" (proof not run)" if unproved else "")
+    if proof and entry["state"] in ("applies", "rebased") and "not-run" in proof.values():
+        words.append("(proof not run)")
+    return " ".join(words)
 
 
-def conflict_lines(entry: Mapping[str, Any]) -> list[str]:
+def conflict_lines(entry: PatchReport) -> list[str]:
     return [f"{each['path']}: {each['why']}" for each in entry.get("files", ()) if each["state"] == "conflict"]
 
 
 def rebase_markdown(
     title: str,
     moves: Sequence[str],
-    patches: Sequence[Mapping[str, Any]],
+    patches: Sequence[PatchReport],
     notes: Sequence[str],
     to_review: Sequence[str] = (),
     behaviour: Sequence[str] = (),
 ) -> str:
-    def proof(entry: Mapping[str, Any]) -> str:
-        return f"{entry['proof']['before']} without, {entry['proof']['after']} with" if entry["proof"] else "none"
+    def proof(entry: PatchReport) -> str:
+        verdicts = entry["proof"]
+        return f"{verdicts['before']} without, {verdicts['after']} with" if verdicts else "none"
 
     def bullets(lines: Sequence[str]) -> str:
         return "".join(f"- {escape(line)}\n" for line in lines)

@@ -7,7 +7,8 @@ from itertools import groupby
 
 from builder.bisect.candidates.candidate import Candidate, Part, Slot
 from builder.bisect.candidates.recipe_slots import OwnPatch
-from builder.patches.merge.series_merge import CarryJob, PatchOutcome, series_on
+from builder.patches.merge.outcome import PatchOutcome
+from builder.patches.merge.series_merge import CarryJob, series_on
 from builder.patches.model import Patch
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.series import Series

@@ -1,13 +1,12 @@
 import argparse
 import re
 from pathlib import Path
-from typing import Any
 
 from builder import api
 from builder.cli.options import add_common, context_of, given, manifest_of, open_recipe
 from builder.cli.output import Outcome, columns, exit_code_of
 from builder.cli.server_options import add_server_options, count, positive, server_of
-from builder.gate.report import SmokeReport
+from builder.gate.report import ReleaseSummary, SmokeReport
 from builder.recipe.accept import shape_text
 from builder.recipe.manifest_format import MAX_SOAK_CLIENTS, MAX_SOAK_SECONDS
 from builder.recipe.manifest_reader import LIMIT_KEYS
@@ -95,7 +94,7 @@ def _notes(report: SmokeReport) -> list[str]:
     return list(lines.values())
 
 
-def _release_lines(release: dict[str, Any]) -> list[str]:
+def _release_lines(release: ReleaseSummary) -> list[str]:
     if release["why_not"]:
         return [f"release: this run does not qualify for one: {'; '.join(release['why_not'])}"]
     if release["ready"]:

@@ -1,10 +1,10 @@
 """What a build is asked for, and what it reports."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from builder.image.build_records import BUILD_RECORD_FORMAT, keep_record
 from builder.image.labels import Kind, tag_for
@@ -51,6 +51,53 @@ class Missing:
     why: str
 
 
+class SourceFacts(TypedDict):
+    used: str  # its wheel, git, an image or a folder
+    commit: str | None
+    version: str | None
+
+
+class PatchFacts(TypedDict):
+    upstream: str
+    name: str
+    sha256: str
+    left_out: list[str]  # its files that no image holds
+
+
+class BaseFacts(TypedDict):
+    image: str | None
+    digest: str
+
+
+class MoeFacts(TypedDict):
+    rows: int
+    left_out: list[dict[str, object]]
+    untuned: dict[str, list[int]]  # token buckets, by profile
+    not_checked: list[str]
+
+
+class TableFacts(TypedDict):
+    rows: dict[str, int]  # by kind
+    left_out: list[dict[str, object]]
+    warnings: list[str]
+    not_checked: list[str]
+
+
+class BuildFacts(TypedDict, total=False):
+    """The keys that the stages add to a build's JSON."""
+
+    sources: dict[str, SourceFacts]
+    patches: list[PatchFacts]
+    proofs: list[dict[str, Any]]
+    contents: Mapping[str, Mapping[str, Any]]  # the record of each lower layer
+    moe: MoeFacts | None
+    tables: TableFacts
+    base: BaseFacts | None
+    accepted: Mapping[str, Any]
+    image_id: str  # of a source build, in its engine
+    smoke: dict[str, Any]
+
+
 @dataclass
 class Build:
     manifest: Manifest
@@ -58,7 +105,7 @@ class Build:
     kind: Kind = "complete"
     stages: list[Stage] = field(default_factory=list)
     missing: list[Missing] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # more keys for the JSON record
+    facts: BuildFacts = field(default_factory=lambda: BuildFacts())
     image: Image | None = None
     digest: str | None = None
     layout: Path | None = None

@@ -140,7 +140,7 @@ def _extras(inputs: Inputs, patched: dict[str, PatchedTree], dockerfile: Path, b
     """The lock's packages are resolved for the layer's base, so here pip takes their versions and resolves the rest."""
     locked = inputs.lock.python
     files = files_of(inputs.manifest)
-    records: dict[str, object] = {}
+    records: dict[str, dict[str, object]] = {}
     lines = [str(requirement_of(line, inputs.manifest.path)) for line in locked.asked] if locked else []
     if locked and locked.base:
         by_version = (line for line in lines if " @ " not in line)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from builder.image.build.results import Build, Missing
+from builder.image.build.results import Build, Missing, PatchFacts
 from builder.image.contents.kind import BuildInputs
 from builder.image.labels import labels_for
 from builder.image.layer_files import ContentItem, record_of_items
@@ -67,7 +67,7 @@ def patch_upstream(inputs: Inputs, name: str, build: Build, *, whole: bool = Fal
             notes.append(f"{applied.patch.name} (not in the image: {', '.join(unused)})")
         else:
             names.append(applied.patch.name)
-        record = {
+        record: PatchFacts = {
             "upstream": name,
             "name": applied.patch.name,
             "sha256": sha256(applied.patch.text),
@@ -154,6 +154,7 @@ def labels_of(
     commits: Mapping[str, str | None],
     missing: Sequence[str],
 ) -> dict[str, str]:
+    base = build.facts["base"]
     labels = labels_for(
         build.manifest,
         kind=build.kind,
@@ -161,7 +162,7 @@ def labels_of(
         commits=commits,
         patches=record_of_items(items)["patches"],
         tables=[loaded.describe() for loaded in build_inputs.tables],
-        base_digest=(build.facts["base"] or {}).get("digest"),
+        base_digest=base["digest"] if base else None,
         missing=missing,
     )
     return labels | requirements_label(build, build_inputs.baked.rules if build_inputs.baked else None)

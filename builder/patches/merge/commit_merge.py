@@ -91,6 +91,10 @@ def flaw_of(undefined: Sequence[str] | None) -> str | None:
     return f"as merged, it uses {', '.join(undefined)}, which nothing defines" if undefined else None
 
 
+def _merged_mode(base: FileState | None, upstream: FileState, patch: FileState) -> int:
+    return upstream.mode if base and base.mode == patch.mode else patch.mode
+
+
 def _why_no_text_merge(sides: Sides) -> str:
     _, upstream, patch = sides
     if upstream is None:
@@ -186,7 +190,7 @@ class CommitMerger:
             start = upstream.data if text is None else text
             carried = _loaded(found.get("carried", found.get("text")))
             return Conflict(flaw, sides, origin, found.get("key", key), start, carried)
-        merged.changes[path] = FileState(text or b"", upstream.mode if base and base.mode == patch.mode else patch.mode)
+        merged.changes[path] = FileState(text or b"", _merged_mode(base, upstream, patch))
         merged.files[path] = "upstream" if merged.changes[path] == upstream else "merged"
         return None
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from builder.patches.merge.commit_merge import CommitMerger, Conflict, MergedCommit
+from builder.patches.merge.outcome import FileReport, PatchOutcome
 from builder.patches.merge.text_merge import merged_cleanly
 from builder.patches.merge.upstream_changes import UpstreamChanges
 from builder.patches.model import Patch
@@ -19,36 +20,8 @@ from builder.support.context import Context
 from builder.support.errors import DayzeroError
 from builder.support.files import content_key, sha256
 
-State = Literal["applies", "rebased", "upstream", "conflict", "blocked", "not-applicable", "unknown"]
 _STEP = "step-"
 _NAMED_FILES = 3
-
-
-@dataclass(frozen=True)
-class PatchOutcome:
-    patch: Patch
-    state: State
-    evidence: str = ""
-    review: tuple[str, ...] = ()
-    conflicts: tuple[str, ...] = ()
-    absent: tuple[str, ...] = ()
-    before: ProofResult | None = None
-    after: ProofResult | None = None
-    new_patch: Patch | None = None  # for `rebased`
-    files: tuple[dict[str, str], ...] = ()  # each path with its state, and why if it is in conflict
-
-    @property
-    def is_kept(self) -> bool:
-        """Whether the series on the new source has it."""
-        return self.state in ("applies", "rebased", "unknown")
-
-    def to_json(self) -> dict[str, Any]:
-        lists = {name: list(getattr(self, name)) for name in ("review", "conflicts", "absent", "files")}
-        if self.before:
-            proof = {"before": self.before.verdict, "after": self.after.verdict if self.after else "not-run"}
-        else:
-            proof = None
-        return {"name": self.patch.name, "state": self.state, "evidence": self.evidence, **lists, "proof": proof}
 
 
 @dataclass(frozen=True)
@@ -100,8 +73,8 @@ def _some(paths: Sequence[str], of: int) -> str:
     return ", ".join(paths) if len(paths) <= _NAMED_FILES else f"{len(paths)} of its {of} files"
 
 
-def _file_states(verdicts: Mapping[str, str], conflicts: Mapping[str, Conflict]) -> tuple[dict[str, str], ...]:
-    files = []
+def _file_states(verdicts: Mapping[str, str], conflicts: Mapping[str, Conflict]) -> tuple[FileReport, ...]:
+    files: list[FileReport] = []
     for path, state in sorted(verdicts.items()):
         if path in conflicts:
             files.append({"path": path, "state": "conflict", "why": conflicts[path].why})

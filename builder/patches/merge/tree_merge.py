@@ -285,10 +285,21 @@ class _TreeMerge:
                 vars(each.node).update(ast.iter_fields(found[1]))
                 self.notes.append(rewritten(found[0]))
 
+    def _counterpart(self, neighbour: Statement | None) -> Statement | None:
+        """Upstream must still have it."""
+        if neighbour is None:
+            return None
+        found = self._home(neighbour)
+        if found is None:
+            raise CannotMerge
+        return found
+
     def _insert(self, hunk: _Hunk, theirs: Sequence[Statement]) -> None:
         """Only between the same two statements as before."""
-        before, after = (each and self._home(each) for each in (hunk.previous, hunk.next))
-        if (hunk.previous and not before) or (hunk.next and not after) or (beside := before or after) is None:
+        before = self._counterpart(hunk.previous)
+        after = self._counterpart(hunk.next)
+        beside = before or after
+        if beside is None:
             raise CannotMerge
         block = _siblings(beside)
         if after and after not in block:
