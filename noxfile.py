@@ -84,7 +84,9 @@ def unit(session: nox.Session) -> None:
     # A test that reaches for a tool or a release fails here.
     no_tools = str(session.cache_dir.absolute() / "no-tools")
     nothing = {"DAYZERO_TEST_TOOLS": no_tools, "DAYZERO_TEST_REQUIRE_TOOLS": "1", "PIP_NO_INDEX": "1"}
-    session.run("pytest", "--numprocesses=2", "-m", QUICK, *session.posargs, env=nothing)
+    # The other files are not even imported, since they need packages that this session lacks.
+    files = [file for file in sorted(Path("tests").rglob("test_*.py")) if b"pytest.mark.quick" in file.read_bytes()]
+    session.run("pytest", "--numprocesses=2", "-m", QUICK, *files, *session.posargs, env=nothing)
 
 
 @nox.session
