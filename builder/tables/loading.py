@@ -1,11 +1,14 @@
 """Loading the tables that a manifest names."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest, TablePin
+from builder.recipe.manifest_format import DROPPABLE_PROBLEMS
 from builder.recipe.sources.fetch import fetch_table
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.remotes import local_folder
@@ -75,3 +78,16 @@ def set_query_for(manifest: Manifest, tables: Iterable[LoadedTable], sglang: Pat
         [loaded.table for loaded in gemms if loaded.pin.rebuild],
         list(rows_for_aiter(sglang)) if sglang else (),
     )
+
+
+def require_tables(inputs: Inputs) -> None:
+    """Without one of them, hours would go into shapes that it already has."""
+    for pin in inputs.manifest.tables:
+        load_table(pin, inputs.context)
+
+
+def with_valid_rows_of(inputs: Inputs, files: Sequence[str | Path], kind: str | None = None) -> Inputs:
+    """The recipe with these tables too, less their rows that could not be baked."""
+    invalid = tuple(problem for problem in DROPPABLE_PROBLEMS if problem != "unconfirmed")
+    extra = [TablePin(str(name), Path(name), drop_rows=invalid, kind=kind) for name in files]
+    return inputs.with_manifest(replace(inputs.manifest, tables=(*inputs.manifest.tables, *extra)))

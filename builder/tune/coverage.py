@@ -10,12 +10,13 @@ from builder.support.files import write_atomic
 from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 from builder.tables.kinds import MOE, TRITON, TableKind
+from builder.tables.loading import with_valid_rows_of
 from builder.tables.lookup import coverage_of, unmet_requirements
 from builder.tables.merge import tuner_input
 from builder.tables.table import Key, key_order
 from builder.tune.check import Files
 from builder.tune.gaps import Gap, acceptance_of
-from builder.tune.needs import TableNeeds, needs_of, with_valid_rows_of
+from builder.tune.needs import TableNeeds, needs_of
 from builder.tune.shapes import Shape, logged_lookups
 
 

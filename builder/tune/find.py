@@ -19,11 +19,12 @@ from builder.support.files import sha256
 from builder.support.json_records import JsonRecord
 from builder.tables.checkers import RowChecker
 from builder.tables.kinds import MOE, TRITON
+from builder.tables.loading import require_tables
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, parse_table
 from builder.tune.gaps import Gap
 from builder.tune.history import TableHistory, TableVersion, history_of
-from builder.tune.needs import TableNeeds, needs_of, require_tables
+from builder.tune.needs import TableNeeds, needs_of
 
 
 class FoundTable(NamedTuple):

@@ -13,6 +13,7 @@ from builder.runners.workers import HERE, Pool, Where
 from builder.support.errors import BadInput
 from builder.support.files import text_lines, write_atomic
 from builder.tables.kinds import MOE
+from builder.tables.loading import require_tables, with_valid_rows_of
 from builder.tables.logs import lookups_in
 from builder.tables.lookup import unmet_requirements
 from builder.tables.merge import untuned_csv
@@ -20,7 +21,6 @@ from builder.tables.recipe_tables import RecipeTables, recipe_tables
 from builder.tables.table import Key, key_order
 from builder.tune.aiter_tuner import tune
 from builder.tune.check import Files, tables_check, tables_merge
-from builder.tune.needs import require_tables, with_valid_rows_of
 from builder.tune.results import LoggedFallbacks, TableCheck, TableCoverage, TableMerge, TableTuning
 
 

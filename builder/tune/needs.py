@@ -1,16 +1,14 @@
 """What a recipe's servers look up, beside what its image will hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from builder.patches.series_inputs import patched_source
-from builder.recipe.manifest import TablePin, profiles_named
-from builder.recipe.manifest_format import DROPPABLE_PROBLEMS
+from builder.recipe.manifest import profiles_named
 from builder.recipe.sources.inputs import Inputs
 from builder.tables.kinds import MOE, kind_named
-from builder.tables.loading import load_table
 from builder.tables.tuned_set import TunedSet
 from builder.tune.gaps import Gap, gaps_in
 from builder.tune.shapes import Shapes, logged_lookups, shapes_in, shapes_of
@@ -56,16 +54,3 @@ def needs_of(
         shapes = shapes_of(inputs, sglang, tuned, chosen, model_path, interpreter)
     shapes.found = [shape for shape in shapes.found if not names or shape.kind.name in names]
     return TableNeeds(inputs, shapes, tuned)
-
-
-def require_tables(inputs: Inputs) -> None:
-    """Without one of them, hours would go into shapes that it already has."""
-    for pin in inputs.manifest.tables:
-        load_table(pin, inputs.context)
-
-
-def with_valid_rows_of(inputs: Inputs, files: Sequence[str | Path], kind: str | None = None) -> Inputs:
-    """The recipe with these tables too, less their rows that could not be baked."""
-    invalid = tuple(problem for problem in DROPPABLE_PROBLEMS if problem != "unconfirmed")
-    extra = [TablePin(str(name), Path(name), drop_rows=invalid, kind=kind) for name in files]
-    return inputs.with_manifest(replace(inputs.manifest, tables=(*inputs.manifest.tables, *extra)))

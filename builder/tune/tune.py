@@ -20,14 +20,14 @@ from builder.support.files import content_key
 from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
 from builder.tables.kinds import KINDS, TRITON
-from builder.tables.loading import load_table
+from builder.tables.loading import load_table, require_tables
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Problem
 from builder.tune import triton_tuner
 from builder.tune.aiter_tuner import run_until, tune
 from builder.tune.check import Files
 from builder.tune.gaps import Gap
-from builder.tune.needs import needs_of, require_tables
+from builder.tune.needs import needs_of
 
 # Under a budget the kinds take turns, since each has a tuner of its own.
 _KEYS_A_TURN = 8

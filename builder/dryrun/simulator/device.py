@@ -64,7 +64,7 @@ def weight_bytes() -> int:
     return sum({storage: size for model in models for storage, size in bytes_of(model).items()}.values())
 
 
-def _imagine_cuda() -> None:
+def _simulate_cuda() -> None:
     gpu = state.job["gpu"]
     cuda = torch.cuda
     stream = _Idle()
@@ -113,7 +113,7 @@ def _imagine_cuda() -> None:
     torch.ops.sgl_kernel = named("sgl_kernel.ops")
 
 
-def _imagine_ranks() -> None:
+def _simulate_ranks() -> None:
     """Every other rank is taken to hold what this one holds."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -146,7 +146,7 @@ def _imagine_ranks() -> None:
     dist.all_gather_into_tensor = dist.all_gather_single = gather_into
 
 
-def _imagine_tools() -> None:
+def _simulate_tools() -> None:
     gpu = state.job["gpu"]
     agent = (
         f"Agent 2\n  Name: {gpu['arch']}\n  Marketing Name: {gpu['name']}\n  Device Type: GPU\n"
@@ -161,6 +161,7 @@ def _imagine_tools() -> None:
 
 
 def install() -> None:
-    _imagine_cuda()
-    _imagine_ranks()
-    _imagine_tools()
+    torch._C._cuda_getCurrentRawStream = lambda device: 0
+    _simulate_cuda()
+    _simulate_ranks()
+    _simulate_tools()
