@@ -61,8 +61,9 @@ class Contest:
         return self._edit_and_build(host, "--push", f"{host}/{self.target}:ours")
 
     def build_and_publish(self):
-        self._edit_and_build(self.host)
-        self._dayzero("publish", "--candidate", f"{self.host}/{self.target}")
+        built = self._edit_and_build(self.host)
+        image = f"oci:{built['layout']}:{built['tag']}"
+        self._dayzero("publish", "--candidate", "--image", image, f"{self.host}/{self.target}")
 
     def docker_build_and_push(self):
         changed = {**self.files, f"{SGLANG_AT}/{KERNEL}": f"// {next(_edits)}\n"}

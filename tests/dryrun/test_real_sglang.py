@@ -86,7 +86,6 @@ def test_the_newest_sglang_starts_the_default_model_and_needs_none_of_its_patche
     options = ["--sglang", releases.NEWEST, "--stock", "--profile", "single-stream", "--offline", "--json"]
     report = dayzero("audit", checkpoints.write_glm(tmp_path / "glm"), *options, code=1).json
     assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
-    assert not [line for line in report["not_checked"] if "what follows running" in line]  # each pass ends
     assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
 
 

@@ -161,7 +161,6 @@ def _simulate_tools() -> None:
 
 
 def install() -> None:
-    torch._C._cuda_getCurrentRawStream = lambda device: 0
     _simulate_cuda()
     _simulate_ranks()
     _simulate_tools()
