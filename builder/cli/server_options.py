@@ -7,6 +7,7 @@ from typing import Any
 
 from builder.cli.options import given
 from builder.cli.runner_options import add_runner_options, where_of
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 
 
 def positive(text: str) -> float:
@@ -35,10 +36,18 @@ def add_server_options(parser: argparse.ArgumentParser, *, several_profiles: boo
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", help="serve this folder or id; for a release it must hold the recipe's model")
     parser.add_argument(
-        "--timeout", type=positive, default=3600, metavar="S", help="for a server to become ready (default: 3600)"
+        "--timeout",
+        type=positive,
+        default=READY_SECONDS,
+        metavar="S",
+        help="for a server to become ready (default: %(default)s)",
     )
     parser.add_argument(
-        "--request-timeout", type=positive, default=300, metavar="S", help="for one reply (default: 300)"
+        "--request-timeout",
+        type=positive,
+        default=REQUEST_SECONDS,
+        metavar="S",
+        help="for one reply (default: %(default)s)",
     )
 
 

@@ -7,6 +7,7 @@ from builder.bisect.trials.gpu_judges import BENCH_METRICS
 from builder.cli.options import given
 from builder.cli.server_options import count, positive
 from builder.measure.load import SWEEP_RATES
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 
 
 def share(text: str) -> float:
@@ -37,8 +38,8 @@ def add_test_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--profile", help="the serve profile"),
         add("--model-path", help="serve this folder or id instead of the manifest's model"),
         add("--allow-untuned", action="store_true", help="as for smoke"),
-        add("--timeout", type=positive, default=3600, metavar="S", help="for a server to become ready"),
-        add("--request-timeout", type=positive, default=300, metavar="S", help="for one reply"),
+        add("--timeout", type=positive, default=READY_SECONDS, metavar="S", help="for a server to become ready"),
+        add("--request-timeout", type=positive, default=REQUEST_SECONDS, metavar="S", help="for one reply"),
         add("--rate", type=positive, default=SWEEP_RATES[-1], help="requests a second (default: 2.4)"),
         add("--seconds", type=positive, default=180, help="how long requests arrive (default: 180)"),
         add("--input-tokens", type=count, help="as for bench"),

@@ -15,6 +15,7 @@ from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
 from builder.recipe.manifest_reader import LIMIT_KEYS, with_limits
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.runners.server.choice import ServerChoice
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.targets import workers_for
 from builder.runners.workers import HERE, Where
 from builder.support.context import Context
@@ -36,8 +37,8 @@ def smoke(
     image: str | None = None,
     url: str | None = None,
     model_path: str | None = None,
-    timeout: float = 3600,
-    request_timeout: float = 300,
+    timeout: float = READY_SECONDS,
+    request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     out: str | Path | None = None,
     workspace: str | Path | None = None,

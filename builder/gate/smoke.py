@@ -27,6 +27,7 @@ from builder.runners.interface import Runner
 from builder.runners.server.client import RequestFailed, Server
 from builder.runners.server.launch import NeverReady, launched, wait_until_ready
 from builder.runners.server.profile import Profile
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.workers import Pool, Worker
 from builder.support.context import Context
 from builder.support.errors import BadInput, Unavailable
@@ -54,8 +55,8 @@ class SmokeOptions:
     depths: Sequence[int] = ()
     signatures: Sequence[Path] = ()
     allow_untuned: bool = False
-    ready_seconds: float = 3600
-    request_timeout: float = 300
+    ready_seconds: float = READY_SECONDS
+    request_timeout: float = REQUEST_SECONDS
     limits: Limits = RECIPES_LIMITS
     out: Path | None = None
 

@@ -22,6 +22,7 @@ from builder.release.attached import FailureDelivery
 from builder.release.failures import attach_failures
 from builder.runners.server.choice import ServerChoice
 from builder.runners.server.profile import Profile
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.site import Target
 from builder.runners.workers import HERE, Where, Worker
 from builder.support.context import Context
@@ -75,8 +76,8 @@ def measure_accuracy(
     image: str | None = None,
     url: str | None = None,
     model_path: str | None = None,
-    timeout: float = 3600,
-    request_timeout: float = 300,
+    timeout: float = READY_SECONDS,
+    request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     out: str | Path | None = None,
 ) -> Measurement:

@@ -18,6 +18,7 @@ from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.server.choice import ServerChoice
 from builder.runners.server.client import Server
 from builder.runners.server.profile import Profile
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where
 from builder.support.errors import BadInput, CheckFailed, DayzeroError, Unavailable
@@ -108,8 +109,8 @@ def bench(
     image: str | None = None,
     url: str | None = None,
     model_path: str | None = None,
-    timeout: float = 3600,
-    request_timeout: float = 300,
+    timeout: float = READY_SECONDS,
+    request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     out: str | Path | None = None,
 ) -> Measurement:

@@ -15,6 +15,7 @@ from builder.oci.reference import parse_registry_reference
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.release.entry import signer_for
 from builder.release.publish import DEFAULT_TEMPLATE
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import HERE, Where
 from builder.ship import plan, steps
@@ -246,8 +247,8 @@ def ship(
     bench: Mapping[str, Any] | None = None,
     model_path: str | None = None,
     python: str | Path | None = None,
-    timeout: float = 3600,
-    request_timeout: float = 300,
+    timeout: float = READY_SECONDS,
+    request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     tag_template: str = DEFAULT_TEMPLATE,
     force: bool = False,

@@ -7,6 +7,7 @@ from typing import Any
 
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.workers import HERE, Where
 from builder.ship.state import ShipStep
 
@@ -31,8 +32,8 @@ class ShipOptions:
     budget: float | None = None
     model_path: str | None = None
     python: str | Path | None = None
-    timeout: float = 3600
-    request_timeout: float = 300
+    timeout: float = READY_SECONDS
+    request_timeout: float = REQUEST_SECONDS
     where: Where = HERE
     bench: Mapping[str, Any] = field(default_factory=dict)  # arguments of api.bench
     release: Mapping[str, Any] = field(default_factory=dict)  # and of api.publish

@@ -18,6 +18,7 @@ from builder.patches.series import load_series, number_of
 from builder.proofs.runner import prover_for
 from builder.recipe.manifest import profiles_named
 from builder.recipe.upstreams import UPSTREAMS
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.support.errors import BadInput, Unavailable
 from builder.support.suggest import did_you_mean
 
@@ -39,8 +40,8 @@ class TrialTest(NamedTuple):
     profile: str | None = None
     model_path: str | None = None
     allow_untuned: bool = False
-    timeout: float = 3600
-    request_timeout: float = 300
+    timeout: float = READY_SECONDS
+    request_timeout: float = REQUEST_SECONDS
     rate: float = SWEEP_RATES[-1]
     seconds: float = 180
     input_tokens: int | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
 from builder.runners.workers import HERE, Where
 from builder.support.errors import BadInput
 
@@ -11,8 +12,8 @@ class ServerChoice:
     image: str | None = None
     url: str | None = None
     model_path: str | None = None
-    timeout: float = 3600
-    request_timeout: float = 300
+    timeout: float = READY_SECONDS
+    request_timeout: float = REQUEST_SECONDS
     where: Where = HERE
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import requests
 
+from builder.runners.server.timeouts import REQUEST_SECONDS
 from builder.support import http
 from builder.support.errors import CheckFailed, Unavailable
 from builder.support.secrets import redact
@@ -80,7 +81,7 @@ def _reply_from(events: list[bytes], chunks: list[tuple[float, int]], started: f
 
 
 class Server:
-    def __init__(self, url: str, request_timeout: float = 300, key: str | None = None) -> None:
+    def __init__(self, url: str, request_timeout: float = REQUEST_SECONDS, key: str | None = None) -> None:
         """`patience` is the longest that one request may take, in seconds."""
         self.host = http.host_of(url)
         self.url = url.rstrip("/").removesuffix("/v1")

@@ -1,0 +1,4 @@
+"""How long a server is waited for, unless the user says otherwise."""
+
+READY_SECONDS = 3600
+REQUEST_SECONDS = 300
