@@ -15,7 +15,7 @@ from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import GPU_MODELS
 from builder.dryrun.hosts import DryRunHost
 from builder.dryrun.model_files import ModelFiles
-from builder.dryrun.runner import DryRunner
+from builder.dryrun.recipe_runner import runner_for
 from builder.patches.edit.series_repo import slug_of
 from builder.patches.model import Patch
 from builder.patches.parser import parse_patch
@@ -105,7 +105,7 @@ def _profiles(
     manifest = inputs.manifest
     if options.dry and not options.published and module_of(source, checkpoint.architecture):
         files, place = options.dry
-        return LayoutSearch(files, DryRunner(manifest, source, place, inputs.context), notes).profiles()
+        return LayoutSearch(files, runner_for(inputs, source, place, []), notes).profiles()
     profiles = list(options.published)
     if not profiles:
         notes.append(
@@ -211,7 +211,7 @@ def draft_recipe(
         if options.dry is None:
             return audit_model(checkpoint, inputs, source)
         files, place = options.dry
-        return dry_audit(files, inputs, DryRunner(manifest, source, place, context), list(profiles.values()))
+        return dry_audit(files, inputs, source, place, list(profiles.values()))
 
     audit = audited(patched)
     if audit.kernels is None:

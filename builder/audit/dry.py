@@ -1,75 +1,82 @@
 """The audit of a model from dry runs of the recipe's profiles."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 
-from builder.audit import shapes, untuned
+from builder.audit import servers, shapes, untuned
 from builder.audit.architectures import module_of
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model import Audit, missing_architecture, remembered
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import ReachSettings, RunFacts, launch_of
-from builder.audit.sampling import ignored_sampling
-from builder.dryrun.analysis import analyse_run
+from builder.dryrun.aiter_commits import with_fitting_commits
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import GPU_MODELS
+from builder.dryrun.hosts import DryRunHost
 from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.recipe_runner import runner_for
 from builder.dryrun.record import DryRun
-from builder.dryrun.runner import DryRunner
 from builder.dryrun.simulator.events import (
-    AiterCalled,
     AttentionBackendBuilt,
     JitKernelLoaded,
     ModelBuilt,
     SwitchesRead,
 )
+from builder.patches.patched_tree import PatchedTree
 from builder.proofs.model_probe import Layer, Model
 from builder.proofs.toolchain import find_toolchain
 from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.profile import Profile
+from builder.tables.tuned_set import TunedSet
+
+
+class AuditOptions(NamedTuple):
+    stock: bool = False  # without the recipe's packages, files, tables and patches to aiter
+    at_each_depth: bool = False  # that the gate will serve
+    compiles: bool = False
 
 
 def dry_audit(
-    model: ModelFiles, inputs: Inputs, runner: DryRunner, profiles: Sequence[Profile], *, stock: bool = False
+    model: ModelFiles,
+    inputs: Inputs,
+    source: PatchedTree,
+    place: DryRunHost,
+    profiles: Sequence[Profile],
+    options: AuditOptions | None = None,
 ) -> Audit:
+    options = options or AuditOptions()
     checkpoint = model.checkpoint
-    audit = Audit(checkpoint, runner.source, shapes.for_model(profiles, checkpoint), method="dry-run")
     excludes_of(checkpoint)  # a malformed list is the user's to fix, before any time is spent
+    left_out: list[str] = []
+    tuned = TunedSet(inputs, source, stock=options.stock)
+    runner = runner_for(inputs, source, place, left_out, tuned, stock=options.stock)
+    audit = Audit(checkpoint, runner.source, shapes.for_model(profiles, checkpoint), method="dry-run")
     if module_of(runner.source, checkpoint.architecture) is None:
         audit.findings.append(missing_architecture(checkpoint, runner.source, inputs, audit.unchecked))
         audit.unchecked.append("all the rest: this sglang has no code for the model")
         return audit
-    audit.runs = runner.run_all(model, audit.profiles or [Profile("default")])
-    for run in audit.runs:
-        analysis = analyse_run(run, model, runner)
-        audit.findings += [*analysis.findings, *ignored_sampling(run, inputs.manifest, analysis.unchecked)]
-        audit.unchecked += analysis.unchecked
-        audit.notes += analysis.notes
-    audit.unchecked = list(dict.fromkeys(audit.unchecked))
+    own = audit.profiles or [Profile("default")]
+    others = servers.at_the_gates_other_depths(own, runner) if options.at_each_depth else []
+    servers.run_servers(audit, model, runner, own, others)
+    if options.compiles:
+        servers.compile_kernels(audit, model, runner)
+    audit.findings = list(with_fitting_commits(audit.findings, inputs))
     if not model.tensors:
         audit.unchecked.append(f"loading the weights: {model.why_no_tensors}")
     _audit_kernels(audit, inputs)
-    if checkpoint.quantization:
-        audit.findings += {finding.message: finding for finding in _quant_findings(audit)}.values()
-    if not GPU_MODELS[inputs.manifest.gpu].has_fp4:
-        _remark_on_fp4(audit, GPU_MODELS[inputs.manifest.gpu].model)
-    untuned.audit_tables(audit, inputs, runner, stock)
+    misnamed = {finding.message: finding for finding in _quant_findings(audit)} if checkpoint.quantization else {}
+    audit.findings += misnamed.values()
+    untuned.audit_tables(audit, inputs, runner, tuned, options.stock)
+    if left_out or tuned.ours.out_of_reach or (misnamed and not model.tensors):  # any of these may stop a server
+        for server in chain.from_iterable(audit.servers.values()):
+            server.is_whole = False
+    audit.unchecked = list(dict.fromkeys([*audit.unchecked, *left_out]))
+    audit.put_errors_first()
     return audit
-
-
-def _remark_on_fp4(audit: Audit, card: str) -> None:
-    for run in audit.runs:
-        layers = [layer for built in run.all(ModelBuilt) for layer in built.layers]
-        schemes = ", ".join(sorted({layer.scheme for layer in layers if "fp4" in layer.scheme.lower()}))
-        about = f"{run.profile.name}: an {card} cannot multiply in FP4"
-        if any("float4" in str(call.values) for call in run.all(AiterCalled) if call.has_table):
-            audit.notes.append(f"{about}, and yet this sglang hands aiter the FP4 weights as they are stored")
-            audit.unchecked.append(f"{run.profile.name}: whether aiter has a kernel for FP4 weights on an {card}")
-        elif schemes:
-            audit.notes.append(f"{about}: sglang runs those layers as {schemes}, without aiter's FP4 kernels")
 
 
 def model_of(built: ModelBuilt) -> Model:
@@ -108,8 +115,25 @@ def _observed(runs: Sequence[DryRun]) -> RunFacts:
     )
 
 
+def _weighed(finding: Finding, audit: Audit, runs: Sequence[DryRun]) -> Finding:
+    """A kernel that cannot compile stops each server that calls it with no fallback."""
+    stopping = replace(finding, stops="start", consequence="its JIT compile fails on ROCm, and the server stops")
+    result = replace(
+        finding,
+        severity="slow",
+        consequence="its JIT compile fails on ROCm: the server falls back silently, and may try again at every step",
+    )
+    for run in runs:
+        calls = [call for call in run.all(JitKernelLoaded) if not call.has_fallback and not call.site.guessed]
+        launches = [launch_of(file, call.wrappers, call.site.trail) for call in calls for file in call.files]
+        if any(re.fullmatch(launch.pattern, finding.facts["kernel"]) for launch in launches):
+            result = stopping
+            audit.server_of(run).findings.append(stopping)
+    return result
+
+
 def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
-    runs = audit.runs
+    runs = [*audit.runs, *audit.runs_at_other_depths]
     source = audit.source
     gpu = inputs.manifest.gpu
     context = inputs.context
@@ -134,7 +158,7 @@ def _audit_kernels(audit: Audit, inputs: Inputs) -> None:
     question = ["called kernels", about, toolchain and toolchain.description]
     stored = remembered(inputs, source, question, work, lambda found: not found["unchecked"])
     audit.kernels = msgspec.convert(stored, KernelAudit)
-    audit.findings += audit.kernels.reachable
+    audit.findings += [_weighed(finding, audit, runs) for finding in audit.kernels.reachable]
     audit.unchecked += audit.kernels.unchecked
     audit.notes += [
         f"possibly reached, by a code path that the dry run did not take: {kernel.message}"

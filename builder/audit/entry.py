@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 
 from builder.audit.architectures import module_of
 from builder.audit.draft import DraftOptions, default_name, draft_recipe, require_free
-from builder.audit.dry import dry_audit
+from builder.audit.dry import AuditOptions, dry_audit
 from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, patched_sglang
 from builder.audit.other_gpu import on_gpu
 from builder.audit.published_command import profiles_from_command
 from builder.dryrun.hosts import DryRunHost, InImage
 from builder.dryrun.model_files import model_files
-from builder.dryrun.own_contents import own_contents
-from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.dryrun.runner import choose_interpreter
 from builder.image.on_workers import image_to_run
 from builder.oci.reference import parse_reference
 from builder.patches.patched_tree import PatchedTree
@@ -70,6 +69,7 @@ def audit(
     profiles: Sequence[str] = (),
     python: str | Path | None = None,
     image: str | bool = False,
+    compile: bool = False,
     trust_remote_code: bool = False,
 ) -> Audit:
     """What will break or run slowly for a model: a hub id, a folder or a config.json. `stock` leaves our changes out."""
@@ -77,6 +77,8 @@ def audit(
         raise BadInput(
             "--image runs the sglang and aiter that the image holds", hint="leave out --stock, --sglang and --aiter"
         )
+    if static and compile:
+        raise BadInput("--static runs nothing, so it has no kernels for --compile", hint="leave one of them out")
     checkpoint = load_checkpoint(model, recipe.context)
     inputs = on_gpu(recipe.at(sglang=sglang, aiter=aiter), gpu)
     if profiles:
@@ -92,9 +94,8 @@ def audit(
             left_out.append(place)
     else:
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
-        own = None if stock else own_contents(inputs, place, left_out)
-        runner = DryRunner(inputs.manifest, source, place, recipe.context, own)
-        result = dry_audit(files, inputs, runner, list(inputs.manifest.profiles.values()), stock=stock)
+        options = AuditOptions(stock, at_each_depth=True, compiles=compile)
+        result = dry_audit(files, inputs, source, place, list(inputs.manifest.profiles.values()), options)
     result.unchecked += left_out
     if not stock:
         mark_accepted(result, inputs.manifest)

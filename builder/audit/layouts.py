@@ -14,7 +14,6 @@ from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import CheckFailed
 
 _MAX_TRIES = 8
-_STOPS_THE_SERVER = ("launch-args", "start-up", "memory", "cuda-only-import")
 _PARSERS = {"--tool-call-parser": "tool_call_parser", "--reasoning-parser": "reasoning_parser"}
 # The first request compiles kernels, for longer than sglang's own 300 s.
 _WATCHDOG = ("--watchdog-timeout", "1800")
@@ -85,10 +84,10 @@ class LayoutSearch:
         return Speculation(steps, 1, steps + 1)
 
     def _fault_of(self, run: DryRun) -> Finding | None:
-        """A fault in loading is the checkpoint's or the patches', and no layout fixes it."""
+        """No layout fixes a fault in loading, which is the checkpoint's or the patches', or an aiter that does not fit."""
         findings = analyse_run(run, self._model, self._runner).findings
-        stopping = (f for f in findings if f.kind in _STOPS_THE_SERVER and f.facts.get("stage") != "load")
-        return next((finding for finding in stopping if "variable" not in finding.facts), None)
+        stopping = (finding for finding in findings if finding.stops and finding.facts.get("stage") != "load")
+        return next((finding for finding in stopping if "needs" not in finding.facts), None)
 
     def _repairs(self, run: DryRun, fault: Finding) -> Iterator[Profile]:
         profile = run.profile

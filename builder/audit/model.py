@@ -10,12 +10,15 @@ from builder.audit import shapes
 from builder.audit.architectures import first_release_with, module_of
 from builder.audit.kernels import KernelAudit, audit_kernels, confirmed, unset_keys
 from builder.audit.model_subprocess import model_from, probe
+from builder.audit.outcomes import ServerOutcome, worst
 from builder.audit.quant import audit_quant, excludes_of
 from builder.audit.reachability import ReachSettings
-from builder.dryrun.findings import Finding
+from builder.dryrun.findings import Finding, Severity
 from builder.dryrun.lookups import GemmLookup
 from builder.dryrun.record import DryRun
+from builder.dryrun.simulator.events import KernelCompiled
 from builder.image.requirements.record import check_accepted_kinds
+from builder.image.requirements.servers import own_depth
 from builder.patches.merge.series_merge import CarriedSeries, CarryJob, series_on
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.series import load_series
@@ -55,19 +58,43 @@ class Audit:
     keys_to_tune: list[Key] = field(default_factory=list)
     accept: Accept = field(default_factory=Accept)
     method: Literal["dry-run", "static"] = "static"
-    runs: list[DryRun] = field(default_factory=list)
+    runs: list[DryRun] = field(default_factory=list)  # one for each profile
+    runs_at_other_depths: list[DryRun] = field(default_factory=list)
+    servers: dict[str, list[ServerOutcome]] = field(default_factory=dict)  # by profile; its own depth comes first
+    compiled: list[KernelCompiled] | None = None  # None unless Triton's kernels were compiled
     gemm_lookups: list[GemmLookup] = field(default_factory=list)
     keys_are_assumed: bool = True  # the MoE keys are from our rules, and not from aiter's own code
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def verdict(self) -> Verdict:
-        if any("accepted" not in finding.facts for finding in self.findings):
+    def verdict_on(self, least: Severity) -> Verdict:
+        """A finding fails it if it is at least that severe, and is not accepted."""
+        if any(finding.severity in (least, "error") and "accepted" not in finding.facts for finding in self.findings):
             return "fail"
         return "not-run" if self.unchecked else "pass"
 
+    @property
+    def verdict(self) -> Verdict:
+        return self.verdict_on("slow")
+
+    def server_of(self, run: DryRun) -> ServerOutcome:
+        return next(server for server in self.servers[run.profile.name] if server.depth == own_depth(run.profile))
+
+    def put_errors_first(self) -> None:
+        self.findings.sort(
+            key=lambda finding: ("accepted" in finding.facts, finding.severity != "error", not finding.stops)
+        )
+
     def to_json(self) -> dict[str, Any]:
         return audit_json(self) | {"verdict": self.verdict}
+
+
+def _run_json(run: DryRun, servers: list[ServerOutcome]) -> dict[str, Any]:
+    return {
+        **run.to_json(),
+        "started": run.has_started and servers[0].outcome != "does not start",
+        "outcome": worst(servers),
+        "depths": {str(server.depth): server.outcome for server in servers},
+    }
 
 
 def audit_json(audit: Audit) -> dict[str, Any]:
@@ -84,7 +111,8 @@ def audit_json(audit: Audit) -> dict[str, Any]:
         "unreached_kernels": [finding.to_json() for finding in audit.kernels.others] if audit.kernels else [],
         "possible_kernels": [finding.to_json() for finding in audit.kernels.possible] if audit.kernels else [],
         "method": audit.method,
-        "dry_runs": [run.to_json() for run in audit.runs],
+        "dry_runs": [_run_json(run, audit.servers[run.profile.name]) for run in audit.runs],
+        "compiled_kernels": None if audit.compiled is None else list(map(asdict, audit.compiled)),
         "moe_lookups": lookups,
         "gemm_lookups": [lookup.to_json() for lookup in audit.gemm_lookups],
         "notes": audit.notes,
@@ -165,6 +193,7 @@ def audit_model(checkpoint: Checkpoint, inputs: Inputs, source: PatchedTree, *, 
         _audit_moe(audit, inputs, models, stock)
     except shapes.ShapeUnknown as error:
         audit.unchecked.append(f"MoE keys: {error}")
+    audit.put_errors_first()
     return audit
 
 
@@ -241,7 +270,7 @@ def _audit_moe(audit: Audit, inputs: Inputs, models: dict[str, Model], stock: bo
         ]
         audit.coverage += [(part, layout) for layout in coverage]
         audit.keys_to_tune += untuned_keys(coverage, tables.moe_keys.rules)
-        audit.findings += shapes.untuned_findings(checkpoint, coverage, part, is_certain=not tables.not_checked([MOE]))
+        audit.findings += shapes.untuned_findings(checkpoint, coverage, part, tables.has_every_moe_row, audit.unchecked)
 
 
 def mark_accepted(audit: Audit, manifest: Manifest) -> None:
@@ -264,3 +293,4 @@ def mark_accepted(audit: Audit, manifest: Manifest) -> None:
         replace(finding, facts={**finding.facts, "accepted": reason}) if (reason := reason_for(finding)) else finding
         for finding in audit.findings
     ]
+    audit.put_errors_first()

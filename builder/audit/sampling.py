@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
-from builder.dryrun.simulator.events import SampledRequestVerified, VerifyReadTemperature
+from builder.dryrun.simulator.events import RequestServed, VerifyReadTemperature
 from builder.recipe.manifest import Manifest
 
 
@@ -13,7 +13,7 @@ def ignored_sampling(run: DryRun, manifest: Manifest, unchecked: list[str]) -> I
     algorithm = run.settings.get("speculative_algorithm")
     if not algorithm or not run.has_started or run.all(VerifyReadTemperature):
         return
-    if not run.all(SampledRequestVerified):
+    if not any(served.name == "sampled" and served.verified_drafts for served in run.all(RequestServed)):
         unchecked.append(f"{profile.name}: whether it samples while it speculates: no sampled request was verified")
         return
     yield Finding(

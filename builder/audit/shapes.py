@@ -115,17 +115,21 @@ def for_model(profiles: Sequence[Profile], checkpoint: Checkpoint) -> list[Profi
 
 
 def untuned_findings(
-    checkpoint: Checkpoint, coverage: Sequence[Coverage], part: str, is_certain: bool
+    checkpoint: Checkpoint, coverage: Sequence[Coverage], part: str, has_every_row: bool, unchecked: list[str]
 ) -> Iterator[Finding]:
     for layout in coverage:
         if missing := [bucket for bucket in layout.buckets if bucket.table is None]:
             key = dict(zip(KEY_COLUMNS, missing[0].key, strict=True))
+            about = f"{layout.profile.name} ({layout.profile.layout}), {part}"
+            shape = f"{key['model_dim']} x {key['inter_dim']}, {key['expert']} experts, top-{key['topk']}"
+            if not has_every_row:
+                unchecked.append(f"{about}: whether {shape} is tuned: some of the tables are out of reach")
+                continue
             yield Finding(
                 "moe-untuned",
                 checkpoint.file,
                 max(map(checkpoint.line_of, EXPERT_COUNT_KEYS)),
-                f"{layout.profile.name} ({layout.profile.layout}), {part}: no tuned row{'' if is_certain else ' in the tables at hand'} for "
-                f"{key['model_dim']} x {key['inter_dim']}, {key['expert']} experts, top-{key['topk']}, at tokens {', '.join(map(str, layout.untuned))}",
+                f"{about}: no tuned row for {shape}, at tokens {', '.join(map(str, layout.untuned))}",
                 "aiter falls to its heuristic for batches of these sizes: slower, with no error, and some shapes crash it (aiter issues 915, 2059, 2191)",
                 "try `dayzero tables find`, or run `dayzero tables tune` on the GPU",
                 {
@@ -134,4 +138,5 @@ def untuned_findings(
                     "tokens": layout.untuned,
                     "keys": [key_json(bucket.key) for bucket in missing],
                 },
+                severity="slow",
             )

@@ -4,35 +4,48 @@ from collections.abc import Iterator
 
 from builder.audit import shapes
 from builder.audit.model import DRAFT_LAYER, MAIN_LAYERS, Audit
-from builder.dryrun.analysis import refusals_of
 from builder.dryrun.findings import Finding
 from builder.dryrun.lookups import GemmLookup, Lookups, disagreements, lookups_of
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import AiterCalled
+from builder.dryrun.simulator.events import AiterCalled, Error
 from builder.recipe.sources.inputs import Inputs
 from builder.support.shorten import first_names
 from builder.tables.kinds import MOE, TRITON
-from builder.tables.lookup import Bucket, Coverage, TunedKeys, untuned_keys
-from builder.tables.recipe_aiter import runnable_aiter
+from builder.tables.lookup import Bucket, Coverage, untuned_keys
 from builder.tables.tuned_set import TunedSet, gemm_key
 
 _SHOWN = 3
 
 
-def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, stock: bool) -> None:
-    tuned = TunedSet(inputs, audit.source, stock=stock)
-    audit.findings += _triton_findings(audit, tuned)
+def _note_unseen_experts(audit: Audit) -> None:
+    if (audit.checkpoint.number(*shapes.EXPERT_COUNT_KEYS) or 0) < 2:
+        return
+    for run in audit.runs:
+        if run.largest_batch and not run.triton_configs and not any(call.is_moe for call in run.all(AiterCalled)):
+            audit.server_of(run).is_whole = False
+            audit.unchecked.append(
+                f"{run.profile.name}: the MoE keys: the model has experts, and neither aiter's fused_moe "
+                "nor sglang's Triton kernel was seen to be called"
+            )
+
+
+def audit_tables(audit: Audit, inputs: Inputs, runner: DryRunner, tuned: TunedSet, stock: bool) -> None:
+    _note_unseen_experts(audit)
+    if not tuned.ours.out_of_reach:
+        audit.findings += _triton_findings(audit, tuned)
+    audit.unchecked += tuned.ours.out_of_reach
     if not any(run.all(AiterCalled) for run in audit.runs):
         return
-    lookups = lookups_of(audit.runs, runnable_aiter(inputs, stock=stock), tuned.moe.rules, runner)
+    lookups = lookups_of(audit.runs, tuned.moe.rules, runner)
     audit.unchecked += lookups.unchecked
     audit.keys_are_assumed = any(keys.is_assumed for keys in lookups.moe)
     audit.gemm_lookups = [lookup._replace(is_tuned=_has_a_row(lookup, tuned)) for lookup in lookups.gemms]
     if lookups.moe:
-        _audit_moe(audit, lookups, tuned.ours.not_checked([MOE]), tuned.moe)
+        _audit_moe(audit, lookups, tuned)
         if not stock:
             audit.notes += disagreements(inputs.manifest, lookups.moe, tuned.moe.rules)
-    audit.findings += [*_gemm_findings(audit), *refusals_of(audit.runs, lookups)]
+    if not tuned.ours.out_of_reach:
+        audit.findings += _gemm_findings(audit)
 
 
 def _has_a_row(lookup: GemmLookup, tuned: TunedSet) -> bool:
@@ -43,20 +56,35 @@ def _has_a_row(lookup: GemmLookup, tuned: TunedSet) -> bool:
     return found is not None and found.problem is None
 
 
-def _audit_moe(audit: Audit, lookups: Lookups, unchecked: list[str], tuned: TunedKeys) -> None:
+def _refused_experts(audit: Audit) -> set[tuple[str, str]]:
+    """The profiles and roles whose experts are of a type that the GPU lacks, so that no tuning would help."""
+    return {
+        (run.profile.name, error.role)
+        for run in audit.runs
+        for error in run.all(Error)
+        if error.lacking_type and error.layer in (call.layer for call in run.all(AiterCalled) if call.is_moe)
+    }
+
+
+def _audit_moe(audit: Audit, lookups: Lookups, tuned: TunedSet) -> None:
     profiles = {run.profile.name: run.profile for run in audit.runs}
-    audit.unchecked += unchecked
+    audit.unchecked += tuned.ours.not_checked([MOE])
     seen = set()
+    refused = _refused_experts(audit)
     for found in sorted(lookups.moe, key=lambda found: found.role == "draft"):
-        buckets = tuple(Bucket(tokens, key, tuned.table_of(key)) for tokens, key in found.keys.items())
+        buckets = tuple(Bucket(tokens, key, tuned.moe.table_of(key)) for tokens, key in found.keys.items())
         if (found.profile, buckets) in seen:
             continue
         seen.add((found.profile, buckets))
         part = DRAFT_LAYER if found.role == "draft" else MAIN_LAYERS
         layout = Coverage(profiles[found.profile], buckets)
         audit.coverage.append((part, layout))
-        audit.findings += shapes.untuned_findings(audit.checkpoint, [layout], part, is_certain=not unchecked)
-    audit.keys_to_tune = untuned_keys([layout for _, layout in audit.coverage], tuned.rules)
+        if (found.profile, found.role) in refused:
+            continue
+        audit.findings += shapes.untuned_findings(
+            audit.checkpoint, [layout], part, tuned.ours.has_every_moe_row, audit.unchecked
+        )
+    audit.keys_to_tune = untuned_keys([layout for _, layout in audit.coverage], tuned.moe.rules)
 
 
 def _triton_findings(audit: Audit, tuned: TunedSet) -> Iterator[Finding]:
@@ -71,6 +99,7 @@ def _triton_findings(audit: Audit, tuned: TunedSet) -> Iterator[Finding]:
                 "Triton takes its default tiles: slower, with no error",
                 "run `dayzero tables tune` on the GPU",
                 {"profile": run.profile.name, "part": MAIN_LAYERS, "tokens": [], "keys": [{"config": file}]},
+                severity="slow",
             )
 
 
@@ -91,4 +120,5 @@ def _gemm_findings(audit: Audit) -> Iterator[Finding]:
             "aiter takes a default kernel for these batch sizes: slower, with no error",
             "try `dayzero tables find`, run `dayzero tables tune` on the GPU, or list the table under [[accept.untuned]]",
             {"profile": profile, "table": table, "keys": list(keys.values())},
+            severity="slow",
         )

@@ -1,34 +1,32 @@
-"""Reading a dry run: what is the recipe's or the model's fault, and what is only a limit of the simulator."""
+"""Reading a dry run: what is the recipe's or the model's fault, and what was not checked."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from builder.dryrun.error_findings import finding_kind, finding_of, why_unchecked
 from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import GIB, GPU_MODELS
 from builder.dryrun.launch import launch_findings, launch_notes
 from builder.dryrun.loading import skipped_weights
-from builder.dryrun.lookups import Lookups
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import Error, JobFinished, LimitReached, UnknownModelType
+from builder.dryrun.simulator.events import (
+    REQUESTS,
+    Error,
+    ImportCaught,
+    JobFinished,
+    LimitReached,
+    ModelBuilt,
+    NotChecked,
+    PassRun,
+    RequestServed,
+    UnknownModelType,
+    WeightsLoaded,
+)
+from builder.support.shorten import first_names
 
-# Before any layer runs, sglang has only real values, so its refusal is one that the node would meet too.
-_BEFORE_ANY_PASS = ("flags", "build", "prepare", "start-up")
-_OF_OUR_MAKING = re.compile(r"skip.tokenizer.init|dummy|<unknown>|\bport\b.*(in use|not available)|torchao", re.I)
-_ABOUT_MEMORY = re.compile(r"not enough .*memory|no GPU memory|out of memory|mem.fraction.static", re.IGNORECASE)
-_ABOUT_A_TENSOR = re.compile(r"^KeyError|shape|size|dimension", re.IGNORECASE)
-_STAGES = {
-    "set-up": "setting up",
-    "import": "importing sglang",
-    "flags": "resolving the flags",
-    "build": "building the {role} model",
-    "load": "loading the {role} model's weights",
-    "prepare": "preparing the {role} model's weights",
-    "start-up": "starting the server",
-    "forward": "running the {role} model",
-}
+_SHOWN = 6
 
 
 @dataclass
@@ -36,68 +34,6 @@ class DryRunAnalysis:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-
-def _kind_of(error: Error) -> str | None:
-    """None where the fault may be ours."""
-    message = error.message
-    stage = error.stage
-    if error.by_parser:
-        return "launch-args"
-    if error.site.guessed or error.follows_another or _OF_OUR_MAKING.search(message):
-        return None
-    if error.kind == "cuda-only-import":
-        return "cuda-only-import" if error.site.file else None
-    if error.kind == "broken-code":
-        return "start-up"
-    if stage == "load":
-        is_sglangs = error.kind != "ours" or message.startswith("RuntimeError")
-        return "start-up" if is_sglangs and _ABOUT_A_TENSOR.search(message) else None
-    if error.kind != "refusal" or stage not in _BEFORE_ANY_PASS:
-        return None
-    if stage == "flags":
-        return "launch-args" if re.search(r"(?<![\w-])--[a-z]", message) else "start-up"
-    return "memory" if _ABOUT_MEMORY.search(message) else "start-up"
-
-
-def _finding(kind: str, error: Error, run: DryRun, runner: DryRunner) -> Finding:
-    profile = run.profile
-    doing = _STAGES[error.stage].format(role=error.role)
-    facts = {"profile": profile.name, "stage": error.stage, "role": error.role}
-    words = error.message + (f" (at {error.tensor})" if error.tensor else "")
-    consequence = "the server stops at its first batch" if error.stage == "forward" else "the server does not start"
-    file = error.site.file
-    line = error.site.line
-    if kind == "cuda-only-import":
-        words = f"it imports {error.module}, which ROCm lacks"
-        facts["module"] = str(error.module)
-        remedy = "look for a flag or variable that turns this path off, or patch it, or pin a later sglang"
-    elif kind == "memory":
-        words += f" (the weights take {run.weight_bytes / GIB:.0f} GiB of each GPU)"
-        remedy = "raise tp or --mem-fraction-static, or serve a smaller format"
-    elif kind == "launch-args":
-        file = str(runner.manifest.path)
-        line = 1
-        remedy = f"correct the args of the profile {profile.name}"
-    else:
-        remedy = "change the profile's flags as sglang says, or patch it, or pin a later sglang"
-    message = f"{profile.name} ({profile.layout}), {doing}: {words}"
-    return Finding(kind, file, line, message, consequence, remedy, facts)
-
-
-def refusals_of(runs: Sequence[DryRun], lookups: Lookups) -> Iterator[Finding]:
-    """The first call of each profile that aiter's own code refuses."""
-    for run in runs:
-        for name, call, words in [refusal for refusal in lookups.refusals if refusal.profile == run.profile.name][:1]:
-            yield Finding(
-                "start-up",
-                call.site.file,
-                call.site.line,
-                f"{name} ({run.profile.layout}): aiter refuses the attention backend's {call.function}: {words}",
-                "the server stops at its start or its first batch",
-                "choose another tp or --attention-backend, or pin a later sglang and aiter",
-                {"profile": name, "stage": "start-up", "role": call.role},
-            )
 
 
 def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
@@ -113,6 +49,7 @@ def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
             "the server runs out of memory while it loads",
             "raise tp, or serve a smaller format",
             {"profile": profile.name, "weight_bytes": run.weight_bytes},
+            stops="start",
         )
 
 
@@ -130,44 +67,88 @@ def _unknown_type(event: UnknownModelType, run: DryRun, model: ModelFiles, analy
     line = checkpoint.line_of(event.model_type)
     facts = {"profile": run.profile.name, "stage": "flags"}
     analysis.findings.append(
-        Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts)
+        Finding("start-up", checkpoint.file, line, message, "the server does not start", remedy, facts, stops="start")
     )
 
 
-def _why_unchecked(error: Error) -> str:
-    doing = _STAGES[error.stage].format(role=error.role)
-    what = f"the rest of {error.layer}" if error.layer else f"what follows {doing}"
-    where = f" at {error.site.file}:{error.site.line}" if error.site.file else ""
-    return f"{what}: the simulator does not support what comes next{where}: {error.message[:200]}"
+def fault_in(finding: Finding) -> tuple[object, ...]:
+    """The same for two findings of one profile that have one cause."""
+    if need := finding.facts.get("needs"):
+        return need["module"], need["name"]
+    if "kernel" in finding.facts:
+        return finding.kind, finding.facts["kernel"]
+    if "stage" in finding.facts and finding.kind != "launch-args":
+        return finding.kind, finding.file, finding.line
+    return finding.kind, finding.message if finding.kind != "memory" else None
 
 
-def _is_known(finding: Finding, findings: Sequence[Finding]) -> bool:
-    places = [(each.kind, each.file, each.line) for each in findings if each.facts.get("stage")]
-    return (finding.kind, finding.file, finding.line) in places
+def _read_errors(errors: Sequence[Error], run: DryRun, runner: DryRunner) -> DryRunAnalysis:
+    """Each fault, and each place where the simulator gave up, once."""
+    findings: dict[tuple[object, ...], Finding] = {}
+    stops: dict[tuple[str, int], str] = {}
+    for error in errors:
+        if kind := finding_kind(error):
+            finding = finding_of(kind, error, run, str(runner.manifest.path))
+            findings.setdefault(fault_in(finding), finding)
+        elif not error.follows_another:
+            stops.setdefault((error.site.file, error.site.line), why_unchecked(error))
+    for finding in findings.values():
+        stops.pop((finding.file, finding.line), None)
+    limits = [f"the rest: {limit.message}" for limit in run.all(LimitReached)]
+    return DryRunAnalysis(list(findings.values()), [*stops.values(), *limits])
+
+
+def _unseen(run: DryRun, model: ModelFiles) -> Iterator[str]:
+    """In a run that ended well, what left no trace: sglang no longer goes by the place where we watch it."""
+    if not run.has_started:
+        return
+    roles = (
+        ["target", "draft"] if run.profile.speculation and run.profile.speculation.algorithm != "NGRAM" else ["target"]
+    )
+    for role in roles:
+        if role not in run.by_role(ModelBuilt):
+            yield f"the {role} model: the server started, and no such model was seen to be built"
+        elif role not in {event.role for event in run.all(PassRun)}:
+            yield f"the {role} model's passes: none was seen"
+    if model.tensors and not run.all(WeightsLoaded) and not any(error.stage == "load" for error in run.all(Error)):
+        yield "loading the weights: the model's load_weights was not called"
+    served = {event.name for event in run.all(RequestServed)}
+    yield from (f"the {name} request: the scheduler did not finish it" for name in REQUESTS if name not in served)
+
+
+def _caught_imports(run: DryRun) -> list[str]:
+    needs = [event.need for event in run.all(ImportCaught)]
+    names = list(dict.fromkeys(f"{need.module}.{need.name}".rstrip(".") for need in needs))
+    return [f"sglang looks for these, and goes on without them: {first_names(names, _SHOWN)}"] if names else []
 
 
 def analyse_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> DryRunAnalysis:
-    analysis = DryRunAnalysis()
-    name = run.profile.name
+    errors = _read_errors(run.all(Error), run, runner)
+    analysis = DryRunAnalysis(notes=[*launch_notes(run, runner), *_caught_imports(run)])
     too_large = list(_too_large(run, runner))
     analysis.findings += [*launch_findings(run, runner, analysis.unchecked), *too_large]
-    analysis.notes += launch_notes(run, runner)
     if model and (unknown := run.last(UnknownModelType)):
         _unknown_type(unknown, run, model, analysis)
-    stops: dict[tuple[str, int], str] = {}
-    for error in run.all(Error):
-        kind = _kind_of(error)
-        if kind is None:
-            if not error.follows_another:
-                stops.setdefault((error.site.file, error.site.line), _why_unchecked(error))
-        elif not (kind == "memory" and too_large):
-            finding = _finding(kind, error, run, runner)
-            if not _is_known(finding, analysis.findings):
-                analysis.findings.append(finding)
-    causes = [*stops.values(), *(f"the rest: {limit.message}" for limit in run.all(LimitReached))]
-    if not causes and not run.all(JobFinished):
-        causes.append("what follows the fault that stops the server")
-    analysis.unchecked += [f"{name}: {cause}" for cause in causes]
+    analysis.findings += [finding for finding in errors.findings if not (finding.kind == "memory" and too_large)]
+    causes = [*errors.unchecked, *(event.message for event in run.all(NotChecked))]
+    if not run.all(JobFinished):
+        causes = causes if errors.unchecked else [*causes, "what follows the fault that stops the server"]
+    elif model:
+        causes += _unseen(run, model)
+    analysis.unchecked += [f"{run.profile.name}: {cause}" for cause in causes]
     if model:
         analysis.findings += skipped_weights(run, model, analysis.notes)
+    if model and not runner.runs_aiter:
+        analysis.unchecked.append(f"aiter's names, calls and limits: {runner.libraries.why_no_aiter}")
+    return analysis
+
+
+def analyse_compiles(run: DryRun, plain: DryRun, runner: DryRunner) -> DryRunAnalysis:
+    """Of a run with the real Triton. `plain` is the one without, which has shown the other faults."""
+    known = {(error.site.file, error.site.line) for error in plain.all(Error)}
+    errors = [error for error in run.all(Error) if error.kernel or (error.site.file, error.site.line) not in known]
+    # This Triton may not be the image's, so only what it says of a kernel counts.
+    analysis = _read_errors([error if error.kernel else replace(error, kind="ours") for error in errors], run, runner)
+    causes = [*analysis.unchecked, *(event.message for event in run.all(NotChecked) if event not in plain.events)]
+    analysis.unchecked = [f"{run.profile.name}, with the real Triton: {cause}" for cause in causes]
     return analysis

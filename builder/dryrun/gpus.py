@@ -10,9 +10,13 @@ class GpuModel(NamedTuple):
     model: str
     memory: int
     has_fp4: bool
+    lds: int  # bytes of local data share that one workgroup can have
 
 
-GPU_MODELS = {"gfx950": GpuModel("MI355X", 288 * GIB, True), "gfx942": GpuModel("MI300X", 192 * GIB, False)}
+GPU_MODELS = {
+    "gfx950": GpuModel("MI355X", 288 * GIB, True, 160 << 10),
+    "gfx942": GpuModel("MI300X", 192 * GIB, False, 64 << 10),
+}
 # From upstream's docker/rocm.Dockerfile, as in dockerfiles/source.Dockerfile.
 IMAGE_ENV = {
     "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",

@@ -73,6 +73,7 @@ def launch_findings(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Ite
                 "remove it, or set what took its place"
                 + "".join(f"; perhaps {n}" for n in get_close_matches(name, known, 1, 0.8)),
                 {**facts, "variable": name},
+                severity="slow",
             )
     for switch in [*faking_variables(runner.manifest.env), *switches_in(profile)]:
         message = f"{profile.name}: {switch} is for benchmarks, and a build refuses it"
@@ -86,6 +87,7 @@ def launch_findings(run: DryRun, runner: DryRunner, unchecked: list[str]) -> Ite
             "the server does not start",
             "correct the name, or add the file under [[files]]; if the base has the file or it is mounted, say so under [[accept.findings]]",
             {**facts, "path": path},
+            stops="start",
         )
 
 

@@ -9,8 +9,10 @@ from builder.dryrun.record import DryRun
 from builder.dryrun.simulator.events import ModelBuilt, WeightsLoaded
 from builder.support.shorten import first_names
 
-# The draft borrows the first two from the target; the scales have defaults.
-_MAY_STAY_EMPTY = re.compile(r"(embed_tokens|lm_head|head)\.weight$|(\b[kvq]|kv|input|prob)_scale$")
+_BORROWED = re.compile(r"(embed_tokens|embed|lm_head|head)\.weight$")  # by the draft, from the target
+_MAY_STAY_EMPTY = re.compile(rf"{_BORROWED.pattern}|(\b[kvq]|kv|input|prob)_scale$")  # the scales have defaults
+_BLOCK = re.compile(r".*?\b(?:layers|blocks|mtp)\.(\d+)\.")
+_OPTIONAL_PART = re.compile(r"mtp|nextn|vis(ion|ual)|audio|projector|patch_merge|talker|image_", re.IGNORECASE)
 _MAY_STAY_UNREAD = re.compile(r"inv_freq$|_cached$|(\b[kvq]|kv|input|output|prob)_scale$|position_ids$|\.attn\.bias$")
 
 
@@ -44,6 +46,22 @@ def _finding(cause: str, names: list[str], run: DryRun, model: ModelFiles) -> Fi
     )
 
 
+def _block_of(tensor: str) -> str | None:
+    block = _BLOCK.match(tensor)
+    return block[0] if block else None
+
+
+def _may_be_left_out(tensor: str, blocks_read: set[str | None], model: ModelFiles) -> bool:
+    """A server need not run the drafts or the towers that a checkpoint holds."""
+    checkpoint = model.checkpoint
+    block = _BLOCK.match(tensor)
+    is_past_the_last = bool(block) and int(block[1] if block else 0) >= (checkpoint.number("num_hidden_layers") or 0)
+    is_optional = is_past_the_last or bool(_OPTIONAL_PART.search(tensor))
+    if _BORROWED.search(tensor):
+        return is_optional or any(part.get("tie_word_embeddings") for part in (checkpoint.config, checkpoint.language))
+    return is_optional and (block is None or block[0] not in blocks_read)
+
+
 def skipped_weights(run: DryRun, model: ModelFiles, notes: list[str]) -> Iterator[Finding]:
     loads = run.by_role(WeightsLoaded)
     if not loads or not model.tensors:
@@ -56,6 +74,11 @@ def skipped_weights(run: DryRun, model: ModelFiles, notes: list[str]) -> Iterato
         yield _finding(cause, dropped, run, model)
     if empty := _unfilled(loads):
         yield _finding(f"no stored tensor fills {_listed(empty)}", empty, run, model)
-    is_whole = set(loads) == set(run.by_role(ModelBuilt))
-    if is_whole and (others := [family for family in _families(unread) if family not in dropped]):
+    if set(loads) != set(run.by_role(ModelBuilt)):
+        return
+    modules = [tensor for tensor in unread if tensor.rpartition(".")[0] not in layers_read]
+    blocks_read = {_block_of(tensor) for tensor in read}
+    if needed := _families(tensor for tensor in modules if not _may_be_left_out(tensor, blocks_read, model)):
+        yield _finding(f"the checkpoint has {_listed(needed)}, and the loader uses nothing of them", needed, run, model)
+    if others := [family for family in _families(modules) if family not in needed]:
         notes.append(f"{run.profile.name}: the loader does not use some of {_listed(others)}")

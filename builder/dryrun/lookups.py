@@ -1,17 +1,14 @@
 """From the calls that a dry run recorded to the keys of aiter's tables."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from builder.dryrun.record import DryRun, first_failure
+from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import AiterAnswer, AiterCalled, CallFailed, CallRefused, KeyLookedUp, ModelBuilt
-from builder.patches.patched_tree import PatchedTree
+from builder.dryrun.simulator.events import AiterAnswer, AiterCalled, CallFailed, KeyLookedUp, ModelBuilt
 from builder.recipe.manifest import Manifest
-from builder.support.errors import Unavailable
 from builder.tables.columns import KEY_COLUMNS
 from builder.tables.lookup import lookup_key
 from builder.tables.rules import LookupRules
@@ -43,43 +40,15 @@ class GemmLookup(NamedTuple):
         return {**about, "key": self.key, "table": self.table if self.is_tuned else None}
 
 
-class Refusal(NamedTuple):
-    profile: str
-    call: AiterCalled
-    words: str
-
-
 @dataclass
 class Lookups:
     moe: list[MoeKeys] = field(default_factory=list)
     gemms: list[GemmLookup] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-
-
-def _is_moe(call: AiterCalled) -> bool:
-    return call.function.endswith(".fused_moe")
 
 
 def _family(layer: str) -> str:
     return ".".join("N" if part.isdigit() else part for part in layer.split("."))
-
-
-def _has_shapes(call: AiterCalled) -> bool:
-    needed = call.values[: 5 if _is_moe(call) else 2]
-    return len(needed) > 1 and all(isinstance(value, dict) and "shape" in value for value in needed)
-
-
-def _question(call: AiterCalled) -> str:
-    """The call without its batch size, since every size is asked about."""
-    weights = (1, 2) if _is_moe(call) else (1,)
-    values = [
-        {**value, "shape": value["shape"][1:]}
-        if isinstance(value, dict) and "shape" in value and place not in weights
-        else value
-        for place, value in enumerate(call.values)
-    ]
-    return json.dumps([call.function, values], sort_keys=True)
 
 
 def assumed_key(call: AiterCalled, tokens: int, manifest: Manifest, rules: LookupRules) -> Key:
@@ -131,47 +100,20 @@ def _distinct_calls(run: DryRun, unchecked: list[str]) -> list[_DistinctCall]:
     name = run.profile.name
     distinct: dict[tuple[str, str], _DistinctCall] = {}
     # aiter's Triton kernels have no table.
-    with_table = [call for call in run.all(AiterCalled) if call.has_table and ".triton." not in call.function]
-    with_shapes = list(filter(_has_shapes, with_table))
+    with_table = [call for call in run.all(AiterCalled) if ".triton." not in call.function]
+    with_shapes = [call for call in with_table if call.has_shapes]
     counts = Counter(
         (role, _family(layer.name)) for role, built in run.by_role(ModelBuilt).items() for layer in built.layers
     )
     for call in with_shapes:
-        known = distinct.setdefault((call.role, _question(call)), _DistinctCall(name, call, {}))
+        known = distinct.setdefault((call.role, call.question), _DistinctCall(name, call, {}))
         family = _family(call.layer or "")
         known.layers[family] = counts[call.role, family] or 1
-    for call in run.all(AiterCalled):
-        if not call.has_table and not call.site.guessed and {"unknown": True} not in call.values:
-            distinct.setdefault((call.role, _question(call)), _DistinctCall(name, call, {}))
     known_layers = {call.layer for call in with_shapes}
     for call in with_table:
         if call.layer not in known_layers:
             unchecked.append(f"{name}: the key of {call.function} in {call.site.file}: its arguments are not known")
     return list(distinct.values())
-
-
-def _ask_aiter(
-    calls: Sequence[AiterCalled],
-    environment: Mapping[str, str],
-    tokens: Sequence[int],
-    aiter: PatchedTree | Unavailable,
-    runner: DryRunner,
-) -> list[AiterAnswer]:
-    """Raises Unavailable if its code cannot be run."""
-    if isinstance(aiter, Unavailable) and not runner.place.holds_the_sources:
-        raise aiter
-    manifest = runner.manifest
-    env = {**manifest.env, **environment, "GPU_ARCHS": manifest.gpu, "CU_NUM": str(manifest.compute_units)}
-    asked = [
-        {"function": call.function, "values": call.values, "keywords": call.keywords, "has_table": call.has_table}
-        for call in calls
-    ]
-    job = {"calls": asked, "tokens": list(tokens), "env": env, "pretend": []}
-    with runner.context.progress.task("asking aiter for its keys"):
-        events = runner.events_of(job, "aiter" if isinstance(aiter, Unavailable) else aiter, None)
-    if (failure := first_failure(events)) is not None:
-        raise Unavailable(failure[:200])
-    return [event for event in events if isinstance(event, AiterAnswer)]
 
 
 def _moe_keys(each: _DistinctCall, looked_up: Sequence[KeyLookedUp], manifest: Manifest, rules: LookupRules) -> MoeKeys:
@@ -191,11 +133,9 @@ def _add_answers(
     for answer in answers or ():
         if isinstance(answer, CallFailed):
             lookups.unchecked.append(f"aiter's own answer to {call.function}: {answer.message}")
-        elif isinstance(answer, CallRefused):
-            lookups.refusals.append(Refusal(each.profile, call, answer.message))
         elif isinstance(answer, KeyLookedUp):
             looked_up.append(answer)
-    if _is_moe(call):
+    if call.is_moe:
         lookups.moe.append(_moe_keys(each, looked_up, manifest, rules))
         return
     if ".tuned_gemm." in call.function and answers is not None and not looked_up:
@@ -207,35 +147,13 @@ def _add_answers(
             lookups.gemms.append(GemmLookup(each.profile, call.role, layer, found.table, found.key, found.found, count))
 
 
-def _add_runs(
-    lookups: Lookups, runs: list[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
-) -> None:
-    distinct = [each for run in runs for each in _distinct_calls(run, lookups.unchecked)]
-    questions = {_question(each.call): each.call for each in distinct}
-    if not questions:
-        return
-    try:
-        answers = _ask_aiter(list(questions.values()), runs[0].aiter_environment, rules.buckets, aiter, runner)
-    except Unavailable as error:
-        answers = None
-        lookups.unchecked.append(
-            f"GEMM keys, the MoE keys' activation type and aiter's refusals: its own code was not run: {error.message}"
-        )
-    for each in distinct:
-        index = list(questions).index(_question(each.call))
-        own = None if answers is None else [answer for answer in answers if answer.call == index]
-        _add_answers(lookups, each, own, runner.manifest, rules)
-
-
-def lookups_of(
-    runs: Sequence[DryRun], aiter: PatchedTree | Unavailable, rules: LookupRules, runner: DryRunner
-) -> Lookups:
+def lookups_of(runs: Sequence[DryRun], rules: LookupRules, runner: DryRunner) -> Lookups:
     lookups = Lookups()
-    # aiter reads variables too, so profiles are asked about together only where theirs agree.
-    groups: dict[str, list[DryRun]] = {}
     for run in runs:
-        groups.setdefault(json.dumps(run.aiter_environment, sort_keys=True), []).append(run)
-    for group in groups.values():
-        _add_runs(lookups, group, aiter, rules, runner)
+        for each in _distinct_calls(run, lookups.unchecked):
+            answers = [answer for answer in run.all(AiterAnswer) if answer.question == each.call.question]
+            _add_answers(lookups, each, answers if runner.runs_aiter else None, runner.manifest, rules)
+    if not runner.runs_aiter and any(run.all(AiterCalled) for run in runs):
+        lookups.unchecked.append(f"GEMM keys and the MoE keys' activation type: {runner.libraries.why_no_aiter}")
     lookups.unchecked = list(dict.fromkeys(lookups.unchecked))
     return lookups

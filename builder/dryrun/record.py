@@ -8,7 +8,6 @@ import msgspec
 
 from builder.dryrun.simulator import events
 from builder.dryrun.simulator.events import (
-    AiterEnvironment,
     AttentionBackendBuilt,
     Error,
     Event,
@@ -17,6 +16,7 @@ from builder.dryrun.simulator.events import (
     ModelBuilt,
     PassRun,
     ProcessEnded,
+    RequestServed,
     ServerStarted,
     SettingsResolved,
     TritonConfigLookedUp,
@@ -63,11 +63,6 @@ class DryRun:
         resolved = self.last(SettingsResolved)
         return resolved.values if resolved else {}
 
-    @property
-    def aiter_environment(self) -> Mapping[str, str]:
-        environment = self.last(AiterEnvironment)
-        return environment.values if environment else {}
-
     def weight_bytes_of(self, role: str) -> int:
         """On one GPU: as loaded or as prepared, whichever is more."""
         return max((event.bytes for event in self.all(WeightsSized) if event.role == role), default=0)
@@ -80,6 +75,11 @@ class DryRun:
     def triton_configs(self) -> list[TritonConfigLookedUp]:
         """Without the file for the down projection, sglang takes the other's settings."""
         return [event for event in self.all(TritonConfigLookedUp) if not event.file.endswith("_down.json")]
+
+    @property
+    def largest_batch(self) -> int:
+        """In tokens."""
+        return max((event.tokens for event in self.all(PassRun)), default=0)
 
     @property
     def has_started(self) -> bool:
@@ -98,7 +98,9 @@ class DryRun:
             "weight_bytes": self.weight_bytes or None,
             "kv_tokens": started.kv_tokens if started else None,
             "attention_backends": sorted({event.name for event in self.all(AttentionBackendBuilt)}),
-            "passes": [f"{event.role} {event.mode.lower()}" for event in self.all(PassRun)],
+            "passes": list(dict.fromkeys(f"{event.role} {event.mode.lower()}" for event in self.all(PassRun))),
+            "largest_batch": self.largest_batch or None,
+            "requests": [event.name for event in self.all(RequestServed)],
             "weights_loaded": sorted(self.by_role(WeightsLoaded)),
             "jit_kernels": sorted({file for event in self.all(JitKernelLoaded) for file in event.files}),
             "peak_bytes": max((event.peak_bytes for event in self.all(ProcessEnded)), default=None),

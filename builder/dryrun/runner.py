@@ -8,18 +8,27 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from builder.dryrun.environment import environment_for, ready_environment
+from builder.dryrun.gpu_libraries import TRITON_RELEASE, GpuLibraries, triton_site
 from builder.dryrun.gpus import GIB, GPU_MODELS, GPUS_IN_A_NODE, IMAGE_ENV
 from builder.dryrun.hosts import EVENTS, DryRunHost, Interpreter
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import OwnContents
 from builder.dryrun.record import DryRun, event_from, line_of
 from builder.dryrun.requirements import needs_of
-from builder.dryrun.simulator.events import DeprecationLogged, Error, Event, LimitReached, ProcessEnded, WeightsLoaded
+from builder.dryrun.simulator.events import (
+    DeprecationLogged,
+    Error,
+    Event,
+    LimitReached,
+    NotChecked,
+    ProcessEnded,
+    WeightsLoaded,
+)
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
@@ -30,9 +39,9 @@ from builder.support.secrets import redact
 from builder.tables import gemm_padding
 
 MAX_SECONDS = 300
+MAX_SECONDS_WITH_COMPILES = 3600
 MAX_BYTES = 4 * GIB
 Until = Literal["parsed", "resolved", "served"]
-_MAX_TRIES = 4
 _MAX_AT_ONCE = 4
 _OUR_ENV = {
     "HF_HUB_OFFLINE": "1",
@@ -67,7 +76,9 @@ def paths_in(profile: Profile) -> list[str]:
 
 
 def _may_be_this_machines(event: Event) -> bool:
-    """A limit, or a failure before sglang was reached."""
+    """A limit, a missing tool, or a failure before sglang was reached."""
+    if isinstance(event, NotChecked):
+        return event.may_pass_later
     return isinstance(event, LimitReached) or (isinstance(event, Error) and event.stage == "set-up")
 
 
@@ -79,39 +90,42 @@ class DryRunner:
         place: DryRunHost,
         context: Context,
         own: OwnContents | None = None,
+        libraries: GpuLibraries | None = None,
     ) -> None:
         self.manifest = manifest
         self.place = place
         self.context = context
         self.own = own or OwnContents()
+        self.libraries = libraries or GpuLibraries()
         self.source = source.changed(self.own.in_sglang) if self.own.in_sglang else source
 
-    def run_all(self, model: ModelFiles | None, profiles: Sequence[Profile], until: Until = "served") -> list[DryRun]:
-        at_once = min(os.cpu_count() or 1, _MAX_AT_ONCE)
-        label = f"dry-running {', '.join(profile.name for profile in profiles)}"
-        with self.context.progress.task(label), ThreadPoolExecutor(at_once) as pool:
-            return list(pool.map(lambda profile: self.run(model, profile, until), profiles))
+    @property
+    def runs_aiter(self) -> bool:
+        return self.place.holds_the_sources or self.libraries.aiter is not None
 
-    def run(self, model: ModelFiles | None, profile: Profile, until: Until = "served") -> DryRun:
-        """With no model, only the flags are parsed. A fault that can be stepped over is, so that the next one shows."""
-        events: list[Event] = []
-        pretended: list[list[str]] = []
-        for _ in range(_MAX_TRIES):
-            job = {**self._job(model, profile, until if model else "parsed"), "pretend": list(pretended)}
-            latest = self.events_of(job, self.source, model)
-            errors = [event for event in latest if isinstance(event, Error)]
-            cuda_only = [error for error in errors if error.kind == "cuda-only-import"]
-            imports = [[str(error.module), error.site.file] for error in cuda_only]
-            while_loading = [error for error in errors if error.stage == "load"]
-            if model and model.tensors and while_loading:
-                model = model.without_tensors()
-                events += [event for event in latest if isinstance(event, WeightsLoaded) or event in while_loading]
-            elif imports and imports[0] not in pretended:
-                pretended.append(imports[0])
-                events += cuda_only
-            else:
-                break
-        return DryRun(profile, events + latest)
+    def run_all(
+        self, model: ModelFiles | None, profiles: Sequence[Profile], until: Until = "served", *, compiles: bool = False
+    ) -> list[DryRun]:
+        at_once = min(os.cpu_count() or 1, _MAX_AT_ONCE)
+        names = ", ".join(dict.fromkeys(profile.name for profile in profiles))
+        label = f"compiling the Triton kernels of {names}" if compiles else f"dry-running {names}"
+        with self.context.progress.task(label), ThreadPoolExecutor(at_once) as pool:
+            return list(pool.map(lambda profile: self.run(model, profile, until, compiles=compiles), profiles))
+
+    def run(
+        self, model: ModelFiles | None, profile: Profile, until: Until = "served", *, compiles: bool = False
+    ) -> DryRun:
+        """With no model, only the flags are parsed. After a fault in loading it runs again, so that the next one shows."""
+        job = {**self._job(model, profile, until if model else "parsed"), "compiles": compiles}
+        source = self.source.changed(self.libraries.triton_configs)
+        events = self.events_of(job, source, model)
+        while_loading = [event for event in events if isinstance(event, Error) and event.stage == "load"]
+        if model and model.tensors and while_loading:
+            earlier = [event for event in events if isinstance(event, WeightsLoaded) or event in while_loading]
+            return DryRun(
+                profile, earlier + self.run(model.without_tensors(), profile, until, compiles=compiles).events
+            )
+        return DryRun(profile, events)
 
     def _job(self, model: ModelFiles | None, profile: Profile, until: Until) -> dict[str, Any]:
         path = f"{{folder}}/models/{model.folder_name if model else 'none'}"
@@ -129,52 +143,81 @@ class DryRunner:
             "until": until,
         }
 
-    def events_of(self, job: Mapping[str, Any], source: PatchedTree | str, model: ModelFiles | None) -> list[Event]:
-        """`source` is the package to run, or its name where the place holds it."""
+    def _in_full(self, job: Mapping[str, Any]) -> dict[str, Any]:
         manifest = self.manifest
-        cache = self.context.cache
-        name = source if isinstance(source, str) else source.tree.upstream.name
-        content = name if isinstance(source, str) or self.place.holds_the_sources else source.identity
         card = GPU_MODELS[manifest.gpu]
-        gpu = {"arch": manifest.gpu, "name": f"AMD Instinct {card.model}", "memory": card.memory}
-        gpu |= {"compute_units": manifest.compute_units, "count": job.get("gpus", 1)}
-        env = {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV}
-        job = {**job, "gpu": gpu, "env": env, "max_bytes": MAX_BYTES, "keeps_environment": self.place.holds_the_sources}
-        job |= {"sites": list(self.own.sites), "own_packages": list(self.own.packages)}
-        key = content_key(
-            code_hash("dryrun/simulator"),
-            inspect.getsource(gemm_padding),
-            self.place.identity,
-            content,
-            job,
-            model and model.identity,
-        )
-        if content and (known := cache.recall("dry-run", key)) is not None:
+        gpu = {"arch": manifest.gpu, "name": f"AMD Instinct {card.model}", "count": job.get("gpus", 1)}
+        gpu |= {
+            "memory": card.memory,
+            "lds": card.lds,
+            "has_fp4": card.has_fp4,
+            "compute_units": manifest.compute_units,
+        }
+        return {
+            "compiles": False,
+            **job,
+            "gpu": gpu,
+            "env": {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV},
+            "max_bytes": MAX_BYTES,
+            "keeps_environment": self.place.holds_the_sources,
+            "sites": list(self.own.sites),
+            "own_packages": list(self.own.packages),
+            "tokens": list(self.libraries.token_buckets),
+            "absent": [],
+        }
+
+    def events_of(self, job: Mapping[str, Any], source: PatchedTree, model: ModelFiles | None) -> list[Event]:
+        cache = self.context.cache
+        job = self._in_full(job)
+        trees = {"sglang": source, **self.libraries.declared}
+        if self.libraries.aiter:
+            trees["aiter"] = self.libraries.aiter
+        if self.place.holds_the_sources:
+            trees = {}
+        contents = {name: tree.identity for name, tree in trees.items()}
+        can_remember = all(contents.values())
+        code = [code_hash("dryrun/simulator"), inspect.getsource(gemm_padding), TRITON_RELEASE]
+        key = content_key(code, self.place.identity, contents, job, model and model.identity)
+        if can_remember and (known := cache.recall("dry-run", key)) is not None:
             return list(map(event_from, known))
-        with self._package(source) as package:
-            events = self._execute({**job, "packages": {name: package}}, model)
-        is_lasting = not any(map(_may_be_this_machines, events))
-        if content and is_lasting:
+        with ExitStack() as stack:
+            folders = {name: stack.enter_context(self._package(tree)) for name, tree in trees.items()}
+            events = self._execute(self._with_places(job, folders), model)
+        if can_remember and not any(map(_may_be_this_machines, events)):
             cache.remember("dry-run", key, list(map(line_of, events)))
         return events
 
+    def _with_places(self, job: Mapping[str, Any], folders: Mapping[str, Path]) -> dict[str, Any]:
+        """An image has its own packages, and keeps no kernels."""
+        packages = {name: str(folder) for name, folder in folders.items() if name not in self.libraries.declared}
+        declared = {name: str(folder.parent) for name, folder in folders.items() if name in self.libraries.declared}
+        if not isinstance(self.place, Interpreter):
+            return {**job, "packages": packages, "declared": declared, "kernel_cache": None}
+        # A checkout of sglang holds the source of its kernel library.
+        if (kernels := folders["sglang"].parent.parent / "sgl-kernel" / "python").is_dir():
+            declared.setdefault("sgl_kernel", str(kernels))
+        sites = list(job["sites"])
+        if job["compiles"]:
+            sites.append(str(triton_site(self.place, self.context)))
+            packages["triton"] = f"{sites[-1]}/triton"
+        kernel_cache = self.context.cache.folder("dry-run-kernels", self.manifest.gpu, lambda _: None)
+        return {**job, "packages": packages, "declared": declared, "sites": sites, "kernel_cache": str(kernel_cache)}
+
     @contextmanager
-    def _package(self, source: PatchedTree | str) -> Iterator[str | None]:
+    def _package(self, source: PatchedTree) -> Iterator[Path]:
         """A copy, since Python writes its bytecode beside the source."""
-        if isinstance(source, str) or self.place.holds_the_sources:
-            yield None
-            return
         tree = source.tree
         cache = self.context.cache
         if source.identity:
             folder = cache.folder("dry-run-trees", source.identity, lambda into: tree.copy_to(into, source.changes))
-            yield str(folder / tree.upstream.package)
+            yield folder / tree.upstream.package
             return
         with cache.scratch() as folder:
             tree.copy_to(folder, source.changes)
-            yield str(folder / tree.upstream.package)
+            yield folder / tree.upstream.package
 
     def _execute(self, job: Mapping[str, Any], model: ModelFiles | None) -> list[Event]:
+        seconds = MAX_SECONDS_WITH_COMPILES if job["compiles"] else MAX_SECONDS
         # Not in the cache: the paths of sglang's sockets must be short.
         with tempfile.TemporaryDirectory(prefix="dayzero-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
@@ -184,11 +227,11 @@ class DryRunner:
                 model.write(folder / "models" / model.folder_name)
             (folder / "job.json").write_text(json.dumps({**job, "tensors": model and model.tensors}))
             (folder / EVENTS).touch()
-            finished = self.place.run(folder, MAX_SECONDS)
+            finished = self.place.run(folder, seconds)
             lines = (folder / EVENTS).read_text().replace(f"{folder}/models/", "").splitlines(keepends=True)
         events = [event_from(json.loads(line)) for line in lines if line.endswith("\n")]
         if finished.timed_out:
-            events.append(LimitReached(f"it passed the limit of {MAX_SECONDS} s"))
+            events.append(LimitReached(f"it passed the limit of {seconds} s"))
         elif not any(isinstance(event, ProcessEnded | LimitReached | Error) for event in events):
             events.append(LimitReached(f"its process died: {' '.join(finished.last_lines(1))[:300]}"))
         warnings = dict.fromkeys(line for line in finished.stderr.splitlines() if _DEPRECATION.search(line))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from builder.audit.model import Audit, audit_json
+from builder.audit.outcomes import worst
 from builder.dryrun.findings import Finding
 from builder.dryrun.record import DryRun
 
@@ -13,8 +14,6 @@ _COMPARED_BY_KEY = ("moe-untuned", "gemm-untuned")
 
 
 def _of_a_profile(old: DryRun, new: DryRun) -> Iterator[str]:
-    if old.has_started and not new.has_started:
-        yield "its server started in the dry run, and no longer does"
     was, now = (", ".join(run.to_json()["attention_backends"]) for run in (old, new))
     if was and now and was != now:
         yield f"attention runs in {now}, and ran in {was}"
@@ -46,7 +45,7 @@ def _lost_rows(old: Audit, new: Audit) -> Iterator[str]:
 def _identity(finding: Finding) -> tuple[object, ...]:
     """Files move, and messages name the release."""
     about = (finding.facts.get(name) for name in ("profile", "stage", "variable", "path", "module"))
-    return finding.kind, finding.file.rpartition("/")[2], *about
+    return finding.kind, finding.file.rpartition("/")[2], finding.facts.get("needs", {}).get("name"), *about
 
 
 def differences(old: Audit, new: Audit) -> Iterator[str]:
@@ -56,4 +55,7 @@ def differences(old: Audit, new: Audit) -> Iterator[str]:
             yield f"new {finding.kind}: {finding.message}"
     yield from _lost_rows(old, new)
     for before, after in zip(old.runs, new.runs, strict=False):
+        was, now = (worst(audit.servers[run.profile.name]) for audit, run in ((old, before), (new, after)))
+        if was != "does not start" and before.has_started and (now == "does not start" or not after.has_started):
+            yield f"{after.profile.name}: its server started in the dry run, and no longer does"
         yield from (f"{after.profile.name}: {line}" for line in _of_a_profile(before, after))

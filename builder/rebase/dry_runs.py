@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from builder.audit.dry import dry_audit
+from builder.audit.model import Audit
 from builder.dryrun.launch import launch_findings
 from builder.dryrun.model_files import model_files
-from builder.dryrun.own_contents import own_contents
+from builder.dryrun.recipe_runner import runner_for
 from builder.dryrun.runner import DryRunner, choose_interpreter
 from builder.patches.merge.series_merge import CarriedSeries
 from builder.patches.patched_tree import PatchedTree
@@ -44,7 +45,7 @@ class BeforeAndAfter:
         if not source.read(f"{source.tree.upstream.package}/{_PARSER}"):
             raise Unavailable(f"sglang {source.tree.label} has no {_PARSER}")
         place = choose_interpreter(source, inputs.context)
-        return DryRunner(inputs.manifest, source, place, inputs.context, own_contents(inputs, place, self._not_checked))
+        return runner_for(inputs, source, place, self._not_checked)
 
     @cached_property
     def _before(self) -> DryRunner:
@@ -87,10 +88,13 @@ class BeforeAndAfter:
         context = self._new.context
         model = model_files(load_checkpoint(model_here(self._new, self._model_path), context), context)
         moved = self._new.with_manifest(replace(self._new.manifest, profiles=profiles))
-        old, new = (
-            dry_audit(model, inputs, runner, [each for each in inputs.manifest.profiles.values() if not each.on_cpu])
-            for inputs, runner in ((self._old, self._before), (moved, self._runner(moved, source)))
-        )
+
+        def audited(inputs: Inputs, sglang: PatchedTree) -> Audit:
+            on_gpus = [each for each in inputs.manifest.profiles.values() if not each.on_cpu]
+            return dry_audit(model, inputs, sglang, choose_interpreter(sglang, context), on_gpus)
+
+        old = audited(self._old, self._before.source)
+        new = audited(moved, source)
         self._not_checked += new.unchecked
         return list(differences(old, new))
 

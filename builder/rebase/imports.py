@@ -18,9 +18,7 @@ def _failures(runner: DryRunner, source: PatchedTree, paths: Collection[str]) ->
     }
     if not modules:
         return {}
-    events = runner.events_of(
-        {"imports": sorted(modules), "env": dict(runner.manifest.env), "pretend": []}, source, None
-    )
+    events = runner.events_of({"imports": sorted(modules), "env": dict(runner.manifest.env)}, source, None)
     if not any(isinstance(event, JobFinished) for event in events):
         raise Unavailable(first_failure(events) or "")
     return {modules[event.module]: event for event in events if isinstance(event, ImportFailed)}

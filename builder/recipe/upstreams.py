@@ -10,7 +10,7 @@ class Upstream(NamedTuple):
     distribution: str  # its name on the package index
     official_path: str  # the import package's folder in upstream's ROCm image
     marker: str  # a folder that only the real package has
-    header_folders: tuple[str, ...] = ()  # beside the package; importing it with no GPU takes their enums
+    source_folders: tuple[str, ...] = ()  # beside the package, which compiles its modules from them
 
 
 SGLANG = Upstream(
@@ -28,8 +28,9 @@ AITER = Upstream(
     "amd-aiter",
     "/sgl-workspace/aiter/aiter",
     "configs",
-    ("csrc/include", "aiter_meta/csrc/include"),
+    ("csrc", "hsa", "aiter_meta/csrc", "aiter_meta/hsa"),
 )
+KERNEL_OBJECT = ".co"  # those in aiter's hsa/ take 100 MB, and only a GPU needs them
 UPSTREAMS = {upstream.name: upstream for upstream in (SGLANG, AITER)}
 
 

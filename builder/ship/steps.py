@@ -48,7 +48,7 @@ def dry_run(recipe: Recipe, ship_options: ShipOptions) -> ShipStep:
     names = [profile.name for profile in plan.gpu_profiles(recipe.manifest)]
     try:
         model = model_here(recipe.inputs, ship_options.model_path)
-        audit = audit_model(recipe, model, profiles=names, python=ship_options.python)
+        audit = audit_model(recipe, model, profiles=names, python=ship_options.python, compile=True)
     except Unavailable as error:
         return ShipStep(plan.DRY_RUN, "not-run", error.message)
     if faults := [each for each in audit.findings if "accepted" not in each.facts and each.kind not in _TUNED_LATER]:

@@ -14,7 +14,7 @@ _TEMPORARY = re.compile(r"(\.tmp|dayzero)-[0-9a-f]{32}")
 # The folders of what dayzero can make again.
 _DISPOSABLE = (
     *("blobs/sha256", "trees", "layers", "images", "memos", "scratch", "tools", "stores", "kernels", "seals"),
-    *("dry-run-environments", "dry-run-trees", "quark-environments", "eval-environments"),
+    *("dry-run-environments", "dry-run-trees", "dry-run-kernels", "quark-environments", "eval-environments"),
 )
 
 

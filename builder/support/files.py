@@ -199,7 +199,7 @@ def code_hash(*packages: str) -> str:
     """A hash of our own subpackages, for cache keys of what they compute."""
     hashes = []
     for name in packages:
-        files = sorted((Path(__file__).parent.parent / name).glob("*.py"))
+        files = sorted(file for file in (Path(__file__).parent.parent / name).iterdir() if file.suffix in (".py", ".h"))
         assert files, f"there is no package {name}"
         hashes += [sha256(file.read_bytes()) for file in files]
     return content_key(hashes)

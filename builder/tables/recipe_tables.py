@@ -44,6 +44,11 @@ class RecipeTables:
         lines = [line for kind in kinds for line in self.baked(kind).not_checked]
         return list(dict.fromkeys([*self.out_of_reach, *lines]))
 
+    @property
+    def has_every_moe_row(self) -> bool:
+        """Whether a key that is not found is surely untuned."""
+        return not self.out_of_reach and self.checkers.moe_facts.own_keys is not None
+
     @cached_property
     def moe_keys(self) -> TunedKeys:
         """Ours and aiter's own."""

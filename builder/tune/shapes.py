@@ -10,9 +10,9 @@ from builder.audit.architectures import module_of
 from builder.audit.shapes import for_model
 from builder.dryrun.lookups import Lookups, disagreements, lookups_of
 from builder.dryrun.model_files import model_files
-from builder.dryrun.own_contents import own_contents
+from builder.dryrun.recipe_runner import runner_for
 from builder.dryrun.record import DryRun
-from builder.dryrun.runner import DryRunner, choose_interpreter
+from builder.dryrun.runner import choose_interpreter
 from builder.dryrun.simulator.events import PassRun
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
@@ -24,7 +24,6 @@ from builder.support.files import text_lines
 from builder.tables.kinds import MOE, TRITON, TableKind, with_key_in
 from builder.tables.logs import config_miss_in, gemm_miss_in, lookups_in
 from builder.tables.lookup import lookup_key
-from builder.tables.recipe_aiter import runnable_aiter
 from builder.tables.rules import LookupRules
 from builder.tables.table import Key
 from builder.tables.tuned_set import TunedSet, gemm_key
@@ -109,12 +108,12 @@ def _dry_run(
     if module_of(sglang, checkpoint.architecture) is None:
         raise Unavailable(f"sglang {sglang.tree.label} has no {checkpoint.architecture}", hint="see: dayzero audit")
     place = choose_interpreter(sglang, context, python)
-    runner = DryRunner(manifest, sglang, place, context, own_contents(inputs, place, shapes.not_checked))
+    runner = runner_for(inputs, sglang, place, shapes.not_checked, tuned)
     runs = runner.run_all(model_files(checkpoint, context), for_model(profiles, checkpoint))
     if not any(run.all(PassRun) for run in runs):
         raise Unavailable(f"no server of {manifest.name} got as far as a layer", hint=f"see: dayzero audit {model}")
     shapes.not_checked += [f"{run.profile.name}: its server did not start" for run in runs if not run.has_started]
-    lookups = lookups_of(runs, runnable_aiter(inputs), tuned.moe.rules, runner)
+    lookups = lookups_of(runs, tuned.moe.rules, runner)
     shapes.found = [shape for run in runs for shape in _recorded(run, lookups, tuned, shapes.not_checked)]
     shapes.disagreements = disagreements(manifest, lookups.moe, tuned.moe.rules)
     shapes.not_checked += lookups.unchecked

@@ -18,6 +18,8 @@ NAMES = (
     "slime",
     "audit",
     "dryrun",
+    "aiter_commits",
+    "production",
     "tables",
     "quantize",
     "client",

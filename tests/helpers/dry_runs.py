@@ -25,8 +25,8 @@ def make_environment(release):
     return environment_for(needs_of(releases.sglang_tree(release), releases.CONTEXT), release, CONTEXT)
 
 
-def recipe_text(release, aiter, args=(), env=None, speculates=True, gpu="gfx950"):
-    """One profile at TP8. `aiter` is the line that names its source."""
+def recipe_text(release, aiter, args=(), env=None, depth=5, gpu="gfx950", layout=(8, 1, 1)):
+    """One profile. `aiter` is the line that names its source."""
     return f"""
 model = "some/model"
 gpu = "{gpu}"
@@ -35,9 +35,11 @@ aiter = {{ git = "https://github.com/ROCm/aiter", {aiter} }}
 base.image = "oci:no-base"
 
 [profiles.tp8]
-tp = 8
+tp = {layout[0]}
+dp = {layout[1]}
+ep = {layout[2]}
 args = {list(args)}
-speculation = {{ steps = {5 * speculates}, topk = 1, draft_tokens = 6 }}
+speculation = {{ steps = {depth}, topk = 1, draft_tokens = {max(depth + 1, 2)} }}
 env = {{ {", ".join(f"{name} = {value!r}" for name, value in (env or {}).items())} }}
 """
 

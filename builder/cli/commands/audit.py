@@ -2,6 +2,7 @@ import argparse
 
 from builder import api
 from builder.audit.model import Audit
+from builder.audit.outcomes import ServerOutcome, in_words
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome
 from builder.dryrun.gpus import GIB
@@ -36,33 +37,54 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="REF",
         help="dry-run inside the latest build, or this image",
     )
+    parser.add_argument(
+        "--compile", action="store_true", help="compile the Triton kernels too; minutes, the first time"
+    )
+    parser.add_argument(
+        "--fail-on",
+        choices=("error", "slow"),
+        default="slow",
+        help="the least severity that is exit 1 (default: slow, so any finding)",
+    )
     add_dry_run_options(parser)
     add_common(parser, run)
 
 
 def run(args: argparse.Namespace) -> Outcome:
     audit = api.audit(
-        open_recipe(args), args.model, **given(args, "sglang", "aiter", "stock", "profiles", "image", *DRY_RUN_OPTIONS)
+        open_recipe(args),
+        args.model,
+        **given(args, "sglang", "aiter", "stock", "profiles", "image", "compile", *DRY_RUN_OPTIONS),
     )
-    return Outcome(audit.to_json(), audit_lines(audit, args.all), EXIT_CODES[audit.verdict])
+    verdict = audit.verdict_on(args.fail_on)
+    return Outcome(audit.to_json() | {"verdict": verdict}, audit_lines(audit, args.all), EXIT_CODES[verdict])
 
 
-def _run_line(run: DryRun) -> str:
+def _run_line(run: DryRun, servers: list[ServerOutcome]) -> str:
     facts = run.to_json()
-    parts = ["starts" if run.has_started else "did not get as far as a start"]
+    parts = [in_words(servers)]
     if run.weight_bytes:
         parts.append(f"{run.weight_bytes / GIB:.0f} GiB of weights a GPU")
-    if facts["kv_tokens"]:
+    if facts["kv_tokens"] and servers[0].outcome != "does not start":
         parts.append(f"room for {facts['kv_tokens']:,} tokens")
     return f"  {run.profile.name} ({run.profile.layout}): {', '.join(parts)}"
 
 
 def audit_lines(audit: Audit, with_unreached: bool = False) -> list[str]:
     what = f"{audit.checkpoint.architecture} on sglang {audit.source.tree.label}"
-    lines = [f"{what}: {len(audit.findings)} findings ({audit.method.replace('-', ' ')})", *map(_run_line, audit.runs)]
+    errors = sum(finding.severity == "error" for finding in audit.findings)
+    count = f"{len(audit.findings)} findings, {errors} error and {len(audit.findings) - errors} slow"
+    lines = [f"{what}: {count if audit.findings else '0 findings'} ({audit.method.replace('-', ' ')})"]
+    lines += [_run_line(run, audit.servers[run.profile.name]) for run in audit.runs]
+    if audit.compiled:
+        lines.append(f"  {len(audit.compiled)} Triton kernels compile, with Triton {audit.compiled[0].triton}")
     for finding in audit.findings:
         compiler = f" (compiler: {finding.facts['compiler']})" if "compiler" in finding.facts else ""
-        lines += ["", f"{finding.kind}  {finding.file}:{finding.line}{compiler}", f"  {finding.message}"]
+        lines += [
+            "",
+            f"{finding.severity}: {finding.kind}  {finding.file}:{finding.line}{compiler}",
+            f"  {finding.message}",
+        ]
         accepted = finding.facts.get("accepted")
         lines += [f"  so: {finding.consequence}", f"  accepted: {accepted}" if accepted else f"  try: {finding.remedy}"]
     if audit.kernels and (others := audit.kernels.others):

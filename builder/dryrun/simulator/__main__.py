@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from . import reporting
+from .events import GPU_LIBRARIES, CallSite, Error
+from .state import state
 
 _KEPT = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 # Slow to import, and wanted by each of sglang's processes.
@@ -30,15 +32,30 @@ def _stay_on_this_machine() -> None:
     socket.socket.connect = connect_here  # type: ignore[method-assign, assignment]
 
 
+def _folder_of(package: str) -> str | None:
+    spec = importlib.util.find_spec(package)
+    return next(iter(spec.submodule_search_locations or ()), None) if spec else None
+
+
+def _find_the_images_packages(job: dict[str, Any]) -> None:
+    """Its sglang, aiter and Triton run. Its other GPU libraries need a GPU to be imported, so their source is read."""
+    job["packages"] = {"sglang": _folder_of("sglang") or "/no/sglang"}
+    for name in GPU_LIBRARIES:
+        if (folder := _folder_of(name)) is None:
+            job["absent"].append(name)
+        elif name in ("aiter", "triton"):
+            job["packages"][name] = folder
+        else:
+            job["declared"][name] = os.path.dirname(folder)
+
+
 def _settle_in(folder: Path) -> dict[str, Any]:
     job: dict[str, Any] = json.loads((folder / "job.json").read_bytes())
-    reporting.state.job = job
+    state.job = job
     job["folder"] = str(folder)
     reporting.open_channel(str(folder / "events.jsonl"))
-    for name, path in job["packages"].items():
-        if path is None:  # the image's own
-            spec = importlib.util.find_spec(name)
-            job["packages"][name] = os.path.dirname(spec.origin) if spec and spec.origin else f"/no/{name}"
+    if job["keeps_environment"]:
+        _find_the_images_packages(job)
     sys.path[1:1] = job["sites"]
     os.chdir(tempfile.mkdtemp())
     if not job["keeps_environment"]:
@@ -59,22 +76,30 @@ def main() -> None:
         import torch._dynamo
         import torchvision  # noqa: F401
     except ImportError as error:
-        reporting.report(error)
+        reporting.emit(Error("ours", "set-up", "target", reporting.in_a_line(error), CallSite()))
         return
 
-    from . import answers, device, libraries, processes, tensors
+    from . import (
+        aiter_calls,
+        answers,
+        configs,
+        device,
+        imports,
+        libraries,
+        processes,
+        registry,
+        sampling,
+        server,
+        tensors,
+    )
 
     torch.set_num_threads(1)
-    for part in (libraries, device, tensors, answers):
-        part.install()
+    parts = [libraries, device, tensors, answers, imports, aiter_calls, configs, registry, sampling, server]
     if "aiter" in job["packages"]:
-        from . import aiter_keys
-
-        processes.run_in_turn(aiter_keys.run)
-        return
-    from . import aiter_calls, configs, registry, sampling, server
-
-    for part in (aiter_calls, configs, registry, sampling, server):
+        parts += [importlib.import_module(name, __package__) for name in (".aiter_ops", ".aiter_keys")]
+    if "triton" in job["packages"]:
+        parts.append(importlib.import_module(".triton_kernels", __package__))
+    for part in parts:
         part.install()
     for name in _SHARED:
         with suppress(Exception):  # sglang's own import of it will say so

@@ -1,5 +1,7 @@
 """What the recorded functions of aiter and the other GPU libraries give back. Any other result is unknown.
 
+Where aiter's source is at hand its own code gives the result, and these serve only where that code cannot.
+
 To add an answer, write a function that takes a `Call`, and list it in ABOUT_THE_GPU or ON_TENSORS.
 """
 
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import made_up
 from .recorder import KNOWN, Unknown, listeners
-from .reporting import state
+from .state import state
 
 _TYPES = {
     "fp4x2": "float4_e2m1fn_x2",
@@ -150,6 +153,7 @@ ABOUT_THE_GPU: dict[str, Callable[[Call], Any]] = {
     r"get_fp8_e4m3_dtype": lambda call: _fp8(),
     r"get_rope": lambda call: _Rope(),
     r"constexpr": _constant,
+    r"const_expr": lambda call: call.first,
 }
 # These are asked only if the first argument is a tensor.
 ON_TENSORS: dict[str, Callable[[Call], Any]] = {
@@ -172,12 +176,17 @@ ON_TENSORS: dict[str, Callable[[Call], Any]] = {
 }
 
 
-def _answer(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+# The shapes of the other answers are our reading of each function.
+_OF_CERTAIN_SHAPE = ("mm", "fused_moe", "hadamard_transform")
+
+
+def answer(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(path.rpartition(".")[2], [*args, *kwargs.values()], kwargs)
     answers = ABOUT_THE_GPU if call.tensor_at(0) is None else ABOUT_THE_GPU | ON_TENSORS
-    for pattern, answer in answers.items():
+    for pattern, result_of in answers.items():
         if re.fullmatch(pattern, call.name):
-            return answer(call)
+            result = made_up.mark(result_of(call), made_up.VALUES)
+            return result if call.name in _OF_CERTAIN_SHAPE else made_up.mark(result, made_up.SHAPE)
     return None
 
 
@@ -186,4 +195,4 @@ def install() -> None:
         KNOWN[f"aiter.dtypes.{name}"] = KNOWN[f"aiter.utility.dtypes.{name}"] = getattr(torch, dtype)
     for path in ("aiter.dtypes.fp8", "aiter.utility.dtypes.fp8", "aiter.ops.triton.utils.types.e4m3_dtype"):
         KNOWN[path] = _fp8()
-    listeners.append(_answer)
+    listeners.append(answer)

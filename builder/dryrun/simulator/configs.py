@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .events import UnknownModelType
-from .libraries import hooks
+from .hooks import hooks
 from .reporting import emit
+from .state import state
 
 _UNKNOWN_TYPE = re.compile(r"has model type `([^`]+)` but Transformers does not recognize this architecture")
 
@@ -15,6 +16,8 @@ _UNKNOWN_TYPE = re.compile(r"has model type `([^`]+)` but Transformers does not 
 @functools.cache
 def _plain_class(model_type: str) -> Any:
     from transformers import AutoConfig, PretrainedConfig
+
+    state.has_generic_config = True
 
     def __init__(self: Any, **values: Any) -> None:
         for name, value in values.items():

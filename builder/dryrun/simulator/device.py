@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .made_up import StandIn
 from .recorder import Unknown, named
-from .reporting import state
+from .state import state
 from .tensors import GPU, bytes_of
 
 _handles = itertools.count(1)
@@ -33,7 +34,11 @@ def _always(value: Any) -> Any:
     return lambda *_, **__: value
 
 
-class _Idle:
+class _Properties(SimpleNamespace, StandIn):
+    pass
+
+
+class _Idle(StandIn):
     """A stream, an event, a graph or a pool, whose work is always done."""
 
     device = GPU
@@ -67,9 +72,12 @@ def weight_bytes() -> int:
 def _simulate_cuda() -> None:
     gpu = state.job["gpu"]
     cuda = torch.cuda
-    stream = _Idle()
+    for name in ("Stream", "Event", "CUDAGraph", "MemPool", "StreamContext", "graph", "device"):
+        setattr(cuda, name, type(name, (_Idle,), {}))
+    cuda.ExternalStream = type("ExternalStream", (cuda.Stream,), {})
+    stream = cuda.Stream()
     major, minor = _CAPABILITIES[gpu["arch"]]
-    properties = SimpleNamespace(
+    properties = _Properties(
         name=gpu["name"],
         gcnArchName=f"{gpu['arch']}:sramecc+:xnack-",
         major=major,
@@ -78,7 +86,7 @@ def _simulate_cuda() -> None:
         multi_processor_count=gpu["compute_units"],
         warp_size=64,
         max_threads_per_multi_processor=2048,
-        shared_memory_per_block=65536,
+        shared_memory_per_block=gpu["lds"],
         uuid="simulated",
         is_integrated=False,
     )
@@ -97,10 +105,9 @@ def _simulate_cuda() -> None:
     }
     for name, value in answers.items():
         setattr(cuda, name, _always(value))
-    for name in ("Stream", "ExternalStream", "Event", "CUDAGraph", "MemPool", "StreamContext", "graph", "device"):
-        setattr(cuda, name, type(name, (_Idle,), {}))
     cuda.stream = cuda.use_mem_pool = cuda.nvtx.range = lambda *_, **__: contextlib.nullcontext()
     cuda.mem_get_info = lambda *_: (max(gpu["memory"] - weight_bytes(), 0), gpu["memory"])
+    torch._C._cuda_getCurrentRawStream = _always(0)
     torch.Tensor.record_stream = _nothing
     torch.from_dlpack = torch.utils.dlpack.from_dlpack = _always(Unknown())
     torch.version.hip = _ROCM

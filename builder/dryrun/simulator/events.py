@@ -1,12 +1,19 @@
 """What the simulator can tell its caller. Both sides import this module, so it needs only the standard library."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Stage = Literal["set-up", "import", "flags", "build", "load", "prepare", "start-up", "forward", "keys"]
-# "ours" is an error that the simulator may have caused; a "refusal" is one that sglang raises on purpose.
+Stage = Literal["set-up", "import", "flags", "build", "load", "prepare", "start-up", "forward"]
+# "ours" is an error that the simulator may have caused; a "refusal" is one that sglang or aiter raises on purpose.
 ErrorKind = Literal["refusal", "broken-code", "cuda-only-import", "crash", "ours"]
 Scalar = bool | int | float | str | None
+REQUESTS = ("warm-up", "full chunk", "sampled")
+# What upstream's docker/rocm.Dockerfile installs for the GPU.
+GPU_LIBRARIES = (
+    *("aiter", "triton", "triton_kernels", "sgl_kernel", "tilelang", "flydsl", "torchao", "amdsmi", "mori"),
+    "fast_hadamard_transform",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,16 @@ class CallSite:
 
 
 @dataclass(frozen=True)
+class Need:
+    """What sglang asks of a library: a module, a name in it, or that a call binds."""
+
+    module: str
+    name: str = ""
+    positional: int | None = None  # how many arguments, if it is a call
+    keywords: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Error(Event):
     kind: ErrorKind
     stage: Stage
@@ -36,6 +53,25 @@ class Error(Event):
     layer: str | None = None  # that was running
     follows_another: bool = False  # an earlier layer failed, so this one's input was unknown
     by_parser: bool = False  # sglang's parser refused the flags
+    need: Need | None = None  # that a library does not meet
+    in_aiter: str | None = None  # the file and line there that raised it
+    request: str | None = None  # that was being served
+    lacking_type: bool = False  # the GPU has no such type
+    kernel: str | None = None  # of Triton's, that was being compiled
+
+
+@dataclass(frozen=True)
+class NotChecked(Event):
+    message: str  # what, a colon, and why
+    may_pass_later: bool = False  # the cause may be this machine's
+
+
+@dataclass(frozen=True)
+class ImportCaught(Event):
+    """A library lacks something, and sglang goes on without it."""
+
+    need: Need
+    site: CallSite
 
 
 @dataclass(frozen=True)
@@ -143,11 +179,21 @@ class ServerStarted(Event):
 class PassRun(Event):
     role: str
     mode: str
+    tokens: int
 
 
 @dataclass(frozen=True)
-class SampledRequestVerified(Event):
-    pass
+class RequestServed(Event):
+    name: str
+    verified_drafts: bool
+
+
+@dataclass(frozen=True)
+class KernelCompiled(Event):
+    name: str
+    hash: str
+    lds_bytes: int
+    triton: str  # its version
 
 
 @dataclass(frozen=True)
@@ -160,6 +206,7 @@ class JitKernelLoaded(Event):
     files: list[str]
     wrappers: list[str]
     site: CallSite
+    has_fallback: bool  # sglang goes on if the compile fails
 
 
 @dataclass(frozen=True)
@@ -177,24 +224,44 @@ class SwitchesRead(Event):
 
 
 @dataclass(frozen=True)
-class AiterEnvironment(Event):
-    values: dict[str, str]
-
-
-@dataclass(frozen=True)
 class AiterCalled(Event):
+    """A call of a MoE or GEMM function."""
+
     function: str
     values: list[Any]  # its arguments, as `aiter_calls.described` gives them
     keywords: list[str]  # the names of the last of those
-    has_table: bool  # or else it plans attention, from sizes alone
     role: str
     layer: str | None  # the innermost linear or MoE layer that was running
     site: CallSite
 
+    @property
+    def is_moe(self) -> bool:
+        return self.function.endswith(".fused_moe")
+
+    @property
+    def has_shapes(self) -> bool:
+        needed = self.values[: 5 if self.is_moe else 2]
+        return len(needed) > 1 and all(isinstance(value, dict) and "shape" in value for value in needed)
+
+    def is_a_weight(self, place: int) -> bool:
+        """The weights follow the activations: two of them for a MoE, and one for a GEMM. The rest go by name."""
+        name = dict(enumerate(self.keywords, len(self.values) - len(self.keywords))).get(place, "")
+        return place in ((1, 2) if self.is_moe else (1,)) or name.startswith(("w", "bias", "expert_mask"))
+
+    @property
+    def question(self) -> str:
+        """The call without its batch size, since every size is asked about."""
+        shapes = [value.get("shape") if isinstance(value, dict) else None for value in self.values]
+        values = [
+            {**value, "shape": shape[1:]} if shape and not self.is_a_weight(place) else value
+            for place, (value, shape) in enumerate(zip(self.values, shapes, strict=True))
+        ]
+        return json.dumps([self.function, values], sort_keys=True)
+
 
 @dataclass(frozen=True)
 class AiterAnswer(Event):
-    call: int  # its place among the calls of the job
+    question: str
 
 
 @dataclass(frozen=True)
@@ -203,11 +270,6 @@ class KeyLookedUp(AiterAnswer):
     table: str
     key: dict[str, int | str]
     found: bool
-
-
-@dataclass(frozen=True)
-class CallRefused(AiterAnswer):
-    message: str
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,24 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from . import made_up
+from .blame import described, is_our_fault
 from .events import BuiltLayer, ModelBuilt, PassRun
+from .hooks import sglangs
 from .recorder import Unknown, is_unknown
-from .reporting import emit, report, state
+from .reporting import emit
+from .state import state
+from .statements import sglang_survives
 from .tensors import GPU
+from .vision import encode_an_image
 
 _TOKENS = 8  # for a layer that no pass reached
-batch: dict[str, Any] = {"tokens": _TOKENS, "hidden_size": 0, "dtype": torch.bfloat16, "has_failed": False}
+batch: dict[str, Any] = {"tokens": _TOKENS, "hidden_size": 0, "dtype": torch.bfloat16}
 
 
 def kind_of(module: Any) -> str | None:
@@ -65,7 +72,7 @@ def describe(model: Any) -> None:
 
 
 def _activations(width: int) -> torch.Tensor:
-    return torch.empty((batch["tokens"], width), dtype=batch["dtype"], device=GPU)
+    return made_up.mark(torch.empty((batch["tokens"], width), dtype=batch["dtype"], device=GPU), made_up.SHAPE)
 
 
 def _input_width(module: Any) -> int:
@@ -80,9 +87,9 @@ def _linear(module: Any, forward: Callable[..., Any], x: Any = None, *args: Any,
     result = forward(x, *args, **kwargs)
     if not is_unknown(result):
         return result
-    rows = (x[0] if isinstance(x, tuple) else x).shape[:-1]
+    x = x[0] if isinstance(x, tuple) else x
     width = getattr(module, "output_size_per_partition", None) or module.output_size
-    return torch.empty((*rows, width), dtype=batch["dtype"], device=GPU), None
+    return x.new_empty((*x.shape[:-1], width), dtype=batch["dtype"]), None
 
 
 def _hidden_size(module: Any) -> int:
@@ -91,12 +98,10 @@ def _hidden_size(module: Any) -> int:
 
 
 def _routing(module: Any, tokens: int) -> Any:
-    from sglang.srt.layers.moe.topk import StandardTopKOutput
-
     shape = (tokens, module.top_k or module.moe_runner_config.top_k)
     weights = torch.zeros(shape, dtype=torch.float32, device=GPU)
     ids = torch.zeros(shape, dtype=torch.int32, device=GPU)
-    return StandardTopKOutput(weights, ids, torch.zeros((tokens, module.num_experts), device=GPU))
+    return sglangs("StandardTopKOutput")(weights, ids, torch.zeros((tokens, module.num_experts), device=GPU))
 
 
 def _moe(
@@ -132,7 +137,9 @@ def _attention(module: Any, forward: Callable[..., Any], q: Any, k: Any, *args: 
     if isinstance(k, Unknown):
         k = heads(module.tp_k_head_num, kwargs.get("k_rope"))
     result = forward(q, k, *args, **kwargs)
-    return _activations(module.tp_q_head_num * module.v_head_dim) if isinstance(result, Unknown) else result
+    if not isinstance(result, Unknown):
+        return result
+    return q.new_empty((len(q), module.tp_q_head_num * module.v_head_dim), dtype=batch["dtype"])
 
 
 def _rotary(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +173,9 @@ class Watched:
 
     def __init__(self, model: Any, config: Any) -> None:
         self.model = model
+        self.config = config
         self.role = state.role
+        self.largest_batch = 0  # in tokens
         batch.update(hidden_size=config.hidden_size, dtype=config.dtype)
         self.called: set[Any] = set()
         self._results: dict[Any, Any] = {}
@@ -206,8 +215,10 @@ class Watched:
             try:
                 result = run(module, forward, *args, **kwargs)
             except Exception as error:
-                report(error, layer=family_of(name), follows_another=batch["has_failed"])
-                batch["has_failed"] = True
+                if not is_our_fault(error) and sglang_survives(error):
+                    raise
+                emit(replace(described(error), layer=family_of(name)))
+                state.has_failed = True
                 result = Unknown()
             finally:
                 if kind:
@@ -223,14 +234,18 @@ class Watched:
         ids = arguments.get("input_ids")
         forward_batch = arguments.get("forward_batch")
         batch["tokens"] = len(ids) if isinstance(ids, torch.Tensor) else _TOKENS
-        batch["has_failed"] = False
-        emit(PassRun(self.role, getattr(getattr(forward_batch, "forward_mode", None), "name", "")))
+        state.has_failed = False
+        self.largest_batch = max(self.largest_batch, batch["tokens"])
+        emit(PassRun(self.role, getattr(getattr(forward_batch, "forward_mode", None), "name", ""), batch["tokens"]))
 
     def call_the_rest(self) -> None:
         """A MoE layer that no pass reached still has its key. Attention reads some linear layers without a call."""
         state.role = self.role
         state.stage = "forward"
-        batch.update(tokens=_TOKENS, has_failed=False)
+        batch.update(tokens=_TOKENS)
+        state.has_failed = False
         for module in self.kinds:
             if module not in self.called and kind_of(module) == "moe":
                 module.forward()
+        if self.role == "target":
+            encode_an_image(self.model, self.config)

@@ -2,33 +2,34 @@
 
 import importlib.abc
 import importlib.machinery
+import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from .aiter_source import meta_folder
+from .blame import CudaOnlyImport, step_over
+from .events import GPU_LIBRARIES
+from .hooks import HookingLoader
+from .made_up import StandIn
 from .recorder import KNOWN, named
-from .reporting import CudaOnlyImport, here, state
+from .state import state
 
-# What upstream's docker/rocm.Dockerfile installs for the GPU.
-RECORDED = frozenset(
-    (
-        *("aiter", "triton", "triton_kernels", "sgl_kernel", "tilelang", "flydsl", "torchao", "amdsmi", "mori"),
-        "fast_hadamard_transform",
-    )
-)
-_SLOW_TO_IMPORT = "aiter.ops.flydsl.gemm_kernels"  # it lists its kernels for 15 s, and holds no lookup
-_AITER_COMPILED = re.compile(r"csrc|module_\w+")
+# The first lists its kernels for 15 s, and holds no lookup. The others talk to ranks that are not there.
+_RECORDED_IN_AITER = re.compile(r"aiter\.(ops\.flydsl\.gemm_kernels|dist\.device_communicators\.\w+)")
 _CUDA_ONLY = re.compile(
     r"(deep_gemm|deep_ep|flashinfer|flash_attn|flash_mla|cuda|cutlass|quack|pynvml|nvidia|nvshmem|humming|tokenspeed"
     r"|sgl_fa\d|sgl_nvidia|fmha_sm\d+)(_\w+)?"
 )
-# By a function's or a class's name, wherever in sglang it is: files move from release to release, and names stay.
-hooks: dict[str, Callable[[Any], Any]] = {}
 
 
-class _RecordedModule(ModuleType):
+def is_recorded(top: str) -> bool:
+    return top in GPU_LIBRARIES and top not in state.job["packages"] and top not in state.job["absent"]
+
+
+class RecordedModule(ModuleType, StandIn):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and f"{self.__name__}.{name}" not in KNOWN:
             raise AttributeError(name)
@@ -39,21 +40,25 @@ class _RecordedModule(ModuleType):
         return named(self.__name__)(*args, **kwargs)
 
 
-class _HookingLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for name in hooks.keys() & vars(module).keys():
-            if getattr(vars(module)[name], "__module__", None) == module.__name__:
-                setattr(module, name, hooks[name](vars(module)[name]))
+def _folder_with(top: str) -> str | None:
+    """Of the packages that we hook. aiter imports its csrc/, and the files of its jit/utils/, by their bare names."""
+    packages: dict[str, str] = state.job["packages"]
+    if top in ("sglang", "aiter") and top in packages:
+        return os.path.dirname(packages[top])
+    if "aiter" in packages and top == "csrc":
+        return str(meta_folder())
+    if "aiter" in packages and (utils := f"{packages['aiter']}/jit/utils") in map(os.path.normpath, sys.path):
+        return utils if os.path.isfile(f"{utils}/{top}.py") else None
+    return None
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         top = name.partition(".")[0]
-        if top in state.job["packages"] and name != _SLOW_TO_IMPORT:
-            return self._hooked(name, path or [state.job["packages"][top].rpartition("/")[0]])
-        if top in RECORDED or ("aiter" in state.job["packages"] and _AITER_COMPILED.fullmatch(top)):
+        if is_recorded(top) or _RECORDED_IN_AITER.fullmatch(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        if folder := _folder_with(top):
+            return self._hooked(name, path or [folder])
         if _CUDA_ONLY.fullmatch(top):
             return self._cuda_only(name, top)
         return None
@@ -61,27 +66,42 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _hooked(self, name: str, search: Sequence[str]) -> Any:
         spec = importlib.machinery.PathFinder.find_spec(name, search)
         if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _HookingLoader(name, spec.origin)
+            spec.loader = HookingLoader(name, spec.origin)
         return spec
 
     def _cuda_only(self, name: str, top: str) -> Any:
         if sys._getframe(3).f_code.co_name == "find_spec":  # only asked whether it is there
             return None
-        if name != top or [top, here().file] in state.job["pretend"]:
+        error = CudaOnlyImport(f"No module named {top!r}", name=top)
+        if name != top or step_over(error):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        raise CudaOnlyImport(f"No module named {top!r}", name=top)
+        raise error
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
-        return _RecordedModule(spec.name)
+        return RecordedModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
 
 
+def triton_properties() -> dict[str, Any]:
+    gpu = state.job["gpu"]
+    return {
+        "arch": gpu["arch"],
+        "max_shared_mem": gpu["lds"],
+        "multiprocessor_count": gpu["compute_units"],
+        "warpSize": 64,
+    }
+
+
+def forget_the_recorded() -> None:
+    for name in [name for name in sys.modules if is_recorded(name.partition(".")[0])]:
+        del sys.modules[name]
+
+
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    for name in [name for name in sys.modules if name.partition(".")[0] in RECORDED]:
-        del sys.modules[name]  # torch has imported the real Triton, where there is one
+    forget_the_recorded()  # torch has imported the real Triton, where there is one
     target = SimpleNamespace(backend="hip", arch=state.job["gpu"]["arch"], warp_size=64)
     KNOWN.update(
         {
@@ -89,6 +109,8 @@ def install() -> None:
             "triton.cdiv": lambda x, y: (x + y - 1) // y,
             "triton.next_power_of_2": lambda n: 1 << max(int(n) - 1, 0).bit_length(),
             "triton.runtime.driver.active.get_current_target": lambda: target,
+            "triton.runtime.driver.active.utils.get_device_properties": lambda *_: triton_properties(),
+            "triton.constexpr_function": lambda function: function,
             "flydsl.__version__": "99",  # later than any that aiter asks for
             "flydsl.utils.smem_allocator.SMEM_CAPACITY_MAP": {"gfx942": 64 << 10, "gfx950": 160 << 10},
             "tilelang.__version__": "0.1.8",

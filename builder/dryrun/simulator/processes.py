@@ -17,8 +17,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from .blame import report
 from .events import LimitReached, ProcessEnded
-from .reporting import emit, leave, report, state
+from .hooks import report_the_missing
+from .reporting import emit, leave
+from .state import state
 
 _HANDOVER = Path("next-process.pickle")
 _only_one = threading.RLock()
@@ -91,6 +94,7 @@ def finish(error: BaseException | None = None) -> NoReturn:
             report(error)
         for step in last_words:
             step()
+        report_the_missing()
         emit(ProcessEnded(_peak_bytes()))
         leave()
 

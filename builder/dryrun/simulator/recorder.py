@@ -1,27 +1,22 @@
 """What stands for a GPU library's names, and for the results that only a GPU could give."""
 
+import ast
 import dis
-import linecache
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from .reporting import state
+from .made_up import StandIn, note_guess, note_kernel
+from .statements import statement_of
 
-Answer = Callable[..., Any]
 # By dotted name. A value here is what the library has; a listener hears a call, and may answer it.
 KNOWN: dict[str, Any] = {}
 listeners: list[Callable[[str, tuple[Any, ...], dict[str, Any]], Any]] = []
 
 
-def _note_guess() -> None:
-    frame = sys._getframe(2)
-    state.guessed[id(frame)] = frame
-
-
-class _Absorbing:
+class _Absorbing(StandIn):
     """Takes part in any expression, and gives an unknown result."""
 
     def _absorb(self, *_: Any, **__: Any) -> "Unknown":
@@ -70,11 +65,12 @@ class Unknown(_Absorbing):
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "dtype":
-            _note_guess()
+            note_guess()
             return torch.bfloat16
         return torch.device("cuda", 0) if name == "device" else Unknown()
 
-    def __call__(self, *_: Any, **__: Any) -> "Unknown":
+    def __call__(self, *args: Any, **kwargs: Any) -> "Unknown":
+        note_kernel(args, kwargs)
         return Unknown()
 
     def __eq__(self, _: object) -> Any:
@@ -87,21 +83,20 @@ class Unknown(_Absorbing):
         return id(self)
 
     def __bool__(self) -> bool:
-        frame = sys._getframe(1)
-        statement = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
-        if statement.startswith("assert "):
+        statement = statement_of(sys._getframe(1))
+        if isinstance(statement, ast.Assert):
             return True
-        _note_guess()
-        return self._truth and not statement.startswith("while ")
+        note_guess()
+        return self._truth and not isinstance(statement, ast.While)
 
     def __index__(self) -> int:
-        _note_guess()
+        note_guess()
         return 1
 
     __len__ = __index__
 
     def __float__(self) -> float:
-        _note_guess()
+        note_guess()
         return 1.0
 
     def __format__(self, _: str) -> str:
@@ -124,6 +119,7 @@ class Name(_Absorbing):
         return named(f"{self._path}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        note_kernel(args, kwargs)
         for listener in listeners:
             if (answer := listener(self._path, args, kwargs)) is not None:
                 return answer

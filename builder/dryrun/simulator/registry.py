@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .libraries import hooks
-from .reporting import state
+from .hooks import hooks
+from .state import state
 
 _PACKAGE = "sglang.srt.models"
 _ENTRY = re.compile(r"^EntryClass\b[^=\n]*= *([\[(][^\])]*|\w+)", re.MULTILINE)

@@ -1,22 +1,18 @@
-"""Starting sglang's server as its launcher does, and sending it a greedy request and, if it speculates, a sampled one."""
+"""Starting sglang's server as its launcher does."""
 
 import argparse
-import array
 import importlib
 import inspect
 import itertools
 import os
-import re
 import runpy
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
-from . import device, layers, processes, switches, weights
+from . import device, layers, processes, requests, switches, weights
 from .events import (
-    AiterEnvironment,
     AttentionBackendBuilt,
     ChatTemplateNamed,
     Error,
@@ -25,20 +21,18 @@ from .events import (
     ImportFailed,
     JitKernelLoaded,
     JobFinished,
-    SampledRequestVerified,
     ServerStarted,
     SettingsResolved,
     TritonConfigLookedUp,
     WeightsSized,
 )
-from .libraries import hooks
+from .hooks import hooks
 from .recorder import Unknown
-from .reporting import call_site, emit, enter, here, state
+from .reporting import call_site, emit, frames_of, here
+from .state import enter, state
+from .statements import sglang_survives
 from .tensors import bytes_of
 
-_PROMPT_TOKENS = 48
-_ROUNDS = 5  # of the scheduler, for each request
-_AITERS_VARIABLES = r"AITER_(?!JIT_DIR|CONFIG_)|GPTOSS_"
 _watched: list[layers.Watched] = []
 
 
@@ -114,7 +108,7 @@ def import_each() -> None:
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            site = call_site(list(traceback.walk_tb(error.__traceback__))[::-1])
+            site = call_site(frames_of(error))
             emit(ImportFailed(module, f"{type(error).__name__}: {error}"[:300], site.file))
     emit(JobFinished())
 
@@ -177,32 +171,21 @@ def _dummy_loader(loader: Any) -> Any:
 def _scheduler(scheduler: Any) -> Any:
     start = scheduler.__init__
     process = scheduler.process_input_requests
-    rounds = itertools.count()
-    sampled: list[Any] = []
 
     def started(self: Any, *args: Any, **kwargs: Any) -> None:
         enter("start-up")
         processes.last_words.append(_conclude)
         start(self, *args, **kwargs)
         emit(ServerStarted(getattr(self, "max_total_num_tokens", None)))
+        self.our_requests = requests.in_turn(self)
 
     def process_input_requests(self: Any, received: Any, *args: Any, **kwargs: Any) -> Any:
-        state.stage = "forward"
-        count = next(rounds)
-        requests = []
-        speculates = not self.spec_algorithm.is_none()
-        if count == 0:  # it ends before the sampled one comes: in a batch of two, the simulator gets some strides wrong
-            requests = [_request("greedy", _ROUNDS - 2 if speculates else 256, temperature=0)]
-        elif count == _ROUNDS and speculates:
-            state.has_sampled_request = True
-            requests = [_request("sampled", 256, temperature=0.7, top_p=0.9)]
-        elif count % _ROUNDS == 0:
-            if any(request.spec_verify_ct for request in sampled):
-                emit(SampledRequestVerified())
+        enter("forward")
+        if (arrived := next(self.our_requests, None)) is None:
             emit(JobFinished())
             processes.finish()
-        result = process(self, requests, *args, **kwargs)
-        sampled.extend(request for request in self.waiting_queue if request.rid == "sampled")
+        result = process(self, arrived, *args, **kwargs)
+        requests.admitted |= {request.rid: request for request in self.waiting_queue}
         return result
 
     scheduler.__init__ = started
@@ -210,41 +193,20 @@ def _scheduler(scheduler: Any) -> Any:
     return scheduler
 
 
-def _request(name: str, length: int, **settings: float) -> Any:
-    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-    from sglang.srt.sampling.sampling_params import SamplingParams
-
-    sampling = SamplingParams(max_new_tokens=length, ignore_eos=True, **settings)
-    sampling.normalize(None)
-    fields = inspect.signature(TokenizedGenerateReqInput).parameters
-    ids = list(range(1, _PROMPT_TOKENS + 1))
-    values: dict[str, Any] = {key: None for key, field in fields.items() if field.default is field.empty}
-    values |= {
-        "rid": name,
-        "input_text": "",
-        "sampling_params": sampling,
-        "return_logprob": False,
-        "stream": False,
-    }
-    values |= {"logprob_start_len": -1, "top_logprobs_num": 0}
-    if str(fields["input_ids"].annotation).lower().lstrip("typing.").startswith("list"):
-        values["input_ids"] = ids
-    else:
-        values["input_ids"] = array.array("q", ids)
-    return TokenizedGenerateReqInput(**values)
-
-
 def _conclude() -> None:
     for model in _watched:
         model.call_the_rest()
-    emit(AiterEnvironment({name: value for name, value in os.environ.items() if re.match(_AITERS_VARIABLES, name)}))
+    if "aiter" in state.job["packages"]:
+        from . import aiter_keys
+
+        aiter_keys.ask_about_each_size(max((model.largest_batch for model in _watched), default=0))
     switches.describe()
 
 
 def _load_jit(_: Any) -> Callable[..., Any]:
     def load_jit(*_: Any, **options: Any) -> Any:
         wrappers = [pair[-1] for pair in options.get("cuda_wrappers") or ()]
-        emit(JitKernelLoaded(list(options.get("cuda_files") or ()), wrappers, here()))
+        emit(JitKernelLoaded(list(options.get("cuda_files") or ()), wrappers, here(), sglang_survives(RuntimeError())))
         return Unknown()
 
     return load_jit
@@ -275,11 +237,11 @@ def _get_config_file_name(name_of: Callable[..., str]) -> Callable[..., str]:
     return get_config_file_name
 
 
-def _one_batch_size(sizes_of: Callable[..., Any]) -> Callable[..., Any]:
+def _smallest_and_largest(sizes_of: Callable[..., Any]) -> Callable[..., Any]:
     def get_batch_sizes_to_capture(*args: Any, **kwargs: Any) -> Any:
         state.stage = "forward"
         captured, _ = sizes_of(*args, **kwargs)
-        return captured[:1], []
+        return sorted({captured[0], captured[-1]}), []
 
     return get_batch_sizes_to_capture
 
@@ -335,7 +297,7 @@ def install() -> None:
         make_cpp_args=_make_cpp_args,
         get_moe_configs=_get_moe_configs,
         get_config_file_name=_get_config_file_name,
-        get_batch_sizes_to_capture=_one_batch_size,
+        get_batch_sizes_to_capture=_smallest_and_largest,
     )
     for name in ("initialize_dummy_weights", "set_gpu_proc_affinity", "kill_process_tree", "assert_pkg_version"):
         hooks[name] = lambda _: lambda *_, **__: None

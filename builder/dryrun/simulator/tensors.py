@@ -1,5 +1,6 @@
 """Tensors on the simulated GPU. A small one holds zeros, so that sglang's bookkeeping works; a large one holds nothing."""
 
+import enum
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from .recorder import Name, Unknown
+from . import made_up
+from .blame import Refused, resting_on
+from .recorder import Name, Unknown, is_unknown
 
 _SMALL = 1 << 17  # elements
 _LARGEST_READ = 1 << 26
@@ -132,12 +135,29 @@ def _set_data(tensor: torch.Tensor, data: Any) -> None:
         torch._C._swap_tensor_impl(tensor, torch.Tensor._make_subclass(type(tensor), data.detach(), False))
 
 
+def _set_storage(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`Tensor.set_`, which torch does not show to a mode. The new storage may be one with no values."""
+    source = args[0] if args else kwargs.get("source", tensor)
+    with torch._C.DisableTorchFunction():
+        pattern = torch.empty(0, dtype=tensor.dtype, device=source.device)
+        _set_data(tensor, torch._C.TensorBase.set_(pattern, *args, **kwargs))
+    return tensor
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """A tensor with no values has none of its own, and code takes two at one address for the same."""
+    if not tensor.is_meta:
+        return int(tensor.data_ptr())
+    return int((tensor.untyped_storage()._cdata << 8) + tensor.storage_offset() * tensor.element_size())
+
+
 _ANSWERS: dict[str, Callable[..., Any]] = {
     "device": place_of,
     "is_cuda": lambda tensor: place_of(tensor) == GPU,
     "is_cpu": lambda tensor: place_of(tensor) == _CPU,
     "is_meta": lambda tensor: place_of(tensor) == _META,
     "get_device": lambda tensor: 0 if place_of(tensor) == GPU else -1,
+    "data_ptr": _address,
     "is_pinned": lambda tensor: True,
     "pin_memory": lambda tensor: tensor,
     "to": _to,
@@ -148,6 +168,10 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
 
 
 def _compute(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor], changed: Any) -> Any:
+    if name == "pad":  # sglang pads its map of the experts to hundreds of megabytes
+        padded = function(*_mapped(_without_values, args), **kwargs)
+        if padded.nbytes > _LARGEST_READ:
+            return padded
     if not any(tensor.is_meta for tensor in tensors):
         try:
             return function(*args, **kwargs)
@@ -201,6 +225,14 @@ def _operate(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
         return Unknown() if changed is None else changed
     for watcher in watchers:
         watcher(name, tensors, changed)
+    if name in _NEED_VALUES and (made_up.has(tensors, made_up.VALUES) or any(tensor.is_meta for tensor in tensors)):
+        made_up.note_reading()
+    result = _result_of(function, name, args, kwargs, tensors, changed)
+    made_up.hand_on(tensors, result, changed, name.startswith("new_") or name.endswith("_like"))
+    return result
+
+
+def _result_of(function: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Any], changed: Any) -> Any:
     if name in _ANSWERS:
         return _ANSWERS[name](*args, **kwargs)
     kwargs.pop("pin_memory", None)
@@ -211,6 +243,23 @@ def _operate(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
         kwargs.pop("device", None)
         return function(*args, **kwargs)
     return _on_the_inputs_device(_compute(function, name, args, kwargs, tensors, changed), tensors, changed)
+
+
+def as_dispatched(value: Any) -> Any:
+    """A schema has no enums, so torch hands an operator the number."""
+    return int(value.value) if isinstance(value, enum.Enum) and hasattr(value, "__index__") else value
+
+
+def _check_schema(schema: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """As torch's dispatcher does before it calls a custom operator."""
+    values = [*args, *kwargs.values()]
+    if is_unknown(values) or any(isinstance(value, made_up.StandIn) for value in values):
+        return
+    with resting_on(*values):
+        try:
+            torch._C._check_schema_allow_fake_script_object(schema, *args, **kwargs)
+        except RuntimeError as error:
+            raise Refused(f"RuntimeError: {str(error).splitlines()[0].partition(' Declaration:')[0]}") from None
 
 
 class SimulatedGpu(TorchFunctionMode):
@@ -226,8 +275,11 @@ class SimulatedGpu(TorchFunctionMode):
             return function(*args, **kwargs)
         operator = getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")
         if operator in custom_ops:
+            _check_schema(getattr(function, "default", function)._schema, args, kwargs)
             with self:
-                return custom_ops[operator](*args, **kwargs)
+                return custom_ops[operator](
+                    *map(as_dispatched, args), **{k: as_dispatched(v) for k, v in kwargs.items()}
+                )
         return _operate(function, name, args, kwargs)
 
 
@@ -255,3 +307,4 @@ def install() -> None:
 
     threading.Thread._bootstrap_inner = start_in_mode  # type: ignore[attr-defined]
     torch.library.Library.impl = register_and_keep
+    torch.Tensor.set_ = _set_storage

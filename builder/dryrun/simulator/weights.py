@@ -2,14 +2,17 @@
 
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from . import tensors
+from .blame import described
 from .events import WeightsLoaded
 from .processes import finish
-from .reporting import emit, enter, report, state
+from .reporting import emit
+from .state import enter, state
 
 _TYPES = {
     "BF16": "bfloat16",
@@ -65,7 +68,7 @@ def watch_loading(model: Any) -> None:
         try:
             result = load(*args, **kwargs)
         except Exception as error:
-            report(error, tensor=_tensor_at(error))
+            emit(replace(described(error), tensor=_tensor_at(error)))
             finish()
         tensors.watchers.remove(_watch)
         empty = [

@@ -25,10 +25,11 @@ def dry_run_profiles(inputs: Inputs, sglang: PatchedTree | None, build: Build, i
 
 
 def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
+    from builder.dryrun.aiter_commits import with_fitting_commits
     from builder.dryrun.analysis import analyse_run
     from builder.dryrun.model_files import model_files
-    from builder.dryrun.own_contents import own_contents
-    from builder.dryrun.runner import DryRunner, ready_place
+    from builder.dryrun.recipe_runner import runner_for
+    from builder.dryrun.runner import ready_place
     from builder.recipe.sources.checkpoint import load_checkpoint
 
     manifest = inputs.manifest
@@ -37,7 +38,7 @@ def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
         return False
     findings = []
     unchecked: list[str] = []
-    runner = DryRunner(manifest, sglang, place, context, own_contents(inputs, place, unchecked))
+    runner = runner_for(inputs, sglang, place, unchecked)
     profiles = [profile for profile in manifest.profiles.values() if not profile.on_cpu]
     for revision in dict.fromkeys(profile.value_of("--revision") for profile in profiles):
         try:
@@ -57,10 +58,10 @@ def _dry_run(inputs: Inputs, sglang: PatchedTree, build: Build) -> bool:
         raise CheckFailed(
             f"the dry run of {manifest.name} fails",
             details=[f"{fault.kind}: {fault.message}" for fault in faults],
-            hint=faults[0].remedy,
+            hint=next(with_fitting_commits(faults, inputs)).remedy,
         )
     accepted = [f"accepted: {finding.message}" for finding in findings]
-    details = [*accepted, *(f"not checked: {line}" for line in unchecked)]
+    details = [*accepted, *(f"not checked: {line}" for line in dict.fromkeys(unchecked))]
     names = ", ".join(profile.name for profile in profiles)
     build.add(_STAGE, "warning" if details else "ok", f"no fault in what ran of {names}", *details)
     return True

@@ -35,6 +35,7 @@ GATE_EDITION = 3
 AUDIT_KINDS = (
     *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
+    "triton-kernel",
     *("compiled-code", "replaces-rocm", SECRET),  # these are the build's
 )
 _IF_ANY = ("own_checks", "accuracy", "weights_sha256")

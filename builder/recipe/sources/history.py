@@ -1,4 +1,4 @@
-"""An upstream's commit graph, without its files."""
+"""An upstream's commit graph. Its files are fetched only when they are read."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,23 @@ from builder.support.errors import NotFound
 from builder.support.files import content_key
 from builder.support.secrets import redact
 
+_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+
 
 @dataclass(frozen=True)
 class LoggedCommit:
     id: str
     parents: tuple[str, ...]
     subject: str
+
+
+@dataclass(frozen=True)
+class DatedCommit:
+    id: str
+    date: str
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.date})"
 
 
 class History:
@@ -59,6 +70,21 @@ class History:
             LoggedCommit(head.split()[1], tuple(parents.split()), subject)
             for head, (parents, _, subject) in zip(lines[::2], described, strict=True)
         ]
+
+    def first_parents(self, newest: str) -> list[DatedCommit]:
+        """Oldest first."""
+        lines = self._ask("log", "--first-parent", "--reverse", "--format=%H %cs", newest).splitlines()
+        return [DatedCommit(*line.split()) for line in lines]
+
+    def python_files(self, commit: str, folder: str) -> dict[str, str]:
+        """The id of each one's blob, by its path."""
+        if not local_folder(self._url):  # a diff fetches the blobs that it needs at once, and a read each by itself
+            self._ask("diff", "--shortstat", _EMPTY_TREE, commit, "--", f"{folder}/*.py")
+        entries = [entry.split("\t") for entry in self._ask("ls-tree", "-r", "-z", commit, folder).split("\0") if entry]
+        return {path: words.split()[2] for words, path in entries if path.endswith(".py")}
+
+    def blob(self, blob_id: str) -> bytes:
+        return self._git.get_object_data(blob_id)[3]
 
     def changed_paths(self, one: str, other: str) -> list[str]:
         return list(

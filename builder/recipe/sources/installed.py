@@ -20,7 +20,7 @@ from builder.recipe.sources.tree import (
     version_of_package,
     write_state,
 )
-from builder.recipe.upstreams import AITER, Upstream, installed_package
+from builder.recipe.upstreams import AITER, KERNEL_OBJECT, Upstream, installed_package
 from builder.support.context import Context
 from builder.support.errors import CheckFailed
 from builder.support.files import content_key, hex_of
@@ -156,9 +156,9 @@ def image_tree(upstream: Upstream, image: Image, name: str, told: Mapping[str, s
             if state := state_of(node):
                 write_state(folder / upstream.package / posixpath.relpath(path, installed.path), state)
         above = posixpath.dirname(installed.path)
-        for headers in upstream.header_folders:
-            for path, node in filesystem.walk(f"{above}/{headers}"):
-                if (data := node.read()) is not None:
+        for sources in upstream.source_folders:
+            for path, node in filesystem.walk(f"{above}/{sources}"):
+                if not path.endswith(KERNEL_OBJECT) and (data := node.read()) is not None:
                     write_state(folder / posixpath.relpath(path, above), FileState(data))
         (folder / ".commit").write_text(installed.commit or "")
 

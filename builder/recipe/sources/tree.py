@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from builder.recipe.upstreams import Upstream
+from builder.recipe.upstreams import KERNEL_OBJECT, Upstream
 from builder.support.errors import BadInput
 
 REGULAR = 0o100644
@@ -102,9 +102,10 @@ class SourceTree:
         shutil.copytree(
             source, target, symlinks=True, ignore=self._left_out, dirs_exist_ok=True, copy_function=shutil.copy
         )
-        for name in self.upstream.header_folders if self.package_only else ():
-            if (headers := self.package_folder.parent / name).is_dir():
-                shutil.copytree(headers, folder / name, symlinks=True, copy_function=shutil.copy)
+        for name in self.upstream.source_folders if self.package_only else ():
+            if (sources := self.package_folder.parent / name).is_dir():
+                objects = shutil.ignore_patterns(f"*{KERNEL_OBJECT}")
+                shutil.copytree(sources, folder / name, symlinks=True, ignore=objects, copy_function=shutil.copy)
         for path, state in sorted((changes or {}).items(), key=lambda change: change[1] is not None):
             write_state(folder / path, state)
 
