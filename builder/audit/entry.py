@@ -70,6 +70,7 @@ def audit(
     python: str | Path | None = None,
     image: str | bool = False,
     compile: bool = False,
+    own_depth: bool = False,
     trust_remote_code: bool = False,
 ) -> Audit:
     """What will break or run slowly for a model: a hub id, a folder or a config.json. `stock` leaves our changes out."""
@@ -94,7 +95,7 @@ def audit(
             left_out.append(place)
     else:
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code)
-        options = AuditOptions(stock, at_each_depth=True, compiles=compile)
+        options = AuditOptions(stock, at_each_depth=not own_depth, compiles=compile)
         result = dry_audit(files, inputs, source, place, list(inputs.manifest.profiles.values()), options)
     result.unchecked += left_out
     if not stock:

@@ -85,15 +85,15 @@ def fault_in(finding: Finding) -> tuple[object, ...]:
 def _read_errors(errors: Sequence[Error], run: DryRun, runner: DryRunner) -> DryRunAnalysis:
     """Each fault, and each place where the simulator gave up, once."""
     findings: dict[tuple[object, ...], Finding] = {}
-    stops: dict[tuple[str, int], str] = {}
+    stops: dict[tuple[str, int, str | None], str] = {}
     for error in errors:
         if kind := finding_kind(error):
             finding = finding_of(kind, error, run, str(runner.manifest.path))
             findings.setdefault(fault_in(finding), finding)
         elif not error.follows_another:
-            stops.setdefault((error.site.file, error.site.line), why_unchecked(error))
+            stops.setdefault((error.site.file, error.site.line, error.kernel), why_unchecked(error))
     for finding in findings.values():
-        stops.pop((finding.file, finding.line), None)
+        stops.pop((finding.file, finding.line, finding.facts.get("kernel")), None)
     limits = [f"the rest: {limit.message}" for limit in run.all(LimitReached)]
     return DryRunAnalysis(list(findings.values()), [*stops.values(), *limits])
 

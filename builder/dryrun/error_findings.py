@@ -10,7 +10,9 @@ from builder.dryrun.record import DryRun
 from builder.dryrun.simulator.events import Error
 
 # The flags that we add, and what this machine has or lacks.
-_OF_OUR_MAKING = re.compile(r"skip.tokenizer.init|dummy|\bport\b.*(in use|not available)|torchao", re.IGNORECASE)
+_OF_OUR_MAKING = re.compile(
+    r"skip.tokenizer.init|dummy|\bport\b.*(in use|not available)|host memory|torchao", re.IGNORECASE
+)
 _ABOUT_MEMORY = re.compile(r"not enough .*memory|no GPU memory|out of memory|mem.fraction.static", re.IGNORECASE)
 _STAGES = {
     "set-up": "setting up",

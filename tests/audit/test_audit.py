@@ -7,7 +7,7 @@ from builder.audit.includes import IncludeScanner
 from builder.proofs.quark import quark_config
 from tests.helpers import models, releases
 from tests.helpers.cli import dayzero
-from tests.helpers.dry_runs import of_kind
+from tests.helpers.dry_runs import moe_keys, of_kind
 from tests.helpers.images import SGLANG_AT, Built
 from tests.helpers.models import write_model
 from tests.helpers.tools import amd_data
@@ -27,10 +27,7 @@ def audit(real_releases, tmp_path):
 
 
 def shapes(report):
-    return [
-        tuple(finding["keys"][0][part] for part in ("inter_dim", "expert", "topk", "q_type"))
-        for finding in of_kind(report, "moe-untuned")
-    ]
+    return [key[1:] for key in moe_keys(report, "q_type")]
 
 
 def test_stock_0_5_14_shows_the_three_glm_faults(audit, tmp_path):
@@ -46,19 +43,25 @@ def test_stock_0_5_14_shows_the_three_glm_faults(audit, tmp_path):
     )
     assert shapes(report) == [(256, 257, 9, "QuantType.per_1x32"), (512, 257, 9, "QuantType.per_1x32")]
     assert len(report["unreached_kernels"]) > 20
-    assert any("aiter's own tables" in line for line in report["not_checked"])
+    assert any("aiter's own tables" in line for line in report["not_checked"]) and not of_kind(report, "moe-untuned")
 
 
-def test_with_our_recipe_only_untuned_buckets_remain(audit, monkeypatch):
+@pytest.fixture
+def amds_table(monkeypatch):
+    """The pinned aiter's own tables are out of reach. They have no row for GLM's shapes."""
     monkeypatch.setenv("DAYZERO_MIRROR", str(amd_data("mirror")))
+    monkeypatch.setattr("builder.tables.recipe_tables.RecipeTables.has_every_moe_row", True)
+
+
+def test_with_our_recipe_only_untuned_buckets_remain(audit, amds_table):
     findings = audit(models.GLM)["findings"]
-    assert {finding["kind"] for finding in findings} == {"moe-untuned"}
-    assert [finding["tokens"] for finding in findings[:2]] == [[1, 2, 4, 8, 32, 128, 256, 512], [1, 2]]
-    assert (findings[2]["part"], findings[2]["keys"][0]["expert"]) == ("draft layer", 256)
+    assert audit(models.GLM, "--fail-on", "error", code=3)["findings"] == findings
+    assert {(finding["kind"], finding["severity"]) for finding in findings} == {("moe-untuned", "slow")}
+    assert [finding["tokens"] for finding in findings[1:]] == [[1, 2, 4, 8, 32, 128, 256, 512], [1, 2]]
+    assert (findings[0]["part"], findings[0]["keys"][0]["expert"]) == ("draft layer", 256)  # the others are accepted
 
 
-def test_the_recipe_accepts_the_gaps_of_amds_checkpoint_and_what_was_not_checked_is_no_pass(audit, monkeypatch):
-    monkeypatch.setenv("DAYZERO_MIRROR", str(amd_data("mirror")))
+def test_the_recipe_accepts_the_gaps_of_amds_checkpoint_and_what_was_not_checked_is_no_pass(audit, amds_table):
     quantization = {**models.GLM["quantization_config"], "exclude": ["re:model.layers.78.*"]}
     report = audit({**models.GLM, "quantization_config": quantization}, code=3)
     assert [finding["accepted"].partition(":")[0][:20] for finding in report["findings"]] == [
@@ -84,7 +87,7 @@ def test_a_dense_bf16_model_has_no_findings(audit):
     ids=["qwen3", "deepseek", "mixtral", "kimi-nested"],
 )
 def test_other_families_get_their_own_keys(audit, config, tp8):
-    report = audit(config)
+    report = audit(config, code=None)
     assert shapes(report)[0] == tp8
     assert of_kind(report, "quant-prefix") == []
 

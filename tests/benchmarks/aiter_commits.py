@@ -13,7 +13,6 @@ from tests.benchmarks.audits import NEWEST_AITER, Case, audit_each, errors_in
 from tests.benchmarks.measuring import show
 
 
-
 class Change(NamedTuple):
     commit: str
     name: str  # of the module, function or argument

@@ -11,10 +11,11 @@ import pytest
 from tests.benchmarks.measuring import command
 from tests.helpers import dry_runs
 from tests.helpers.repos import write_files
-from tests.helpers.tools import tool
+from tests.helpers.tools import TOOLS, tool
 
 NEWEST_AITER = "e4048607a535ace3a2b51ded31b1c8c2d45c0879"  # of 2026-08-22
 PINNED_AITER = "7d604afe5fa7efba63c0dce323b95d9daf2db112"  # of 2026-06-09, which sglang 0.5.14 goes with
+CACHE = TOOLS / "dry-run-benchmark-cache"  # not the tests', for which aiter's repository is out of reach
 PLAIN = ("--trust-remote-code", "--disable-radix-cache")
 
 
@@ -50,7 +51,7 @@ def audit_each(cases, folder, *options, models=None):
         text = dry_runs.recipe_text(case.release, aiter, case.args, dict(case.env), case.depth, case.gpu, case.layout)
         write_files(folder, {(name := f"manifests/{cases.index(case)}.toml"): text})
         words = ("audit", models[case.model], "--workspace", folder, "-m", name, "--stock", "--json", *options)
-        return json.loads(command(*words, codes=(0, 1, 3), DAYZERO_CACHE=str(dry_runs.CONTEXT.cache.root)))
+        return json.loads(command(*words, codes=(0, 1, 3), DAYZERO_CACHE=str(CACHE)))
 
     with ThreadPoolExecutor(2) as pool:
         return dict(zip(cases, pool.map(audit, cases), strict=True))

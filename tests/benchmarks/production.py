@@ -101,7 +101,9 @@ def _qwen_in_fp8(folder):
     config = json.loads((home / "config.json").read_bytes())
     quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     quantization["modules_to_not_convert"] = ["lm_head", "visual", "in_proj_a", "in_proj_b", "in_proj_ba", "conv1d"]
-    return {"Qwen3.5-397B-FP8": write_model(folder / "Qwen3.5-397B-FP8", {**config, "quantization_config": quantization})}
+    return {
+        "Qwen3.5-397B-FP8": write_model(folder / "Qwen3.5-397B-FP8", {**config, "quantization_config": quantization})
+    }
 
 
 def run(folder):
@@ -115,7 +117,9 @@ def run(folder):
         errors = [each for each in errors_in(report) if each["kind"] != "sampling-ignored"]
         own = [each for each in errors if each.get("depth", case.depth) == case.depth]
         depths = "; ".join(f"depth {depth}: {outcome}" for depth, outcome in report["dry_runs"][0]["depths"].items())
-        show(name, f"{len(own)} errors, {len(report['compiled_kernels'] or ())} kernels compile; {depths}", "0", not own)
+        show(
+            name, f"{len(own)} errors, {len(report['compiled_kernels'] or ())} kernels compile; {depths}", "0", not own
+        )
         for line in [*(each["message"] for each in errors), *report["not_checked"]]:
             if not line.startswith("loading the weights"):
                 print(f"    {line[:400]}")

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from builder.audit.outcomes import ServerOutcome, in_words
 from builder.dryrun.analysis import analyse_run
+from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import GIB, IMAGE_ENV
+from builder.dryrun.loading import skipped_weights
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
-from builder.dryrun.simulator.events import CallSite, Error, JobFinished, WeightsSized
+from builder.dryrun.simulator.events import CallSite, Error, JobFinished, ModelBuilt, WeightsLoaded, WeightsSized
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models
@@ -41,15 +44,61 @@ def test_a_refusal_before_any_pass_is_a_finding_in_sglangs_words():
     [
         {"site": replace(REFUSAL.site, guessed=True)},
         {"kind": "ours"},
-        {"kind": "crash"},
-        {"stage": "forward"},
-        {"message": "got <unknown>"},
+        {"kind": "ours", "stage": "forward"},
+        {"message": "ValueError: Not enough host memory available"},
     ],
     ids=str,
 )
 def test_what_the_simulated_gpu_may_have_caused_is_not_checked(change):
     reading = reading_of(replace(REFUSAL, **change))
     assert reading.findings == [] and "does not support what comes next at sglang/srt/a.py:3" in reading.unchecked[0]
+
+
+@pytest.mark.parametrize(("request_name", "stops"), [(None, "start"), ("warm-up", "start"), ("full chunk", "request")])
+def test_a_crash_in_a_pass_is_a_finding(request_name, stops):
+    (finding,) = reading_of(replace(REFUSAL, kind="crash", stage="forward", request=request_name)).findings
+    assert (finding.kind, finding.severity, finding.stops) == ("start-up", "error", stops)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "words"),
+    [
+        ({0: None}, "starts"),
+        ({5: None, 4: None, 0: None}, "starts at depths 0, 4, 5"),
+        ({3: None, 4: "start", 0: "in part"}, "does not start at depth 4"),
+        ({3: "start", 0: "start"}, "does not start"),
+        ({3: "request", 0: "in part"}, "stops at a request at depth 3"),
+        ({3: None, 0: "in part"}, "checked in part at depth 0"),
+    ],
+)
+def test_the_header_says_starts_only_if_every_depth_ran_whole(outcomes, words):
+    servers = [
+        ServerOutcome(depth, [Finding("", "", 1, "", "", "", stops=fate)], is_whole=fate is None)
+        for depth, fate in outcomes.items()
+    ]
+    assert in_words(servers) == words
+
+
+@pytest.mark.parametrize(
+    ("unread", "is_a_finding"),
+    [
+        ("model.layers.1.mlp.shared_expert.up_proj.weight", True),
+        ("model.layers.31.mlp.up_proj.weight", True),
+        ("model.extra_norm.weight", True),
+        ("lm_head.weight", True),
+        ("model.layers.32.eh_proj.weight", False),
+        ("mtp.layers.0.mlp.gate.weight", False),
+        ("model.visual.blocks.0.attn.qkv.weight", False),
+    ],
+)
+def test_a_module_that_the_loader_drops_whole(context, tmp_path, unread, is_a_finding):
+    read = "model.layers.1.mlp.gate.weight"
+    folder = checkpoints.write_checkpoint(tmp_path, models.LLAMA, dict.fromkeys([read, unread], ("BF16", [8])))
+    events = [ModelBuilt("target", "", "", [], [], {}, {}), WeightsLoaded("target", [read], [])]
+    notes = []
+    model = model_files(load_checkpoint(str(folder), context), context)
+    findings = list(skipped_weights(DryRun(Profile("p"), events), model, notes))
+    assert (len(findings), len(notes)) == (is_a_finding, not is_a_finding)
 
 
 def test_weights_are_held_against_the_gpus_memory():
@@ -88,6 +137,7 @@ def test_two_experts_of_each_layer_are_loaded(context, tmp_path):
     ("options", "words"),
     [
         (["--static", "--python", "python3"], "--static runs nothing"),
+        (["--static", "--compile"], "no kernels for --compile"),
         (["--image", "--stock"], "the image holds"),
         (["--gpu", "mi350"], "mi355x"),
         (["--profile", "nameless"], "nameless"),

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -41,8 +42,10 @@ def aiter(tmp_path_factory):
 
 @pytest.fixture
 def recipe(workspace, aiter):
-    def write(*args, **options):
-        write_files(workspace, {"manifests/own.toml": dry_runs.recipe_text("0.5.14", aiter, args, **options)})
+    def write(*args, with_aiter=False, **options):
+        """The published aiter is too old for this sglang to start. The other is out of reach."""
+        source = aiter if with_aiter else f'commit = "{"a" * 40}"'
+        write_files(workspace, {"manifests/own.toml": dry_runs.recipe_text("0.5.14", source, args, **options)})
         return "own"
 
     return write
@@ -52,7 +55,8 @@ def recipe(workspace, aiter):
 def audit(workspace):
     """The environment is made with the network, and the audit has none: its base is at a real registry."""
 
-    def run(model, manifest, *options, code=1):
+    def run(model, manifest, *options, code=1, each_depth=False):
+        options = options if each_depth else (*options, "--own-depth")
         dry_runs.make_environment(find_workspace().load(manifest).pins["sglang"].release)
         return dayzero("audit", model, "-m", manifest, *options, "--offline", "--json", code=code).json
 
@@ -65,13 +69,20 @@ def test_stock_0_5_14_calls_the_kernel_and_crashes_on_glms_mtp_weights(audit, tm
     assert (crash["stage"], crash["role"]) == ("load", "draft") and "(at model.layers.4." in crash["message"]
     assert kernel["kernel"] == "elementwise/fused_metadata_copy.cuh"
     assert kernel["kernel"] in report["dry_runs"][0]["jit_kernels"]
-    assert of_kind(report, "quant-prefix") and of_kind(report, "moe-untuned")
+    assert of_kind(report, "quant-prefix") and report["dry_runs"][0]["outcome"] == "does not start"
+    assert kernel["severity"] == "slow" and report["findings"][0] == crash and report["findings"][-1] == kernel
     assert [finding["profile"] for finding in of_kind(report, "sampling-ignored")] == ["single-stream"]
 
 
 def test_the_default_recipe_loads_and_starts(audit, tmp_path):
-    report = audit(checkpoints.write_glm(tmp_path / "glm"), "glm-5.2-mi355x")
-    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}  # its table is out of reach
+    report = audit(checkpoints.write_glm(tmp_path / "glm"), "glm-5.2-mi355x", code=3, each_depth=True)
+    assert report["findings"] == [] and "is tuned: some of the tables are out of reach" in str(report["not_checked"])
+    assert [run["depths"] for run in report["dry_runs"]] == [
+        dict.fromkeys("5430", "checked in part"),  # its aiter is out of reach too
+        {"0": "checked in part"},
+    ]
+    assert all(run["requests"] == ["warm-up", "full chunk", "sampled"] for run in report["dry_runs"])
+    assert "does not support" not in str(report["not_checked"])
     assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [
         (True, ["draft", "target"]),
         (True, ["target"]),
@@ -83,16 +94,29 @@ def test_the_newest_sglang_starts_the_default_model_and_needs_none_of_its_patche
     for name, value in dry_runs.settings_for(tmp_path / "newest", releases.NEWEST).items():
         monkeypatch.setenv(name, value)
     dry_runs.make_environment(releases.NEWEST)
-    options = ["--sglang", releases.NEWEST, "--stock", "--profile", "single-stream", "--offline", "--json"]
-    report = dayzero("audit", checkpoints.write_glm(tmp_path / "glm"), *options, code=1).json
+    options = [
+        "--sglang",
+        releases.NEWEST,
+        "--stock",
+        "--profile",
+        "single-stream",
+        "--own-depth",
+        "--offline",
+        "--json",
+    ]
+    report = dayzero("audit", checkpoints.write_glm(tmp_path / "glm"), *options, code=3).json
     assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
-    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
+    assert report["findings"] == [] and "whether it samples" not in str(report["not_checked"])
 
 
 def test_ship_stops_at_a_fault_that_the_dry_run_finds(workspace, tmp_path):
+    typo = 'args = ["--typo"]'
     dry_runs.make_environment("0.5.14")
     write_files(
-        workspace, {"manifests/typo.toml": 'extends = "glm-5.2-mi355x"\n[profiles.throughput]\nargs = ["--typo"]\n'}
+        workspace,
+        {
+            "manifests/typo.toml": f'extends = "glm-5.2-mi355x"\nprofiles.throughput.{typo}\nprofiles.single-stream.{typo}'
+        },
     )
     model = checkpoints.write_glm(tmp_path / "glm")
     shipped = dayzero(
@@ -122,8 +146,9 @@ def test_no_shipped_recipe_is_left_out(workspace):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_recipe_starts_and_builds(audit, tmp_path, name):
     config, keys = SHIPPED[name]
-    report = audit(write_model(tmp_path / "model", config), name)
-    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}  # its aiter is out of reach
+    report = audit(write_model(tmp_path / "model", config), name, code=3)  # its aiter is out of reach
+    assert report["findings"] == []
+    assert ("target vision" in report["dry_runs"][0]["passes"]) == ("vision_config" in config)
     assert all(run["started"] and run["passes"] for run in report["dry_runs"])
     assert moe_keys(report) == keys
     assert dayzero("build", name, "--partial", "--offline", "--no-dry-run", "--json").json["kind"] == "layer-only"
@@ -131,7 +156,7 @@ def test_a_shipped_recipe_starts_and_builds(audit, tmp_path, name):
 
 def test_sglang_pads_the_experts_and_aiters_own_code_makes_the_key(audit, recipe, tmp_path):
     config = {**models.MINIMAX_M2, "quantization_config": quark_config(["lm_head", "re:.*(gate|self_attn.*)$"])}
-    report = audit(write_model(tmp_path / "model", config), recipe())
+    report = audit(write_model(tmp_path / "model", config), recipe(with_aiter=True))
     assert moe_keys(report, "q_type") == [(3072, 256, 256, 8, "QuantType.per_1x32")]
     assert not any(lookup["assumed"] for lookup in report["moe_lookups"])
     static = audit(tmp_path / "model", "own", "--static")
@@ -140,7 +165,7 @@ def test_sglang_pads_the_experts_and_aiters_own_code_makes_the_key(audit, recipe
 
 def test_tables_coverage_has_the_dry_runs_shapes_and_a_wrong_moe_shape_is_reported(workspace, recipe, tmp_path):
     dry_runs.make_environment("0.5.14")
-    with (workspace / f"manifests/{recipe()}.toml").open("a") as manifest:
+    with (workspace / f"manifests/{recipe(with_aiter=True)}.toml").open("a") as manifest:
         manifest.write('[moe.shape]\nmodel_dim = 6144\ninter_dim = 2048\nexperts = 256\ntopk = 8\nquant = "mxfp4"\n')
     options = ["own", "--model", checkpoints.write_glm(tmp_path / "glm"), "--offline", "--json"]
     report = dayzero("tables", "coverage", *options, code=None).json
@@ -162,8 +187,19 @@ def test_skipped_weights_a_dead_variable_and_a_missing_file(audit, recipe, tmp_p
     assert [finding["tensors"] for finding in of_kind(report, "skipped-weights")] == [
         ["target model.layers.N.mlp.down_proj.weight"]
     ]
-    variable, file = of_kind(report, "launch-args")
+    file, variable = of_kind(report, "launch-args")
     assert variable["remedy"].endswith("perhaps SGLANG_USE_AITER") and file["path"] == "/templates/own.jinja"
+
+
+def test_a_function_that_upstream_renames_is_not_checked(audit, recipe, workspace, tmp_path):
+    package = shutil.copytree(releases.sglang_tree().package_folder, tmp_path / "renamed" / "sglang")
+    for file in package.rglob("*.py"):
+        file.write_bytes(file.read_bytes().replace(b"get_moe_configs", b"find_moe_configs"))
+    options = ["--sglang", package.parent, "--python", dry_runs.make_environment("0.5.14").python]
+    model = write_model(tmp_path / "model", {**models.MIXTRAL, "num_hidden_layers": 1})
+    report = audit(model, recipe(env={"SGLANG_USE_AITER": "0"}), *options, code=3)
+    assert "Triton's MoE configs: this sglang has no get_moe_configs" in str(report["not_checked"])
+    assert "the model has experts, and neither" in str(report["not_checked"])
 
 
 def test_a_package_that_breaks_sglangs_import_is_found_without_a_gpu(audit, recipe, workspace, tmp_path):
@@ -213,7 +249,8 @@ def test_the_commands_of_the_new_model_page(workspace):
     commands = re.findall(r"^dayzero (.*?)(?:\s+# exit (\d).*)?$", page, re.MULTILINE)
     assert len(commands) >= 5
     for words, code in commands:
-        dayzero(*shlex.split(words), "--offline", code=int(code or 0))
+        # An audit cannot tell what is untuned, since aiter's tables are out of reach.
+        dayzero(*shlex.split(words), "--offline", code=3 if words.startswith("audit") else int(code or 0))
     assert (workspace / "manifests/moe/qwen3-235b-mi355x-untuned.csv").is_file()
     drafted = (workspace / "manifests/qwen3-235b-mi355x.toml").read_text()
     assert "inter_dim = 1536" in drafted and "pad_to = 128" in drafted

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from builder.dryrun.simulator.events import GPU_LIBRARIES
 from tests.e2e.scenario import scenario_in
 from tests.helpers import checkpoints, releases
 from tests.helpers.images import SGLANG_AT
@@ -113,10 +114,12 @@ def test_a_dry_run_in_the_image_loads_glm_with_the_images_own_patched_sglang(sce
         "--image",
         f"oci:{scenario.docker.cache}/images/{scenario.digest[7:]}",
     ]
-    said = scenario.run("dayzero", "audit", model, *options, "--offline", "--json", codes=(1,))
+    said = scenario.run("dayzero", "audit", model, *options, "--own-depth", "--offline", "--json", codes=(1,))
     report = json.loads(said[said.index("{") :])
-    assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(True, ["draft", "target"])]
-    assert {finding["kind"] for finding in report["findings"]} == {"moe-untuned"}
+    assert [(run["started"], run["weights_loaded"]) for run in report["dry_runs"]] == [(False, ["draft", "target"])]
+    assert report["dry_runs"][0]["requests"] == ["warm-up", "full chunk", "sampled"]
+    lacking = {finding["needs"]["module"].partition(".")[0] for finding in report["findings"]}
+    assert "aiter" in lacking and lacking <= set(GPU_LIBRARIES)  # this image is for the CPU
 
 
 @pytest.mark.long

@@ -48,7 +48,9 @@ def aiter_tree():
 
 def unpacked_aiter(folder):
     """Its Python and tables, with the few sources that tests read."""
-    wanted = re.compile(r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/(include/\w+\.h|py_itfs_cu/gemm_common\.cu)")
+    wanted = re.compile(
+        r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/(include/\w+\.h|cpp_itfs/.*|py_itfs_cu/gemm_common\.cu)"
+    )
     with zipfile.ZipFile(fetch_wheel(AITER_WHEEL, CONTEXT)) as wheel:
         wheel.extractall(folder, filter(wanted.fullmatch, wheel.namelist()))
     return folder

@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compile", action="store_true", help="compile the Triton kernels too; minutes, the first time"
     )
+    parser.add_argument("--own-depth", action="store_true", help="leave out the gate's other draft depths; quicker")
     parser.add_argument(
         "--fail-on",
         choices=("error", "slow"),
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> Outcome:
     audit = api.audit(
         open_recipe(args),
         args.model,
-        **given(args, "sglang", "aiter", "stock", "profiles", "image", "compile", *DRY_RUN_OPTIONS),
+        **given(args, "sglang", "aiter", "stock", "profiles", "image", "compile", "own_depth", *DRY_RUN_OPTIONS),
     )
     verdict = audit.verdict_on(args.fail_on)
     return Outcome(audit.to_json() | {"verdict": verdict}, audit_lines(audit, args.all), EXIT_CODES[verdict])

@@ -43,6 +43,7 @@ def _find_the_images_packages(job: dict[str, Any]) -> None:
     for name in GPU_LIBRARIES:
         if (folder := _folder_of(name)) is None:
             job["absent"].append(name)
+            job["declared"][name] = os.devnull
         elif name in ("aiter", "triton"):
             job["packages"][name] = folder
         else:
@@ -75,6 +76,8 @@ def main() -> None:
         import torch
         import torch._dynamo
         import torchvision  # noqa: F401
+
+        from . import device
     except ImportError as error:
         reporting.emit(Error("ours", "set-up", "target", reporting.in_a_line(error), CallSite()))
         return
@@ -83,7 +86,6 @@ def main() -> None:
         aiter_calls,
         answers,
         configs,
-        device,
         imports,
         libraries,
         processes,

@@ -54,7 +54,8 @@ def _call(path: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs
     values = [*args, *kwargs.values()]
     event = _record(path, args, kwargs)
     if is_unknown(values):
-        emit(NotChecked(f"aiter's own checks in {path}: some of its arguments are not known"))
+        if not state.has_failed:
+            emit(NotChecked(f"aiter's own checks in {path}: some of its arguments are not known"))
         return _answer(path, args, kwargs)
     if event:
         kept.setdefault(event.question, KeptCall(event, function, values))

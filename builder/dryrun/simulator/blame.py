@@ -20,7 +20,7 @@ from .statements import operands, sglang_survives
 
 # These speak of the code itself, so numbers in a tensor cannot have caused them.
 _OF_THE_CODE = (TypeError, AttributeError, NameError, ImportError, SyntaxError)
-_ABOUT_SHAPES = re.compile(r"shape|size|dimension|broadcast", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(r"shape|size|\bdim|broadcast", re.IGNORECASE)
 _NAMES_A_STAND_IN = re.compile(r"<unknown>|'(Unknown|Name|Recorded)'|\bsimulator\.|\bmeta\b|Meta tensor")
 
 
@@ -129,10 +129,12 @@ def _rests_on_made_up(error: BaseException, frames: Frames) -> bool:
         return False
     if isinstance(error, ImportError | OSError | MemoryError) or not frames:  # this machine is not the node
         return True
+    if state.stage == "forward" and call_site(frames).file.startswith("sglang/srt/distributed/"):
+        return True  # the other ranks, and the ways to reach them, are not there
     if isinstance(error, AttributeError) and error.name and error.obj is not None:
         return _lacks_an_attribute_of_ours(error) or (is_ours(frames[0][0]) and not isinstance(error.obj, torch.Tensor))
-    if is_ours_or_torchs(frames[0][0]) and not _ABOUT_SHAPES.search(str(error)):
-        return True  # only its checks of shapes are the same on the CPU
+    if is_ours_or_torchs(frames[0][0]) and ("stride" in str(error) or not _ABOUT_SHAPES.search(str(error))):
+        return True  # only its checks of shapes are the same here; a GPU may lay a result out in another way
     if not isinstance(error, _OF_THE_CODE) and any(id(frame) in state.read_made_up_values for frame, _ in frames):
         return True
     return _has_made_up_operands(error, frames)
@@ -162,7 +164,11 @@ def is_our_fault(error: BaseException) -> bool:
 
 def _causes(error: BaseException) -> list[BaseException]:
     chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+    while (
+        not isinstance(chain[-1], Refused)
+        and (cause := chain[-1].__cause__ or chain[-1].__context__)
+        and cause not in chain
+    ):
         chain.append(cause)
     return chain
 

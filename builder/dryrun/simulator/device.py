@@ -1,15 +1,19 @@
 """What torch and ROCm's tools answer about the simulated node. This process is its first rank."""
 
 import contextlib
+import inspect
 import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from .hooks import hooks
 from .made_up import StandIn
 from .recorder import Unknown, named
 from .state import state
@@ -17,6 +21,7 @@ from .tensors import GPU, bytes_of
 
 _handles = itertools.count(1)
 models: list[torch.nn.Module] = []
+_HOST_BYTES = 1 << 46
 _ROCM = "7.2.0"
 _CAPABILITIES = {"gfx942": (9, 4), "gfx950": (9, 5)}
 _NO_EFFECT = (
@@ -65,6 +70,38 @@ class _Idle(StandIn):
         return 0, -1
 
 
+class _Rccl(_Idle):
+    """sglang's own binding to RCCL, which some collectives have no way around."""
+
+    available = True
+    disabled = True
+
+    @contextlib.contextmanager
+    def change_state(self, enable: bool | None = None, **_: Any) -> Iterator[None]:
+        before = self.disabled
+        self.disabled = enable is False
+        yield
+        self.disabled = before
+
+    def outplace_all_reduce(self, tensor: Any, *_: Any, **__: Any) -> Any:
+        return tensor.clone()
+
+
+def group_coordinator(group: Any) -> Any:
+    """A group of ranks, without the means of talking that need the others to be there."""
+    start = group.__init__
+    left_out = ("use_pynccl", "use_custom_allreduce", "use_message_queue_broadcaster")
+
+    def started(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(start).bind(self, *args, **kwargs).arguments
+        start(**{name: False if name in left_out else value for name, value in given.items()})
+        if given.get("use_pynccl") and self.world_size > 1:
+            self.pynccl_comm = _Rccl()
+
+    group.__init__ = started
+    return group
+
+
 def weight_bytes() -> int:
     return sum({storage: size for model in models for storage, size in bytes_of(model).items()}.values())
 
@@ -102,6 +139,7 @@ def _simulate_cuda() -> None:
         "is_current_stream_capturing": False,
         "graph_pool_handle": (0, 0),
         "memory_stats": {},
+        "cudart": SimpleNamespace(cudaHostRegister=_always(0), cudaHostUnregister=_always(0)),
     }
     for name, value in answers.items():
         setattr(cuda, name, _always(value))
@@ -167,7 +205,15 @@ def _simulate_tools() -> None:
     os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
+def _simulate_host_memory() -> None:
+    """The node's is not known, so it has room for any cache. None of this machine's is taken."""
+    memory = psutil.virtual_memory()._replace(total=_HOST_BYTES, available=_HOST_BYTES)
+    psutil.virtual_memory = _always(memory)
+    hooks["alloc_mmap"] = lambda _: lambda dims, dtype, *_, **__: torch.empty(dims, dtype=dtype, device="cpu")
+
+
 def install() -> None:
+    _simulate_host_memory()
     _simulate_cuda()
     _simulate_ranks()
     _simulate_tools()

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import inspect
 import itertools
 import os
 import runpy
@@ -140,6 +139,8 @@ def _initialize_model(initialize: Callable[..., Any]) -> Callable[..., Any]:
         enter("prepare")
         if state.job["tensors"]:
             weights.watch_loading(model)
+        else:
+            weights.finish_loading(model, model_config)
         return model
 
     return initialized
@@ -267,22 +268,6 @@ def _quark_config(config: Any) -> Any:
     return config
 
 
-def _without(*parts: str) -> Callable[[Any], Any]:
-    """A group of ranks, without the means of talking that need the others to be there."""
-
-    def hook(group: Any) -> Any:
-        start = group.__init__
-
-        def started(self: Any, *args: Any, **kwargs: Any) -> None:
-            named = inspect.signature(start).bind(self, *args, **kwargs).arguments
-            start(**{name: False if name in parts else value for name, value in named.items()})
-
-        group.__init__ = started
-        return group
-
-    return hook
-
-
 def install() -> None:
     hooks.update(
         prepare_server_args=_prepare_server_args,
@@ -291,7 +276,7 @@ def install() -> None:
         DummyModelLoader=_dummy_loader,
         Scheduler=_scheduler,
         AttentionBackend=_attention_backend,
-        GroupCoordinator=_without("use_pynccl", "use_custom_allreduce", "use_message_queue_broadcaster"),
+        GroupCoordinator=device.group_coordinator,
         QuarkConfig=_quark_config,
         load_jit=_load_jit,
         make_cpp_args=_make_cpp_args,

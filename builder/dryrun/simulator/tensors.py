@@ -1,6 +1,7 @@
 """Tensors on the simulated GPU. A small one holds zeros, so that sglang's bookkeeping works; a large one holds nothing."""
 
 import enum
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from .blame import Refused, resting_on
 from .recorder import Name, Unknown, is_unknown
 
 _SMALL = 1 << 17  # elements
+_LARGEST_COMPUTED = 1 << 23
 _LARGEST_READ = 1 << 26
 GPU = torch.device("cuda", 0)
 _CPU = torch.device("cpu")
@@ -167,12 +169,22 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _if_it_grows_large(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    """Small tensors can broadcast to gigabytes, as a mask of each token against each other does."""
+    may_broadcast = len(tensors) > 1 and math.prod(tensor.numel() for tensor in tensors) > _LARGEST_COMPUTED
+    if name in _NEED_VALUES or not (may_broadcast or name in ("pad", "repeat")):
+        return None
+    try:
+        result = function(*_mapped(_without_values, args), **_mapped(_without_values, kwargs))
+    except (NotImplementedError, RuntimeError):  # its shape depends on the values, or the real call fails too
+        return None
+    return result if isinstance(result, torch.Tensor) and result.numel() > _LARGEST_COMPUTED else None
+
+
 def _compute(function: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor], changed: Any) -> Any:
-    if name == "pad":  # sglang pads its map of the experts to hundreds of megabytes
-        padded = function(*_mapped(_without_values, args), **kwargs)
-        if padded.nbytes > _LARGEST_READ:
-            return padded
     if not any(tensor.is_meta for tensor in tensors):
+        if changed is None and (large := _if_it_grows_large(function, name, args, kwargs, tensors)) is not None:
+            return large
         try:
             return function(*args, **kwargs)
         except (NotImplementedError, IndexError, RuntimeError):

@@ -88,7 +88,7 @@ def _launching_nothing(run: Any) -> Any:
     def launch(function: Any, *args: Any, **kwargs: Any) -> Any:
         made_up.note_kernel(args, kwargs)
         if is_unknown([*args, *kwargs.values()]):
-            if state.job["compiles"]:
+            if state.job["compiles"] and not state.has_failed:
                 emit(NotChecked(f"the compile of {function.__name__}: some of its arguments are not known"))
             return Unknown()
         try:

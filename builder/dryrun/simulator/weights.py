@@ -1,5 +1,7 @@
 """sglang's own `load_weights`, on tensors that have the stored shapes and types and no values."""
 
+import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -81,3 +83,12 @@ def watch_loading(model: Any) -> None:
         return result
 
     model.load_weights = load_weights
+
+
+def finish_loading(model: Any, config: Any) -> None:
+    """With no tensors. Some releases' dummy loader takes this step after it converts the weights, and a real one before."""
+    loader = vars(sys.modules["sglang.srt.model_loader.loader"])
+    step = loader.get("_post_load_weights") or loader.get("post_load_weights")
+    if step and hasattr(model, "post_load_weights"):
+        step(*[model, config][: len(inspect.signature(step).parameters)])
+        model.post_load_weights = lambda *_, **__: None
