@@ -151,7 +151,8 @@ def lookups_of(runs: Sequence[DryRun], rules: LookupRules, runner: DryRunner) ->
     lookups = Lookups()
     for run in runs:
         for each in _distinct_calls(run, lookups.unchecked):
-            answers = [answer for answer in run.all(AiterAnswer) if answer.question == each.call.question]
+            question = each.call.question
+            answers = [answer for answer in run.all(AiterAnswer) if answer.question == question]
             _add_answers(lookups, each, answers if runner.runs_aiter else None, runner.manifest, rules)
     if not runner.runs_aiter and any(run.all(AiterCalled) for run in runs):
         lookups.unchecked.append(f"GEMM keys and the MoE keys' activation type: {runner.libraries.why_no_aiter}")

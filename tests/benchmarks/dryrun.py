@@ -111,7 +111,7 @@ def _outcome(report):
     keys = " ".join("/".join(map(str, key)) for key in moe_keys(report)) or "Triton"
     causes = [finding["message"].partition(": ")[2][:150] for finding in errors_in(report) if finding["stops"]]
     gaps = [line[:150] for line in report["not_checked"] if line.startswith("tp8")]
-    return "; ".join([keys, str(run["depths"]), *causes, *gaps])
+    return "; ".join([keys, run["outcome"], *causes, *gaps])
 
 
 def _derived_models(folder):
@@ -133,7 +133,7 @@ def run(folder):
     os.environ["DAYZERO_MIRROR"] = os.pathsep.join([os.environ.get("DAYZERO_MIRROR", ""), str(amd_data("mirror"))])
     _speed(folder)
     matrix = [_case(model, release) for model in models_in(homes()[0]) for release in AITER_FOR]
-    reports = audit_each(matrix, folder)
+    reports = audit_each(matrix, folder, "--own-depth")
     for case in matrix:
         outcome = _outcome(reports[case])
         show(f"{case.model}, {case.release}", outcome, "a start or a cause", "in part" not in outcome)

@@ -107,19 +107,16 @@ def _qwen_in_fp8(folder):
 
 
 def run(folder):
-    reports = audit_each(CONFIGURATIONS.values(), folder, "--compile", models=_qwen_in_fp8(folder))
+    reports = audit_each(CONFIGURATIONS.values(), folder, "--compile", "--own-depth", models=_qwen_in_fp8(folder))
     for name, case in CONFIGURATIONS.items():
         if case not in reports:
             show(name, "no such model", "an audit", False)
             continue
         report = reports[case]
-        # These releases do verify drafts greedily on ROCm, which patch 0003's proof shows. InferenceX serves one depth.
-        errors = [each for each in errors_in(report) if each["kind"] != "sampling-ignored"]
-        own = [each for each in errors if each.get("depth", case.depth) == case.depth]
-        depths = "; ".join(f"depth {depth}: {outcome}" for depth, outcome in report["dry_runs"][0]["depths"].items())
-        show(
-            name, f"{len(own)} errors, {len(report['compiled_kernels'] or ())} kernels compile; {depths}", "0", not own
-        )
-        for line in [*(each["message"] for each in errors), *report["not_checked"]]:
+        # These releases do verify drafts greedily on ROCm, as patch 0003's proof shows.
+        errors = [each["message"] for each in errors_in(report) if each["kind"] != "sampling-ignored"]
+        result = f"{report['dry_runs'][0]['outcome']}, {len(report['compiled_kernels'])} kernels, {len(errors)} errors"
+        show(name, result, "no error", not errors)
+        for line in [*errors, *report["not_checked"]]:
             if not line.startswith("loading the weights"):
                 print(f"    {line[:400]}")
