@@ -76,7 +76,8 @@ class GemmKernels:
         question = {**question, "gpu": self._aiter.gpu}
         key = content_key(sha256(_PROBE.read_bytes()), {name: sha256(data) for name, data in files.items()}, question)
         if (known := self._context.cache.recall("kernels", key)) is None:
-            with self._context.cache.scratch() as folder:
+            reading = self._context.progress.task("reading aiter's lists of GEMM kernels")
+            with reading, self._context.cache.scratch() as folder:
                 for name, data in files.items():
                     write_atomic(folder / name, data)
                 asked = json.dumps({**question, "file": str(folder / question["file"])}).encode()

@@ -26,7 +26,7 @@ _CUDA_ONLY = re.compile(
 
 
 def is_recorded(top: str) -> bool:
-    return top in GPU_LIBRARIES and top not in state.job["packages"]
+    return top in GPU_LIBRARIES and top not in state.job["packages"] and top not in state.job["absent"]
 
 
 class RecordedModule(ModuleType, StandIn):
@@ -55,9 +55,6 @@ def _folder_with(top: str) -> str | None:
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         top = name.partition(".")[0]
-        is_only_asked = sys._getframe(2).f_code.co_name == "find_spec"  # whether it is there
-        if is_only_asked and (top in state.job["absent"] or _CUDA_ONLY.fullmatch(top)):
-            return None
         if is_recorded(top) or _RECORDED_IN_AITER.fullmatch(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         if folder := _folder_with(top):
@@ -73,6 +70,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def _cuda_only(self, name: str, top: str) -> Any:
+        if sys._getframe(3).f_code.co_name == "find_spec":  # only asked whether it is there
+            return None
         error = CudaOnlyImport(f"No module named {top!r}", name=top)
         if name != top or step_over(error):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
