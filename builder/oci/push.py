@@ -203,4 +203,7 @@ class Pusher:
             if response.status_code not in (201, 202, 204):
                 return response
             location = urljoin(response.url, response.headers.get("Location", location))
-        return self.transport.request("PUT", location, **finish)
+        response = self.transport.request("PUT", location, **finish)
+        if response.status_code == 401:  # the token ran out while the bytes went, and has now been renewed
+            response = self.transport.request("PUT", location, **finish)
+        return response

@@ -69,6 +69,25 @@ def test_an_upload_that_gains_nothing_is_given_up(context, waits):
     assert (line.finished, line.received) == (None, http.ATTEMPTS * 1000)
 
 
+def test_an_upload_that_outlasts_its_token_is_closed_with_a_new_one(context, waits):
+    line = BrokenLine(len(DATA))
+    valid = [0]
+
+    def registry(request):
+        if request.path.startswith("/token"):
+            return request.reply(200, {"token": str(valid[0])})
+        if request.headers.get("Authorization") != f"Bearer {valid[0]}":
+            request.body()
+            return request.reply(401, headers={"WWW-Authenticate": 'Bearer realm="/token"'})
+        if request.command == "GET" and request.path != "/v2/":
+            return request.reply(404)  # like many, it cannot say how far an upload has come
+        valid[0] += request.command == "PATCH"
+        return line(request)
+
+    upload(registry, context)
+    assert (line.finished, line.received) == (DATA, len(DATA))
+
+
 def download_after(statuses, headers):
     with serving(lambda request: request.reply(statuses.pop(0) if statuses else 200, b"ok", headers)) as host:
         return http.download(f"http://{host}/", 10)
