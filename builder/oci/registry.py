@@ -1,15 +1,15 @@
-"""Reading images from a registry. Manifests and configs are cached by digest; layers only pass through."""
+"""Reading images from a registry. Whatever is fetched is kept in the cache, by digest."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from builder.oci.kept_layers import kept
 from builder.oci.model import MANIFEST_TYPES, MAX_DOCUMENT_SIZE, Descriptor, Image, load_image
 from builder.oci.reference import RegistryReference
 from builder.support.context import Context
 from builder.support.errors import Unavailable
 from builder.support.files import file_chunks, hex_of, read_limited, sha256
-from builder.support.streams import verified
 
 if TYPE_CHECKING:
     from builder.oci.transport import Transport
@@ -54,22 +54,19 @@ class RegistryStore:
             return self.fetch_manifest(descriptor.digest)
         if descriptor.size > MAX_DOCUMENT_SIZE:
             raise Unavailable(f"the config of {self.reference} is over {MAX_DOCUMENT_SIZE} bytes")
-        return self._context.cache.add_blob(
-            hex_of(descriptor.digest), self.read_blob(descriptor), "a config"
-        ).read_bytes()
+        return b"".join(self.read_blob(descriptor))
 
     def read_blob(self, descriptor: Descriptor) -> Iterator[bytes]:
         if found := self._context.find_pinned(hex_of(descriptor.digest)):
             return file_chunks(found)
         name = f"blob {descriptor.digest[7:19]} of {self.reference.name}"
-        return verified(self._download(descriptor, name), hex_of(descriptor.digest), name)
+        return kept(descriptor, name, partial(self._download, descriptor, name), self._context)
 
-    def _download(self, descriptor: Descriptor, name: str) -> Iterator[bytes]:
-        """Stream a blob, taking a broken download up where it stopped."""
+    def _download(self, descriptor: Descriptor, name: str, received: int) -> Iterator[bytes]:
+        """Stream a blob from that byte on, taking a broken download up where it stopped."""
         from builder.support import http
 
         transport = self.transport
-        received = 0
         failures = 0
         while True:
             headers = {"Range": f"bytes={received}-"} if received else {}
