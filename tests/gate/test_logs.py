@@ -20,6 +20,7 @@ pytestmark = pytest.mark.quick
 
 GEMM = "[aiter] shape is M:{}, N:512, K:6144, not found tuned config in /tmp/aiter_configs/{}.csv, will use default config!"
 TRITON = "Using default MoE kernel config. Performance might be sub-optimal! Config file not found at /c/E=8,N=64,block_shape=[128, 128].json, you"
+NOT_MARKED = "[aiter] [fused_moe] tuned config found for (256, {}) but is_shuffled=False. Tuned kernels"
 BATON = "[aiter] [pid=7 pname=MainProcess] waiting for baton release at /aiter/jit/build/lock_module_rmsnorm"
 # For each signature, lines as their programs print them.
 FAULTS = {
@@ -61,7 +62,7 @@ FAULTS = {
     "shape-mismatch": ["  assert param_data.size() == loaded_weight.size(), name"],
     "weights-not-loaded": ["Some weights are not initialized from checkpoints: {'lm_head.weight'}"],
     "nan": ["NaN detected in logits; values were sanitized before sampling."],
-    "moe-not-shuffled": ["[fused_moe] tuned config found for (256, 1) but is_shuffled=False. Tuned kernels"],
+    "moe-not-shuffled": [NOT_MARKED.format("'torch.bfloat16', 'torch.float4_e2m1fn_x2'"), NOT_MARKED.format("1")],
     "moe-fallback": [MOE_MISS.format(tokens=2)],
     "gemm-untuned": [GEMM.format(3, "a4w4_blockscale_tuned_gemm")],
     "triton-untuned": [TRITON],
@@ -82,6 +83,11 @@ Using FP8 KV cache but no scaling factors provided. Defaulting to scaling factor
 [TP0] Parameter lm_head.weight not found in params_dict
 Multimodal is disabled for this checkpoint: vision_config/audio_config not found in the model config
 [aiter] a8w8_tuned_gemm.csv has no 'gfx' column — falling back to cu_num-only key.
+{NOT_MARKED.format("'torch.bfloat16', 'torch.bfloat16'")}
+{NOT_MARKED.format("'torch.bfloat16', 'torch.float8_e4m3fnuz'")}
+Using MoE kernel config with down_moe=False. Performance might be sub-optimal! Config file not found at /c/E=8,N=64_down.json, you
+Down MoE config file not found at /c/E=8,N=64_down.json; reusing the tuned up-projection config without TMA. Performance might be sub-optimal.
+Config file not found at /c/E=8,N=64.json. Fallback to triton version 3.4.0 and use MoE kernel config from /d/E=8,N=64.json. Performance might be sub-optimal!
 """
 
 
