@@ -124,6 +124,9 @@ class ContainerRunner:
             init=True,
             **self._gpu_access(),
         )
+        if node.gpus and self._engine.is_podman:
+            # `--group-add keep-groups`, which the API takes only in this form. With no root, /dev/kfd needs the user's groups.
+            host_config["Annotations"] = {"run.oci.keep_original_groups": "1"}
         api.create_container(
             self._image,
             command[1:],
@@ -224,7 +227,8 @@ class ContainerRunner:
         job.log.write_bytes(b"")
         copier = threading.Thread(target=copy_log, daemon=True)
         with ExitStack() as stack:
-            volume = stack.enter_context(kernel_volume(engine, self._kernels)) if self._kernels and job.serves else None
+            caches = self._kernels and self._kernels.of(job)
+            volume = stack.enter_context(kernel_volume(engine, caches)) if caches else None
             stack.callback(return_files)
             if_we_die = [sys.executable, "-m", __name__, engine.host, name, self._image, str(since), *folders]
             stack.enter_context(tied(stop, if_we_die))

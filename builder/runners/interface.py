@@ -37,6 +37,7 @@ class Job:
     log: Path
     env: Mapping[str, str] = field(default_factory=dict)
     serves: bool = False
+    tunes: bool = False  # it compiles many kernels, so it needs CPUs, and what its last run compiled
     reads: Sequence[Path] = ()  # other folders that it needs, at the same paths
     outputs: Sequence[str] = ()  # files of its folder that the caller reads afterwards
     gpus: int = 0

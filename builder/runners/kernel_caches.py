@@ -1,4 +1,4 @@
-"""Keeping the kernels that one server has compiled for the next server of the same image."""
+"""Keeping the kernels that a server or a tuner has compiled, for the next one of the same image."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from builder.runners.interface import Job
 from builder.support.cache import Cache
 from builder.support.errors import Unavailable
 from builder.support.files import content_key, hex_of
@@ -16,12 +17,17 @@ KERNELS_AT = "/dayzero-kernels"
 class KernelCaches(NamedTuple):
     cache: Cache
     digest: str
+    are_the_tuners: bool = False
+
+    def of(self, job: Job) -> "KernelCaches | None":
+        """A tuner rebuilds some of aiter's modules with other kernels, so no server may get its caches."""
+        return self._replace(are_the_tuners=job.tunes) if job.serves or job.tunes else None
 
     @contextmanager
     def claim(self, place: str) -> Iterator[str]:
         """The name of a store that no other job is using there. aiter's builds are not safe to share between nodes."""
         for number in count():
-            name = f"{hex_of(self.digest)[:16]}-{number}"
+            name = f"{hex_of(self.digest)[:16]}-{'tuner-' * self.are_the_tuners}{number}"
             with ExitStack() as held:
                 try:
                     held.enter_context(self.cache.lock(f"kernels-{content_key(place, name)}", Unavailable("in use")))

@@ -50,6 +50,15 @@ def whole_node(options: Sequence[str]) -> list[str]:
     return ["--exclusive"] if has_memory else ["--exclusive", "--mem=0"]
 
 
+def cpus_for_each_gpu(nodes: str) -> int | None:
+    """From sinfo's CPUs and resources of each node: the largest share that all the nodes with GPUs can give."""
+    shares = []
+    for cpus, resources in re.findall(r"^(\d+)\S* (.*)", nodes, re.MULTILINE):
+        if gpus := sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[,(]|\s*$)", resources))):
+            shares.append(max(int(cpus) // gpus, 1))
+    return min(shares, default=None)
+
+
 def _until_gpus_are_free(job: Job) -> str:
     return f"""deadline=$(($(date +%s) + {gpu_wait():.0f}))
 while busy=$({busy_gpus_command(job.gpus, job.env)}); [ -n "$busy" ]; do
@@ -175,11 +184,24 @@ class SlurmRunner:
 
     @contextmanager
     def _container_for(self, job: Job) -> Iterator[Container]:
-        if not (self._kernels and job.serves):
+        if not (caches := self._kernels and self._kernels.of(job)):
             yield self._container
             return
-        with self._kernels.claim("slurm") as store:
-            yield replace(self._container, kernels=self._kernels.cache.folder("kernels", store, lambda folder: None))
+        with caches.claim("slurm") as store:
+            yield replace(self._container, kernels=caches.cache.folder("kernels", store, lambda folder: None))
+
+    def _share_of_a_node(self, job: Job) -> list[str]:
+        if job.serves:
+            return whole_node(self._options)
+        if not job.tunes or any(option.startswith((*_SHARE_OPTIONS, "--exclusive")) for option in self._options):
+            return []
+        nodes = process.run(["sinfo", "--noheader", "--Node", "--format=%c %G"], timeout=_COMMAND_SECONDS)
+        if (cpus := cpus_for_each_gpu(nodes.stdout)) is None:
+            self._progress.say(
+                "warning: sinfo lists no GPUs, so the tuner gets Slurm's default CPUs; name them with --slurm-option"
+            )
+            return []
+        return [f"--cpus-per-task={cpus * job.gpus}"] if cpus > 1 else []
 
     def _submit(self, job: Job, name: str, container: Container) -> str:
         has_gpus = any(option.startswith(_GPU_OPTIONS) for option in self._options)
@@ -188,7 +210,7 @@ class SlurmRunner:
         ours = ["--parsable", "--no-requeue", "--nodes=1", f"--job-name={name}", f"--output={output}", "--export=ALL"]
         job.log.write_bytes(b"")
         submitted = process.run(
-            ["sbatch", *gpus, *(whole_node(self._options) if job.serves else []), *self._options, *ours],
+            ["sbatch", *gpus, *self._share_of_a_node(job), *self._options, *ours],
             cwd=job.folder,
             stdin=batch_script(job, container).encode(errors="surrogateescape"),
             timeout=_COMMAND_SECONDS,

@@ -21,18 +21,6 @@ from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, read_table
 
 _RAW = "tuned.csv"
-# Finds the tuner beside the aiter that the image's Python imports.
-_RUN_TUNER = """
-import importlib.util, json, os, pathlib, sys
-spec = importlib.util.find_spec("aiter") or sys.exit("aiter is not installed")
-root = pathlib.Path(spec.origin).parent.parent
-known = json.loads(sys.argv[1])
-for script, *options in known:
-    for path in (root / script, root / "aiter_meta" / script):
-        if path.is_file():
-            os.execv(sys.executable, [sys.executable, str(path), *options, *sys.argv[2:]])
-sys.exit(f"{root} has no {known[0][0]}")
-"""
 
 
 @dataclass(frozen=True)
@@ -117,19 +105,9 @@ def tune(
         (place / _RAW).unlink(missing_ok=True)  # the tuner skips every shape that its output has, even one that failed
         write_atomic(place / "untuned.csv", tuner_input(kind, missing))
         # One shape a batch: the tuner saves only between batches.
-        command = [
-            "python3",
-            "-c",
-            _RUN_TUNER,
-            json.dumps(kind.tuners),
-            "-i",
-            "untuned.csv",
-            "-o",
-            _RAW,
-            "--batch",
-            "1",
-        ]
-        job = Job(command, place, place.with_suffix(".log"), outputs=[_RAW], gpus=1)
+        arguments = ["-i", "untuned.csv", "-o", _RAW, "--batch", "1"]
+        command = ["python3", "-c", Path(__file__).with_name("run_tuner.py").read_text(), json.dumps(kind.tuners)]
+        job = Job([*command, *arguments], place, place.with_suffix(".log"), outputs=[_RAW], gpus=1, tunes=True)
         return run_until(
             deadline, job, runner_on(worker), inputs.context.progress, (f"{place.name}: " if count > 1 else "")
         )

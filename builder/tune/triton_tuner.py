@@ -44,7 +44,9 @@ def job_for(config: str, profile: Profile, model: str, place: Path) -> Job:
     place.mkdir(parents=True, exist_ok=True)
     (place / _RAW).unlink(missing_ok=True)
     command = ["python3", "-c", _RUN_TUNER, *options]
-    return Job(command, place, place.with_suffix(".log"), reads=model_folder, outputs=[_RAW], gpus=profile.gpus)
+    return Job(
+        command, place, place.with_suffix(".log"), reads=model_folder, outputs=[_RAW], gpus=profile.gpus, tunes=True
+    )
 
 
 def harvest(place: Path, config: str, gpu: str, out: Path) -> Iterator[Problem]:

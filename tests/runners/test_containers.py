@@ -44,6 +44,23 @@ def test_a_server_gets_the_gpus_and_shared_memory_and_its_port_is_on_loopback(sc
     assert [binding["HostIp"] for binding in ports["30000/tcp"]] == ["127.0.0.1"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "annotations"), [("Podman Engine", {"run.oci.keep_original_groups": "1"}), ("Engine", None)]
+)
+def test_podman_is_asked_to_keep_the_users_groups(scripted_toy, amd_gpu, monkeypatch, engine, annotations):
+    version, create, asked = APIClient.version, APIClient.create_container, []
+
+    def create_and_note(api, *args, **options):
+        if options.get("ports"):
+            asked.append(options["host_config"].pop("Annotations", None))
+        return create(api, *args, **options)
+
+    monkeypatch.setattr(APIClient, "version", lambda *a, **k: {**version(*a, **k), "Components": [{"Name": engine}]})
+    monkeypatch.setattr(APIClient, "create_container", create_and_note)
+    served(scripted_toy, "")
+    assert asked == [annotations]
+
+
 def test_the_last_lines_of_a_crash_are_kept_when_the_followed_log_ends_short(scripted_toy, amd_gpu, monkeypatch):
     logs = APIClient.logs
 

@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from builder.runners.server import launch
-from builder.runners.slurm import whole_node
+from builder.runners.slurm import cpus_for_each_gpu, whole_node
 from tests.helpers import tables
 from tests.helpers.bisecting import NO_FAULT, NOTE, bisect, grow, tried
 from tests.helpers.cli import COMMAND
@@ -158,6 +158,19 @@ def test_a_server_gets_the_whole_node_once_its_gpus_are_free(toy, slurm, amd_gpu
 )
 def test_the_users_own_share_of_a_node_stands(options, added):
     assert whole_node(options) == added
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cpus"),
+    [
+        ("256 gpu:8\n16 (null)\n", 32),
+        ("256 gpu:mi355x:8(S:0-1)\n128 gpu:mi300x:4(S:0),gpu:mi300x:4(S:1),nic:2\n", 16),
+        ("2 gpu:16\n", 1),
+        ("16 (null)\n", None),
+    ],
+)
+def test_a_tuner_gets_its_gpus_share_of_the_cpus(nodes, cpus):
+    assert cpus_for_each_gpu(nodes) == cpus
 
 
 WRITES_AS_AITER_DOES = """

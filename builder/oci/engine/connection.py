@@ -43,7 +43,9 @@ class Connection:
                 environment = {**os.environ, "DOCKER_HOST": found}
             client = docker.from_env(environment=environment, timeout=round(connect_timeout()) or 1)
             self.api = client.api
-            self.version: str = self.api.version().get("Version", "?")
+            about = self.api.version()
+        self.version: str = about.get("Version", "?")
+        self.is_podman = any("Podman" in part.get("Name", "") for part in about.get("Components") or ())
         self.api.timeout = LONG_CALL_SECONDS
 
     @contextmanager
