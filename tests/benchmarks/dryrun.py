@@ -110,6 +110,7 @@ def _outcome(report):
     (run,) = report["dry_runs"]
     keys = " ".join("/".join(map(str, key)) for key in moe_keys(report)) or "Triton"
     causes = [finding["message"].partition(": ")[2][:150] for finding in errors_in(report) if finding["stops"]]
+    causes += [finding["kind"] for finding in of_kind(report, "quant-prefix")][:1]
     gaps = [line[:150] for line in report["not_checked"] if line.startswith("tp8")]
     return "; ".join([keys, run["outcome"], *causes, *gaps])
 
@@ -136,7 +137,12 @@ def run(folder):
     reports = audit_each(matrix, folder, "--own-depth")
     for case in matrix:
         outcome = _outcome(reports[case])
-        show(f"{case.model}, {case.release}", outcome, "a start or a cause", "in part" not in outcome)
+        show(
+            f"{case.model}, {case.release}",
+            outcome,
+            "a start or a cause",
+            not outcome.endswith("in part") and "simulator" not in outcome,
+        )
     peak = max(run["peak_bytes"] or 0 for case in matrix for run in reports[case]["dry_runs"])
     show("the most memory that one of them took", f"{peak / 1e9:.2f} GB", "under 2 GB", peak < 2e9)
     for kind in ("moe_lookups", "gemm_lookups"):
