@@ -21,6 +21,11 @@ from builder.support.verdicts import Check, Verdict, overall
 SMOKE_FORMAT = 1
 
 
+def log_name(server: str) -> str:
+    """Of a server's log, in the report's folder."""
+    return re.sub(r"[^\w.-]", "_", server) + ".log"
+
+
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 

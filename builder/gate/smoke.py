@@ -1,6 +1,5 @@
 """`dayzero smoke`: which servers run, in which order, and the report on them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from builder.gate.full import ServerResults, comparisons
 from builder.gate.logcheck import AllowedFindings
 from builder.gate.quick import run_quick
 from builder.gate.release_goal import ReleaseGoal, release_goal_for, release_summary
-from builder.gate.report import SmokeReport, now
+from builder.gate.report import SmokeReport, log_name, now
 from builder.gate.server_checker import ServerChecker, with_full_log
 from builder.image.on_workers import is_loaded_here, open_target
 from builder.image.requirements.record import GATE_EDITION, ReleaseRequirements, requirements_of_recipe
@@ -306,7 +305,7 @@ class _Smoke:
         options = self._options
         progress = self._context.progress
         name = self._name(profile, planned.depth)
-        log = report.folder / (re.sub(r"[^\w.-]", "_", name) + ".log")
+        log = report.folder / log_name(name)
         target = open_target(self._recipe, options.image, worker, self._context, needs_gpu=not profile.on_cpu)
         if target.digest != report.image_digest:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")

@@ -158,8 +158,7 @@ class _Run:
         self.do(plan.ADD, lambda: steps.add_tables(self.recipe, tuning.data))
         final = self.build(plan.REBUILD)
         names = [profile.name for profile in gpu_profiles(manifest)]
-        for name in names:
-            self._gate(final, name)
+        final = self._gated(final, names)
         tuned = {name: self._bench(plan.BENCH, final, name) for name in names}
         for name in names:
             self._compare(name, first, final, tuned[name])
@@ -176,6 +175,31 @@ class _Run:
         self.result.ref = self.do(
             plan.PUBLISH, lambda: steps.publish(self.recipe, ship_options, final.reference, reports)
         ).summary
+
+    def _gated(self, image: BuiltImage, profiles: Sequence[str]) -> BuiltImage:
+        """The image that passes. Shapes that only a real server shows are tuned too, once."""
+        ship_options = self.ship_options
+        logs: list[Path] = []
+        for profile in profiles:
+            try:
+                self._gate(image, profile)
+            except _Stopped:
+                shown = steps.logs_to_tune_from(self.result.steps[self._place(plan.FULL_GATE, profile)])
+                if not shown or ship_options.skips(plan.TUNE):
+                    raise
+                logs += shown
+        if not logs:
+            return image
+        self.result.verdict = "pass"
+        self.result.steps[:] = plan.with_a_second_round(self.result.steps)
+        tuning = self.on_gpu(
+            plan.TUNE_AGAIN, image, lambda out: steps.tune_from(self.recipe, ship_options, image.reference, logs, out)
+        )
+        self.do(plan.ADD_AGAIN, lambda: steps.add_tables(self.recipe, tuning.data, plan.ADD_AGAIN))
+        tuned = self.build(plan.REBUILD_AGAIN)
+        for profile in profiles:
+            self._gate(tuned, profile)
+        return tuned
 
     def _gate(self, image: BuiltImage, profile: str) -> None:
         def work(out: Path) -> ShipStep:

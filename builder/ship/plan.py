@@ -1,7 +1,7 @@
 """What `ship` is asked for, and the steps that this comes to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ TUNE = "tune"
 ADD = "add tables"
 REBUILD = "rebuild"
 FULL_GATE = "full gate"
+# These four are added if that gate fails only on shapes that nothing had shown before.
+FIRST_GATE = "first gate"
+TUNE_AGAIN = "tune from the log"
+ADD_AGAIN = "add those tables"
+REBUILD_AGAIN = "rebuild again"
 BENCH = "bench"
 BASELINE = "bench untuned"
 EVAL = "eval"
@@ -44,6 +49,21 @@ class ShipOptions:
 
 def gpu_profiles(manifest: Manifest) -> list[Profile]:
     return [profile for profile in manifest.profiles.values() if not profile.on_cpu]
+
+
+def with_a_second_round(steps: Sequence[ShipStep]) -> list[ShipStep]:
+    """The full gates become the first, and are planned anew after more tuning."""
+    gates = [step for step in steps if step.name == FULL_GATE]
+    start = steps.index(gates[0])
+    return [
+        *steps[:start],
+        *(replace(step, name=FIRST_GATE, status="ok" if step.status == "ok" else "warning") for step in gates),
+        ShipStep(TUNE_AGAIN, "planned", "the shapes that the gate's servers looked up in vain"),
+        ShipStep(ADD_AGAIN, "planned", "list any new table"),
+        ShipStep(REBUILD_AGAIN, "planned", "with them"),
+        *(ShipStep(FULL_GATE, "planned", "on the new image", profile=step.profile) for step in gates),
+        *steps[start + len(gates) :],
+    ]
 
 
 def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:

@@ -1,12 +1,13 @@
 """Each step of `ship`: one call of a stage, and what its result means for the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from builder.audit.entry import audit as audit_model
 from builder.gate.entry import smoke
+from builder.gate.report import log_name
 from builder.image.build.entry import build_recipe
 from builder.image.build.results import BuildOptions
 from builder.image.config_label import CONFIG_LABEL
@@ -24,13 +25,14 @@ from builder.ship import plan
 from builder.ship.plan import ShipOptions
 from builder.ship.state import BuiltImage, ShipStep, Status
 from builder.support.errors import BadInput, CheckFailed, Unavailable
-from builder.support.files import content_key
+from builder.support.files import content_key, write_atomic
 from builder.support.shorten import first_lines
 from builder.tune.shapes import model_here
 from builder.tune.tune import tables_add, tables_tune
 
 _TUNED_LATER = ("moe-untuned", "gemm-untuned")
 _CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL)
+_NOTHING_TO_TUNE = "every shape has a row"
 _SHOWN = 10
 
 
@@ -123,10 +125,35 @@ def gate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, pr
     return step
 
 
-def tune(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
+def logs_to_tune_from(gate_step: ShipStep) -> list[Path]:
+    """The servers' logs, if the gate failed on nothing but shapes without a tuned row."""
+    report = gate_step.data
+    if gate_step.status != "fail" or not gate_step.report:
+        return []
+    failing = [each for each in report["log_findings"] if each["fails"]]
+    others = [each for each in report["checks"] if each["result"] != "pass" and not each["name"].endswith("/log")]
+    if others or not all(each["shape"] for each in failing):
+        return []
+    return list(dict.fromkeys(Path(gate_step.report).with_name(log_name(each["server"])) for each in failing))
+
+
+def tune_from(recipe: Recipe, ship_options: ShipOptions, image: str, logs: Sequence[Path], folder: Path) -> ShipStep:
+    joined = folder / "servers.log"
+    write_atomic(joined, (log.read_bytes() + b"\n" for log in logs))
+    try:
+        step = replace(tune(recipe, ship_options, image, joined), name=plan.TUNE_AGAIN)
+    except BadInput as error:  # the user named no log
+        raise CheckFailed(error.message, details=error.details) from error
+    if step.status != "fail" and step.summary == _NOTHING_TO_TUNE:
+        raise CheckFailed("the gate's servers miss rows that the image has", hint=f"read {joined}")
+    return step
+
+
+def tune(recipe: Recipe, ship_options: ShipOptions, image: str, log: Path | None = None) -> ShipStep:
     """It fails where a server would look up a key that has no row, and that the recipe does not accept."""
     done = tables_tune(
         recipe,
+        log=log,
         budget=ship_options.budget,
         image=image,
         where=ship_options.where,
@@ -136,25 +163,27 @@ def tune(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
     if done.asked:
         summary = f"{done.asked - len(done.missing)} of {done.asked} shapes tuned"
     else:
-        summary = "every shape has a row"
+        summary = _NOTHING_TO_TUNE
     details = [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
     if done.out_of_time:
         details.append("the time ran out")
     details += _some([f"still missing: {gap}" for gap in done.missing])
     details += _some([f"rejected: {problem}" for problem in done.rejected])
     details += [f"not checked: {line}" for line in done.not_checked]
-    if any(gap.share and not gap.accepted for gap in done.missing):
-        details.append("try: ship again to go on tuning, or name these shapes under [[accept.untuned]]")
+    if stopping := [gap for gap in done.missing if gap.share and not gap.accepted]:
+        details += done.advice_on_the_untunable()
+        if any(gap not in done.untunable for gap in stopping):
+            details.append("try: ship again to go on tuning, or name these shapes under [[accept.untuned]]")
         return ShipStep(plan.TUNE, "fail", summary, details, data=done.to_json())
     return ShipStep(plan.TUNE, "warning" if details else "ok", summary, details, data=done.to_json())
 
 
-def add_tables(recipe: Recipe, tuning: Mapping[str, Any]) -> ShipStep:
-    files = [Path(name) for name in tuning["files"]]
+def add_tables(recipe: Recipe, tuning: Mapping[str, Any], name: str = plan.ADD) -> ShipStep:
+    files = list(map(Path, tuning["files"]))
     added = tables_add(recipe, files)
     listed = f"{recipe.manifest.path.name} lists {', '.join(file.name for file in files)}" if files else "there is none"
     details = [f"aiter compiles a module for {pin.name} when a server first starts" for pin in added if pin.rebuild]
-    return ShipStep(plan.ADD, "ok", listed, details)
+    return ShipStep(name, "ok", listed, details)
 
 
 def bench(

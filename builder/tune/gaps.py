@@ -1,9 +1,11 @@
 """The keys that have no row, in the order in which they are worth tuning."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from builder.recipe.accept import shape_text
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
 from builder.tables.kinds import MOE, TRITON, TableKind
@@ -46,12 +48,30 @@ def work_of(kind: TableKind, key: Key) -> float:
     return weights * max(2 * tokens, _OPERATIONS_A_BYTE * kind.weight_bytes)
 
 
-def acceptance_of(kind: TableKind, key: Key, manifest: Manifest) -> str | None:
-    """The recipe's reason for living without this row."""
+def _as_accepted(kind: TableKind, key: Key) -> dict[str, int | str]:
     values = kind.key_json(key)
     if kind.is_gemm:
-        values = {"table": kind.name, **{name: values[name] for name in "BMNK" if name in values}}
-    return manifest.accept.reason_for_shape(values)
+        return {"table": kind.name, **{name: values[name] for name in "BMNK" if name in values}}
+    return values
+
+
+def acceptance_of(kind: TableKind, key: Key, manifest: Manifest) -> str | None:
+    """The recipe's reason for living without this row."""
+    return manifest.accept.reason_for_shape(_as_accepted(kind, key))
+
+
+def accept_entries(gaps: Sequence[Gap]) -> list[str]:
+    """The lines of a manifest that accept these gaps. A GEMM is looked up with each exact M, so its entry has none."""
+    tokens: dict[str, list[int]] = {}
+    for gap in gaps:
+        values = _as_accepted(gap.kind, gap.key)
+        fields = {name: value for name, value in values.items() if name not in ("cu_num", "token", "M")}
+        tokens.setdefault(json.dumps(fields), []).extend([int(values["token"])] if "token" in values else [])
+    lines = []
+    for shape, sizes in tokens.items():
+        entry = {**json.loads(shape), **({"token": sorted(sizes)} if sizes else {}), "reason": "its tuner makes no row"}
+        lines += ["[[accept.untuned]]", *(shape_text({name: value}) for name, value in entry.items())]
+    return lines
 
 
 def _shares(shapes: Sequence[Shape]) -> dict[tuple[str, Key], float]:

@@ -26,7 +26,7 @@ from builder.tables.table import Problem
 from builder.tune import triton_tuner
 from builder.tune.aiter_tuner import run_until, tune
 from builder.tune.check import Files
-from builder.tune.gaps import Gap
+from builder.tune.gaps import Gap, accept_entries
 from builder.tune.needs import needs_of
 
 # Under a budget the kinds take turns, since each has a tuner of its own.
@@ -40,6 +40,7 @@ class TablesTuning(JsonRecord):
     rows: int = 0
     files: list[Path] = field(default_factory=list)
     missing: list[Gap] = field(default_factory=list)
+    untunable: list[Gap] = field(default_factory=list)  # of those: the tuner went through them, and made no row
     rejected: list[Problem] = field(default_factory=list)
     failures: dict[Path, int] = field(default_factory=dict)  # the log of each tuner that ended badly, with its status
     out_of_time: bool = False
@@ -50,6 +51,14 @@ class TablesTuning(JsonRecord):
     @property
     def verdict(self) -> Verdict:
         return "fail" if self.missing else "pass"
+
+    def advice_on_the_untunable(self) -> list[str]:
+        if not (gaps := [gap for gap in self.untunable if not gap.accepted]):
+            return []
+        advice = (
+            f"the tuner ended well and made no row for {len(gaps)} shapes, so another try will not help; to go without:"
+        )
+        return [advice, *accept_entries(gaps)]
 
 
 @dataclass
@@ -74,7 +83,10 @@ class _Tuning:
         )
         self.result.rejected += [problem for problem in done.merged.rejected if problem not in self.result.rejected]
         self.result.failures |= done.failures
-        return [gap for gap in gaps if gap.key in done.missing]
+        missing = [gap for gap in gaps if gap.key in done.missing]
+        if not done.failures and time.monotonic() < self.deadline:
+            self.result.untunable += missing
+        return missing
 
     def _one_config(self, gap: Gap, worker: Worker) -> None:
         config = gap.key[0]

@@ -1,6 +1,6 @@
 """Tuners that time nothing. They take upstream's arguments, and note each shape in $HF_HOME/tuned as they start it.
 
-The shape named in $HF_HOME/stall never ends.
+The shape named in $HF_HOME/stall never ends, and those in $HF_HOME/untunable get no row.
 """
 
 from tests.helpers import tables
@@ -21,7 +21,8 @@ for shape in csv.DictReader(open(options.i)):
     while (home / "stall").exists() and (home / "stall").read_text() == name:
         time.sleep(0.05)
     open(home / "tuned", "a").write(name + " ")
-    writer.writerow(usual | shape)
+    if not (home / "untunable").exists() or name not in (home / "untunable").read_text().split():
+        writer.writerow(usual | shape)
 """
 AITER_TUNERS = {
     "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_tune.py": _AITERS.format(table=tables.table(tables.row())),

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import tomli
 
 from tests.helpers.images import under
 from tests.helpers.registry import real_registry
@@ -117,6 +118,38 @@ def test_shapes_that_stay_untuned_stop_it_before_the_full_gate(shippable, regist
     write_files(".", {"models/stall": "1"})
     said = shippable.run("ship", f"{registry.host}/team/sglang:1", "--budget", "1s", code=1).out
     assert "0 of 14 shapes tuned" in said and "the time ran out" in said and "nothing is released" in said
+
+
+def test_a_shape_that_its_tuner_cannot_make_comes_with_an_entry_that_accepts_it(shippable, registry, amd_gpu):
+    write_files(".", {"models/untunable": "1 2"})
+    step = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=1).json["steps"][3]
+    assert step["status"] == "fail" and "ship again" not in str(step["details"])
+    entry = tomli.loads("\n".join(step["details"][step["details"].index("[[accept.untuned]]") :]))
+    shippable.set(**entry)
+    assert entry["accept"]["untuned"][0]["token"] == [1, 2]
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "bench", "--json").json
+    assert shipped["ref"] and ("tune", "warning") in statuses(shipped)
+
+
+# A server that looks up a shape which nothing had shown, and says so while the image has no row for it.
+UNFORESEEN = (
+    "rows = open('/sgl-workspace/aiter/aiter/configs/model_configs/dayzero_tuned_fmoe.csv').read(); "
+    "'256,8,1024' in rows or print(\"[aiter] [fused_moe] using 2stage default for (256, 8, 1024, 512, 257, 9, "
+    "'ActivationType.Silu', 'torch.bfloat16', 'torch.float4_e2m1fn_x2', 'torch.float4_e2m1fn_x2', "
+    "'QuantType.per_1x32', True, False)\")"
+)
+
+
+def test_a_shape_that_only_the_gate_shows_is_tuned_and_the_new_image_is_gated(shippable, registry, amd_gpu):
+    shippable.set(profiles={"wide": {**WIDE, "env": {"BEFORE": UNFORESEEN}}})
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "bench", "--json").json
+    assert [step for step in statuses(shipped)[6:] if step[1] != "skipped"] == [
+        ("first gate", "warning"),
+        ("tune from the log", "warning"),  # aiter's source is out of reach
+        *((name, "ok") for name in ("add those tables", "rebuild again", "full gate", "publish")),
+    ]
+    digests = [step["summary"] for step in shipped["steps"] if "build" in step["name"]]
+    assert len(set(digests)) == 3 and registry.inspect("team/sglang:1")["Digest"] == digests[-1]
 
 
 def test_the_plan_touches_nothing_and_what_cannot_work_is_refused_first(toy):

@@ -134,6 +134,7 @@ def run_tune(args: argparse.Namespace) -> Outcome:
     )
     lines = [*problem_lines(done.rejected, "rejected: "), *_still_missing(done.missing), *not_checked(done.not_checked)]
     lines += [f"the tuner ended with status {code}; its log is {log}" for log, code in done.failures.items()]
+    lines += done.advice_on_the_untunable()
     if done.out_of_time:
         lines.append("the time ran out; the same command goes on from here")
     where = f" in {done.out}" if done.rows else ""
