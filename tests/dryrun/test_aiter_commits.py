@@ -66,6 +66,7 @@ def test_the_range_is_exact_wherever_one_is_found_and_one_that_reaches_the_newes
     assert found == (first, last) or (found is None and last < count - 1)
 
 
+@pytest.mark.upstream
 def test_a_finding_names_the_commits_of_a_remote_that_fit(shipped, context, tmp_path):
     repo = Repo(tmp_path / "remote" / "aiter", {"aiter/__init__.py": "from .ops import *\n", "aiter/ops.py": ""})
     repo.git("config", "uploadpack.allowFilter", "true")

@@ -44,7 +44,7 @@ def _enum(name: str) -> Any:
     raise FileNotFoundError(f"aiter's csrc/include has no enum {name}")
 
 
-class _CompiledModule(ModuleType, made_up.StandIn):
+class _CompiledModule(ModuleType, made_up.Substitute):
     def __getattr__(self, name: str) -> Any:
         if re.match("__|k[A-Z]", name):  # aiter compares a C++ constant with its own only if there is one
             raise AttributeError(name)

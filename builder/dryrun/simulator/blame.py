@@ -62,7 +62,7 @@ def resting_on(*values: Any) -> Iterator[None]:
 
 def _is_a_stand_in(value: Any) -> bool:
     kinds = map(type, made_up.parts_of(value, 4))
-    return any(issubclass(kind, made_up.StandIn) or "distributed_c10d" in kind.__module__ for kind in kinds)
+    return any(issubclass(kind, made_up.Substitute) or "distributed_c10d" in kind.__module__ for kind in kinds)
 
 
 def _is_of_an_own_package(error: BaseException, frames: Frames) -> bool:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .hooks import hooks
-from .made_up import StandIn
+from .made_up import Substitute
 from .recorder import Unknown, named
 from .state import state
 from .tensors import GPU, bytes_of
@@ -39,11 +39,11 @@ def _always(value: Any) -> Any:
     return lambda *_, **__: value
 
 
-class _Properties(SimpleNamespace, StandIn):
+class _Properties(SimpleNamespace, Substitute):
     pass
 
 
-class _Idle(StandIn):
+class _Idle(Substitute):
     """A stream, an event, a graph or a pool, whose work is always done."""
 
     device = GPU

@@ -13,7 +13,7 @@ from .aiter_source import meta_folder
 from .blame import CudaOnlyImport, step_over
 from .events import GPU_LIBRARIES
 from .hooks import HookingLoader
-from .made_up import StandIn
+from .made_up import Substitute
 from .recorder import KNOWN, named
 from .state import state
 
@@ -29,7 +29,7 @@ def is_recorded(top: str) -> bool:
     return top in GPU_LIBRARIES and top not in state.job["packages"] and top not in state.job["absent"]
 
 
-class RecordedModule(ModuleType, StandIn):
+class RecordedModule(ModuleType, Substitute):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and f"{self.__name__}.{name}" not in KNOWN:
             raise AttributeError(name)

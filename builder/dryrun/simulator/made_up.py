@@ -14,7 +14,7 @@ SHAPE = "has_made_up_shape"
 VALUES = "has_made_up_values"
 
 
-class StandIn:
+class Substitute:
     """The base of each object that we give in place of a real one."""
 
 

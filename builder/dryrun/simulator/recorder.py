@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .made_up import StandIn, note_guess, note_kernel
+from .made_up import Substitute, note_guess, note_kernel
 from .statements import statement_of
 
 # By dotted name. A value here is what the library has; a listener hears a call, and may answer it.
@@ -16,7 +16,7 @@ KNOWN: dict[str, Any] = {}
 listeners: list[Callable[[str, tuple[Any, ...], dict[str, Any]], Any]] = []
 
 
-class _Absorbing(StandIn):
+class _Absorbing(Substitute):
     """Takes part in any expression, and gives an unknown result."""
 
     def _absorb(self, *_: Any, **__: Any) -> "Unknown":

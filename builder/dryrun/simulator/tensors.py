@@ -265,7 +265,7 @@ def as_dispatched(value: Any) -> Any:
 def _check_schema(schema: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """As torch's dispatcher does before it calls a custom operator."""
     values = [*args, *kwargs.values()]
-    if is_unknown(values) or any(isinstance(value, made_up.StandIn) for value in values):
+    if is_unknown(values) or any(isinstance(value, made_up.Substitute) for value in values):
         return
     with resting_on(*values):
         try:

@@ -21,7 +21,7 @@ from .statements import sglang_survives
 _tuning: list[Any] = []  # the autotuner, while it has another config to try
 
 
-class _Driver(made_up.StandIn):
+class _Driver(made_up.Substitute):
     def __init__(self, target: Any) -> None:
         self._target = target
         self.utils = SimpleNamespace(get_device_properties=lambda *_: triton_properties())
