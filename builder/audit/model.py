@@ -287,7 +287,7 @@ def mark_accepted(audit: Audit, manifest: Manifest) -> None:
             reasons = [manifest.accept.reason_for_shape(key) for key in finding.facts["keys"]]
             if all(reasons):
                 return "; ".join(dict.fromkeys(map(str, reasons)))
-        return manifest.accept.reason_for_finding(finding.kind, f"{finding.file} {finding.message}")
+        return manifest.accept.reason_for_finding(finding.kind, finding.text)
 
     audit.findings = [
         replace(finding, facts={**finding.facts, "accepted": reason}) if (reason := reason_for(finding)) else finding

@@ -7,13 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, TextIO
 
 from builder.support.errors import CheckFailed, FailureNotAttached, Unavailable
 from builder.support.files import human_size
 from builder.support.progress import Progress
 from builder.support.secrets import redact_tokens
+from builder.support.shorten import human_time
 
 EXIT_CODES = {"pass": 0, "fail": CheckFailed.exit_code, "not-run": Unavailable.exit_code}
 
@@ -62,6 +63,19 @@ def columns(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table]
 
 
+def _time_left(seconds: float) -> list[str]:
+    return [f"about {human_time(seconds)} left"] if seconds >= 1 else []
+
+
+def status_of(done: int, total: int | None, seconds: float, in_words: Callable[[int], str]) -> list[str]:
+    """The time left is at the pace so far."""
+    if not done:
+        return [human_time(seconds)]
+    if not total:
+        return [in_words(done), human_time(seconds)]
+    return [f"{in_words(done)} of {in_words(total)}", human_time(seconds), *_time_left(seconds * (total / done - 1))]
+
+
 class TerminalProgress(Progress):
     """Writes to stderr. A step is shown once it has taken a moment, in place on a terminal."""
 
@@ -77,25 +91,16 @@ class TerminalProgress(Progress):
         self._write(message, "\n")
 
     @contextmanager
-    def task(self, label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+    def _shown(self, label: str, status: Callable[[float], list[str]]) -> Iterator[None]:
+        """`status` gets the seconds so far."""
         started = time.monotonic()
-        moved = [0]
         finished = threading.Event()
-
-        def advance(count: int) -> None:
-            moved[0] += count
 
         def show() -> None:
             wait = self.QUIET_SECONDS
             while not finished.wait(wait):
-                if moved[0]:
-                    amount = human_size(moved[0]) + (f" of {human_size(total_bytes)}" if total_bytes else "") + ", "
-                else:
-                    amount = ""
-                self._write(
-                    f"{label} ... {amount}{time.monotonic() - started:.0f} s",
-                    "" if self._is_terminal else "\n",
-                )
+                parts = ", ".join(status(time.monotonic() - started))
+                self._write(f"{label} ... {parts}", "" if self._is_terminal else "\n")
                 wait = 0.25 if self._is_terminal else 10
             if self._is_terminal:
                 self._write("", "")
@@ -103,7 +108,29 @@ class TerminalProgress(Progress):
         ticker = threading.Thread(target=show, daemon=True)
         ticker.start()
         try:
-            yield advance
+            yield
         finally:
             finished.set()
             ticker.join()
+
+    @contextmanager
+    def _measured(
+        self, label: str, total: int | None, in_words: Callable[[int], str]
+    ) -> Iterator[Callable[[int], None]]:
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+
+        with self._shown(label, lambda seconds: status_of(done, total, seconds, in_words)):
+            yield advance
+
+    def task(self, label: str, total_bytes: int | None = None) -> AbstractContextManager[Callable[[int], None]]:
+        return self._measured(label, total_bytes, human_size)
+
+    def counting(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        return self._measured(label, total, str)
+
+    def lasting(self, label: str, seconds: float) -> AbstractContextManager[None]:
+        return self._shown(label, lambda so_far: [human_time(so_far), *_time_left(seconds - so_far)])

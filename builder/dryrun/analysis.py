@@ -12,7 +12,6 @@ from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
 from builder.dryrun.simulator.events import (
-    REQUESTS,
     Error,
     ImportCaught,
     JobFinished,
@@ -113,7 +112,7 @@ def _unseen(run: DryRun, model: ModelFiles) -> Iterator[str]:
     if model.tensors and not run.all(WeightsLoaded) and not any(error.stage == "load" for error in run.all(Error)):
         yield "loading the weights: the model's load_weights was not called"
     served = {event.name for event in run.all(RequestServed)}
-    yield from (f"the {name} request: the scheduler did not finish it" for name in REQUESTS if name not in served)
+    yield from (f"the {name} request: the scheduler did not finish it" for name in run.requests if name not in served)
 
 
 def _caught_imports(run: DryRun) -> list[str]:

@@ -22,3 +22,8 @@ class Finding:
 
     def to_json(self) -> dict[str, Any]:
         return {**{name: value for name, value in vars(self).items() if name != "facts"}, **self.facts}
+
+    @property
+    def text(self) -> str:
+        """What `match` under [[accept.findings]] is looked for in."""
+        return f"{self.file} {self.message}"

@@ -1,6 +1,6 @@
 """What happened in one dry run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import msgspec
 
 from builder.dryrun.simulator import events
 from builder.dryrun.simulator.events import (
+    REQUESTS,
     AttentionBackendBuilt,
     Error,
     Event,
@@ -46,6 +47,7 @@ def first_failure(sent: Iterable[Event]) -> str | None:
 class DryRun:
     profile: Profile
     events: list[Event]  # of every try, if it was run again to get past a fault
+    requests: Sequence[str] = REQUESTS  # the names of the batches that it was to serve
 
     def all(self, kind: type[_E]) -> list[_E]:
         return [event for event in self.events if isinstance(event, kind)]

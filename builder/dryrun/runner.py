@@ -6,11 +6,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
+
+import msgspec
 
 from builder.dryrun.environment import environment_for, ready_environment
 from builder.dryrun.gpu_libraries import TRITON_RELEASE, GpuLibraries, triton_site
@@ -25,8 +27,10 @@ from builder.dryrun.simulator.events import (
     Error,
     Event,
     LimitReached,
+    LogKept,
     NotChecked,
     ProcessEnded,
+    Request,
     WeightsLoaded,
 )
 from builder.patches.patched_tree import PatchedTree
@@ -39,10 +43,10 @@ from builder.support.secrets import redact
 from builder.tables import gemm_padding
 
 MAX_SECONDS = 300
-MAX_SECONDS_WITH_COMPILES = 3600
+MAX_SECONDS_OF_A_LONG_JOB = 3600
 MAX_BYTES = 4 * GIB
 Until = Literal["parsed", "resolved", "served"]
-_MAX_AT_ONCE = 4
+_AT_ONCE = min(os.cpu_count() or 1, 4)
 _OUR_ENV = {
     "HF_HUB_OFFLINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -106,11 +110,19 @@ class DryRunner:
     def run_all(
         self, model: ModelFiles | None, profiles: Sequence[Profile], until: Until = "served", *, compiles: bool = False
     ) -> list[DryRun]:
-        at_once = min(os.cpu_count() or 1, _MAX_AT_ONCE)
         names = ", ".join(dict.fromkeys(profile.name for profile in profiles))
         label = f"compiling the Triton kernels of {names}" if compiles else f"dry-running {names}"
-        with self.context.progress.task(label), ThreadPoolExecutor(at_once) as pool:
-            return list(pool.map(lambda profile: self.run(model, profile, until, compiles=compiles), profiles))
+        return self.for_each(label, profiles, lambda profile: self.run(model, profile, until, compiles=compiles))
+
+    def for_each(self, label: str, profiles: Sequence[Profile], run: Callable[[Profile], DryRun]) -> list[DryRun]:
+        with self.context.progress.counting(label, len(profiles)) as advance, ThreadPoolExecutor(_AT_ONCE) as pool:
+
+            def counted(profile: Profile) -> DryRun:
+                finished = run(profile)
+                advance(1)
+                return finished
+
+            return list(pool.map(counted, profiles))
 
     def run(
         self, model: ModelFiles | None, profile: Profile, until: Until = "served", *, compiles: bool = False
@@ -126,6 +138,17 @@ class DryRunner:
                 profile, earlier + self.run(model.without_tensors(), profile, until, compiles=compiles).events
             )
         return DryRun(profile, events)
+
+    def serve(self, model: ModelFiles, profile: Profile, requests: Mapping[str, Sequence[Request]]) -> DryRun:
+        """With these batches of requests, by name. Its log is kept."""
+        job = {
+            **self._job(model, profile, "served"),
+            "requests": msgspec.to_builtins(requests),
+            "keeps_log": True,
+            "draft_tokens": profile.speculation.draft_tokens if profile.speculation else 1,
+        }
+        events = self.events_of(job, self.source.changed(self.libraries.triton_configs), model)
+        return DryRun(profile, events, list(requests))
 
     def _job(self, model: ModelFiles | None, profile: Profile, until: Until) -> dict[str, Any]:
         path = f"{{folder}}/models/{model.folder_name if model else 'none'}"
@@ -155,6 +178,7 @@ class DryRunner:
         }
         return {
             "compiles": False,
+            "keeps_log": False,
             **job,
             "gpu": gpu,
             "env": {**({} if self.place.holds_the_sources else IMAGE_ENV), **job["env"], **_OUR_ENV},
@@ -217,7 +241,7 @@ class DryRunner:
             yield folder / tree.upstream.package
 
     def _execute(self, job: Mapping[str, Any], model: ModelFiles | None) -> list[Event]:
-        seconds = MAX_SECONDS_WITH_COMPILES if job["compiles"] else MAX_SECONDS
+        seconds = MAX_SECONDS_OF_A_LONG_JOB if job["compiles"] or job["keeps_log"] else MAX_SECONDS
         # Not in the cache: the paths of sglang's sockets must be short.
         with tempfile.TemporaryDirectory(prefix="dayzero-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
@@ -234,5 +258,7 @@ class DryRunner:
             events.append(LimitReached(f"it passed the limit of {seconds} s"))
         elif not any(isinstance(event, ProcessEnded | LimitReached | Error) for event in events):
             events.append(LimitReached(f"its process died: {' '.join(finished.last_lines(1))[:300]}"))
+        if job["keeps_log"]:
+            return [*events, LogKept(redact(finished.stdout + finished.stderr))]
         warnings = dict.fromkeys(line for line in finished.stderr.splitlines() if _DEPRECATION.search(line))
         return [*events, *(DeprecationLogged(redact(line)[:400]) for line in warnings if len(line) < 2000)]

@@ -1,6 +1,6 @@
 """`dayzero smoke`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from builder.gate.report import SmokeReport
@@ -9,6 +9,7 @@ from builder.image.latest_build import require_current_build
 from builder.image.recorded import ImageRecord
 from builder.image.requirements.from_image import requirements_of
 from builder.image.requirements.record import ReleaseRequirements
+from builder.image.started_server import StartedServer
 from builder.oci.reference import parse_reference
 from builder.oci.stores import open_image
 from builder.recipe.manifest import GATED_DEPTH, Manifest, profiles_named
@@ -43,10 +44,12 @@ def smoke(
     out: str | Path | None = None,
     workspace: str | Path | None = None,
     context: Context | None = None,
+    share: Callable[[StartedServer], None] | None = None,
 ) -> SmokeReport:
     """Run the gate. With no recipe it is the one that `image` records, or else the workspace's default.
 
     `limits` has keys of a manifest's [smoke]. A missing GPU, engine or server gives "not-run", and is not raised.
+    `share` gets each profile's own server before that is stopped, if no check has failed by then.
     """
     server = ServerChoice(image, url, model_path, timeout, request_timeout, where)
     _check_options(server, quick, profiles, depths, bool(baseline_urls or log))
@@ -73,6 +76,7 @@ def smoke(
             request_timeout=request_timeout,
             limits=with_limits(served.limits, limits or {}),
             out=folder,
+            share=share,
         )
 
     if recipe is None and image and workers[0].uses_image:

@@ -1,7 +1,9 @@
 """`long-context`: prompts whose lengths follow the server's prefill chunk and its context."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from builder.gate import prompts
 from builder.gate.workload import GateWorkload
@@ -30,9 +32,15 @@ def _tokens_in(server: Server, words: int) -> int:
 
 
 def long_prompts_for(server: Server, words: int, workload: GateWorkload) -> LongPrompts:
-    info = server.info()
-    without_paragraphs = _tokens_in(server, 0)
-    paragraph = _tokens_in(server, prompts.PARAGRAPH_WORDS) - without_paragraphs
+    return long_prompts_of(server.info(), partial(_tokens_in, server), words, workload)
+
+
+def long_prompts_of(
+    info: Mapping[str, Any], tokens_in: Callable[[int], int], words: int, workload: GateWorkload
+) -> LongPrompts:
+    """`info` has the server's settings. `tokens_in` gives the length of a prompt of so many words."""
+    without_paragraphs = tokens_in(0)
+    paragraph = tokens_in(prompts.PARAGRAPH_WORDS) - without_paragraphs
     if paragraph <= 0:
         raise RequestFailed("the replies do not say how many tokens their prompts have")
 

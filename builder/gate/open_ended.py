@@ -8,7 +8,7 @@ from builder.gate import prompts
 from builder.gate.long_prompts import LongPrompts
 from builder.gate.workload import GateWorkload
 from builder.runners.server.client import Server
-from builder.runners.server.logprobs import GREEDY, Completion, Sampling, ScoredToken, complete, score
+from builder.runners.server.logprobs import GREEDY, TOP_TOKENS, Completion, Sampling, ScoredToken, complete, score
 from builder.support.parallel import in_parallel
 
 # The first shows a temperature that is ignored, and the second a top_p.
@@ -21,6 +21,10 @@ class OpenEndedRequest(NamedTuple):
     length: int
     sampling: Sampling
     how: str  # in the words of a report
+
+    def top_logprobs(self, *, speculates: bool) -> int:
+        """They give the noise. A server that speculates is asked as users ask it."""
+        return TOP_TOKENS if self.sampling == GREEDY and not speculates else 0
 
 
 class OpenEndedReply(NamedTuple):
@@ -58,8 +62,7 @@ def only_greedy(batches: Sequence[Sequence[OpenEndedRequest]]) -> list[list[Open
 
 def ask(server: Server, batches: Sequence[Sequence[OpenEndedRequest]], *, speculates: bool) -> list[OpenEndedReply]:
     def reply_to(request: OpenEndedRequest) -> OpenEndedReply:
-        # They give the noise. A server that speculates is asked as users ask it.
-        with_logprobs = not speculates and request.sampling == GREEDY
+        with_logprobs = bool(request.top_logprobs(speculates=speculates))
         completion = complete(server, request.prompt, request.length, request.sampling, with_logprobs=with_logprobs)
         return OpenEndedReply(request, completion)
 

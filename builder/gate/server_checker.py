@@ -26,6 +26,11 @@ def with_full_log(profile: Profile) -> Profile:
     return replace(profile, args=args, env={**profile.env, "AITER_LOG_LEVEL": "INFO"})
 
 
+def can_be_shared(profile: Profile) -> bool:
+    """Whether the gate's server at the profile's own depth is the one that a user would start."""
+    return with_full_log(profile).args == profile.args and "AITER_LOG_LEVEL" not in profile.env
+
+
 @dataclass(frozen=True)
 class ServerChecker:
     limits: Limits
@@ -53,7 +58,7 @@ class ServerChecker:
             observed.checks.append(Check(f"{name}/soak", "not-run", "the server has failed already"))
         elif planned.is_soaked:
             limits = replace(self.limits, long_context_words=observed.long_context_words)
-            with self.progress.task(f"soaking {name} for {limits.soak_seconds:g} s"):
+            with self.progress.lasting(f"soaking {name}", limits.soak_seconds):
                 observed.checks += soak(name, server, limits, observed.decoded)
         return observed
 

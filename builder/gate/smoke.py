@@ -1,6 +1,6 @@
 """`dayzero smoke`: which servers run, in which order, and the report on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,18 +11,27 @@ from builder.gate.logcheck import AllowedFindings
 from builder.gate.quick import run_quick
 from builder.gate.release_goal import ReleaseGoal, release_goal_for, release_summary
 from builder.gate.report import SmokeReport, log_name, now
-from builder.gate.server_checker import ServerChecker, with_full_log
+from builder.gate.server_checker import ServerChecker, can_be_shared, with_full_log
 from builder.image.on_workers import is_loaded_here, open_target
 from builder.image.requirements.record import GATE_EDITION, ReleaseRequirements, requirements_of_recipe
-from builder.image.requirements.servers import SHALLOW, GateServer, at_depth, depth_name, gate_servers_for, server_id
+from builder.image.requirements.servers import (
+    SHALLOW,
+    GateServer,
+    at_depth,
+    depth_name,
+    gate_servers_for,
+    own_depth,
+    server_id,
+)
 from builder.image.requirements.settings import ALLOW_UNTUNED, GateSettings
 from builder.image.requirements.signatures import load_signatures, read_signatures
+from builder.image.started_server import StartedServer
 from builder.oci.model import Image
 from builder.recipe.manifest import Limits, Manifest, default_profile
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.weights import identify_weights
 from builder.release.failures import attach_failures
-from builder.runners.interface import Runner
+from builder.runners.interface import Runner, Running
 from builder.runners.server.client import RequestFailed, Server
 from builder.runners.server.launch import NeverReady, launched, wait_until_ready
 from builder.runners.server.profile import Profile
@@ -58,18 +67,22 @@ class SmokeOptions:
     request_timeout: float = REQUEST_SECONDS
     limits: Limits = RECIPES_LIMITS
     out: Path | None = None
+    share: Callable[[StartedServer], None] | None = None
 
 
-def run_smoke(inputs: Inputs, options: SmokeOptions) -> SmokeReport:
-    """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
+def requirements_for(inputs: Inputs) -> ReleaseRequirements:
     manifest = inputs.manifest
     rules = None
     if any(manifest.required_tokens.values()) and (rules := lookup_rules_of(inputs)) is None:
         inputs.context.progress.say("warning: this aiter's lookup could not be read; assuming that of June 2026")
-    requirements = requirements_of_recipe(
+    return requirements_of_recipe(
         manifest, required_keys(manifest, rules or JUNE_2026_RULES), "read" if rules else "assumed"
     )
-    return _Smoke(manifest, requirements, options, inputs.context).run()
+
+
+def run_smoke(inputs: Inputs, options: SmokeOptions) -> SmokeReport:
+    """Where the GPU, the engine or the server is missing, the report says "not run"; it never raises for that."""
+    return _Smoke(inputs.manifest, requirements_for(inputs), options, inputs.context).run()
 
 
 def smoke_image(requirements: ReleaseRequirements, options: SmokeOptions, context: Context) -> SmokeReport:
@@ -273,12 +286,15 @@ class _Smoke:
         broken: set[str] = set()
         results: dict[int, list[Check]] = {}
 
-        def examine(place: int, worker: Worker) -> None:
+        def examine(place: int, advance: Callable[[int], None], worker: Worker) -> None:
             profile, planned = planned_servers[place]
             if profile.name in broken:  # it would load the same weights, for minutes, to fail the same way
                 return
             to_score = list(runs[profile.name].values()) if planned.scores_others else []
-            observed = self._serve(profile, planned, worker, to_score)
+            has_failed = any(check.result == "fail" for checks in list(results.values()) for check in checks)
+            is_shared = planned.depth == own_depth(profile) and can_be_shared(profile) and not has_failed
+            observed = self._serve(profile, planned, worker, to_score, is_shared=is_shared)
+            advance(1)
             results[place] = observed.checks
             runs[profile.name][planned.depth] = observed
             broken.update([] if observed.decoded else [profile.name])
@@ -289,9 +305,12 @@ class _Smoke:
 
         last = [place for place, (_, planned) in enumerate(planned_servers) if planned.scores_others]
         first = [place for place in range(len(planned_servers)) if place not in last]
+        if self._options.share:  # that takes long, so the other depths show their faults before it
+            first.sort(key=lambda place: planned_servers[place][1].is_soaked)
         try:
-            pool.run([partial(examine, place) for place in first])
-            pool.run([partial(examine, place) for place in last])
+            with self._context.progress.counting("the gate's servers", len(planned_servers)) as advance:
+                pool.run([partial(examine, place, advance) for place in first])
+                pool.run([partial(examine, place, advance) for place in last])
         finally:  # a lost node takes back nothing that the other servers have shown
             report.checks += [check for _, checks in sorted(results.items()) for check in checks]
             for profile, planned in planned_servers:
@@ -299,7 +318,13 @@ class _Smoke:
                     report.checks += comparisons(own[planned.depth], planned, own)
 
     def _serve(
-        self, profile: Profile, planned: GateServer, worker: Worker, to_score: Sequence[ServerResults]
+        self,
+        profile: Profile,
+        planned: GateServer,
+        worker: Worker,
+        to_score: Sequence[ServerResults],
+        *,
+        is_shared: bool,
     ) -> ServerResults:
         report = self._report
         options = self._options
@@ -316,6 +341,11 @@ class _Smoke:
         def check_log() -> None:
             of_the_log.append(self._checker.check_log(name, log))
 
+        def before_stop(running: Running) -> None:
+            check_log()
+            if is_shared and options.share and all(each.result != "fail" for each in (*observed.checks, *of_the_log)):
+                options.share(StartedServer(server, worker, target, report.weights, running.settle))
+
         try:
             with launched(
                 target.runner,
@@ -325,7 +355,7 @@ class _Smoke:
                 options.ready_seconds,
                 options.request_timeout,
                 progress,
-                check_log,
+                before_stop,
             ) as server:
                 report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
                 observed = self._checker.examine(name, server, planned, to_score=to_score)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from builder.image.requirements.accuracy import floors_of
+from builder.image.started_server import StartedServer
 from builder.measure import chat_tasks
 from builder.measure.lm_harness import evaluate, find_harness
 from builder.measure.measured_server import Measurement, new_report, ready_server, save_report
@@ -80,8 +81,12 @@ def measure_accuracy(
     request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     out: str | Path | None = None,
+    started: StartedServer | None = None,
 ) -> Measurement:
-    """Score tasks, or local questions in the form of one. What is not given comes from the recipe's [eval]."""
+    """Score tasks, or local questions in the form of one. What is not given comes from the recipe's [eval].
+
+    `started` is a server of that profile which the gate has running.
+    """
     choice = ServerChoice(image, url, model_path, timeout, request_timeout, where)
     manifest = recipe.manifest
     context = recipe.context
@@ -99,13 +104,15 @@ def measure_accuracy(
     def before_start(worker: Worker, target: Target) -> None:
         images.extend(filter(None, [target.image]))
         weights = Weights(None, why_not="its recipe asked for no accuracy, so the weights were not checked")
-        if floors or not model_path:
+        if started and started.weights:
+            weights = started.weights
+        elif floors or not model_path:
             weights = identify_weights(model_path, manifest, [worker], lambda _: target.runner, context)
         if floors and weights.why_not:
             context.progress.say(f"warning: this run will not qualify for a release: {weights.why_not}")
         report["weights"] = msgspec.to_builtins(weights)
 
-    starting = ready_server(recipe, choice, served, folder, report, before_start)
+    starting = ready_server(recipe, choice, served, folder, report, started, before_start)
     with starting as server, context.cache.scratch() as scratch:
         report["model"] = server.info().get("model_path") if url else model_path or manifest.model
         if plain := [task for task in asked.runs if task not in CHAT_TASKS]:

@@ -5,8 +5,8 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from builder.measure.prompts import Prompts, RandomPrompts
@@ -25,6 +25,10 @@ class Workload:
     output_tokens: int
     cache_hit_rate: float = 0.0
 
+    @property
+    def shared_tokens(self) -> int:
+        return round(self.input_tokens * self.cache_hit_rate)
+
     def sized(self, input_tokens: int | None, output_tokens: int | None) -> "Workload":
         return Workload(input_tokens or self.input_tokens, output_tokens or self.output_tokens, self.cache_hit_rate)
 
@@ -36,11 +40,18 @@ SWEEP = Workload(20_000, 1_000, 0.6)
 SWEEP_RATES = (0.5, 1.0, 1.5, 2.0, 2.25, 2.4)
 
 
+def workloads(
+    input_tokens: int | None = None, output_tokens: int | None = None, cache_hit_rate: float = SWEEP.cache_hit_rate
+) -> tuple[Workload, Workload]:
+    """That of the single stream, and that of the sweep."""
+    sweep = replace(SWEEP.sized(input_tokens, output_tokens), cache_hit_rate=cache_hit_rate)
+    return SINGLE_STREAM.sized(input_tokens, output_tokens), sweep
+
+
 def _prepare(server: Server, workload: Workload, count: int, rng: random.Random, prompts: Prompts) -> list[bytes]:
     """Requests that share a prefix, after putting that prefix, and only that, into each replica's cache."""
-    shared = round(workload.input_tokens * workload.cache_hit_rate)
     warming = 2 * (server.info().get("dp_size") or 1)
-    made = prompts.make(workload.input_tokens, shared, warming + count, rng)
+    made = prompts.make(workload.input_tokens, workload.shared_tokens, warming + count, rng)
     server.flush_cache()
     for prompt in made[:warming]:
         server.generate(request_body(prompt, min(workload.output_tokens, 16), to_the_end=True))
@@ -58,10 +69,20 @@ def _attempt(server: Server, body: bytes, workload: Workload) -> Reply | str:
     return reply
 
 
-def single_stream(server: Server, workload: Workload, count: int, prompts: Prompts = RANDOM) -> dict[str, Any]:
+def single_stream(
+    server: Server,
+    workload: Workload,
+    count: int,
+    prompts: Prompts = RANDOM,
+    advance: Callable[[int], None] = lambda count: None,
+) -> dict[str, Any]:
     bodies = _prepare(server, workload, count, random.Random(0), prompts)
     started = time.perf_counter()
-    return _summary([_attempt(server, body, workload) for body in bodies], workload, started, time.perf_counter())
+    results = []
+    for body in bodies:
+        results.append(_attempt(server, body, workload))
+        advance(1)
+    return _summary(results, workload, started, time.perf_counter())
 
 
 def open_loop(

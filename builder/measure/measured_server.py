@@ -1,13 +1,14 @@
 """The server that `bench` and `eval` measure, and the report that names it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from builder.image.latest_build import require_current_build
 from builder.image.on_workers import open_target
+from builder.image.started_server import StartedServer
 from builder.measure.comparison import REPORT_FORMAT
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.server.benchmark_switches import faking_variables, refuse_switches
@@ -45,6 +46,15 @@ def _describe(server: Server, name: str, report: dict[str, Any], progress: Progr
         progress.say("warning: the server runs on the CPU, so these figures say nothing about a GPU")
 
 
+def _place_for(recipe: Recipe, choice: ServerChoice, profile: Profile) -> tuple[Worker, Target]:
+    worker, *others = workers_for(choice.where)
+    if others:
+        raise BadInput("a measurement runs on one node", hint="name one --runner, and leave out --workers")
+    if not choice.image and worker.uses_image:
+        require_current_build(recipe, to_publish=False)
+    return worker, open_target(recipe.manifest, choice.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
+
+
 @contextmanager
 def ready_server(
     recipe: Recipe,
@@ -52,6 +62,7 @@ def ready_server(
     profile: Profile,
     folder: Path,
     report: dict[str, Any],
+    started: StartedServer | None = None,
     before_start: Callable[[Worker, Target], object] = lambda worker, target: None,
 ) -> Iterator[Server]:
     """It is described in the report."""
@@ -61,19 +72,16 @@ def ready_server(
         _describe(server, "server", report, progress)
         yield server
         return
-    worker, *others = workers_for(choice.where)
-    if others:
-        raise BadInput("a measurement runs on one node", hint="name one --runner, and leave out --workers")
-    if not choice.image and worker.uses_image:
-        require_current_build(recipe, to_publish=False)
-    target = open_target(recipe.manifest, choice.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
+    worker, target = (started.worker, started.target) if started else _place_for(recipe, choice, profile)
     refuse_switches(faking_variables(target.image.environment if target.image else {}), "the image", "build it again")
     report["image_digest"] = target.digest
     report["hardware"]["gpus"] = target.gpus
+    report["worker"] = worker.name
     before_start(worker, target)
     model = choice.model_path or recipe.manifest.model
     log = folder / f"{profile.name}.log"
-    with launched(target.runner, profile, model, log, choice.timeout, choice.request_timeout, progress) as server:
+    starting = launched(target.runner, profile, model, log, choice.timeout, choice.request_timeout, progress)
+    with nullcontext(started.server) if started else starting as server:
         _describe(server, profile.name, report, progress)
         yield server
 

@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from builder.image.started_server import StartedServer
 from builder.measure import load
 from builder.measure.load import SINGLE_STREAM, SWEEP
 from builder.measure.measured_server import Measurement, new_report, ready_server, save_report
@@ -113,8 +113,12 @@ def bench(
     request_timeout: float = REQUEST_SECONDS,
     where: Where = HERE,
     out: str | Path | None = None,
+    started: StartedServer | None = None,
 ) -> Measurement:
-    """Measure a single stream and a sweep of request rates. Finished results are kept if the server dies."""
+    """Measure a single stream and a sweep of request rates. Finished results are kept if the server dies.
+
+    `started` is a server of `profile` that the gate has running.
+    """
     choice = ServerChoice(image, url, model_path, timeout, request_timeout, where)
     text = check_workload(
         rates=rates,
@@ -129,8 +133,7 @@ def bench(
     manifest = recipe.manifest
     progress = recipe.context.progress
     latency, throughput = _profiles_to_measure(manifest, profile)
-    single = SINGLE_STREAM.sized(input_tokens, output_tokens)
-    sweep = replace(SWEEP.sized(input_tokens, output_tokens), cache_hit_rate=cache_hit_rate)
+    single, sweep = load.workloads(input_tokens, output_tokens, cache_hit_rate)
     references = references_for(manifest.model, recipe.workspace) if (single, sweep) == (SINGLE_STREAM, SWEEP) else []
     folder = report_folder(Path(out) if out else None, "bench")
     report = new_report("bench", recipe)
@@ -148,15 +151,15 @@ def bench(
         write_atomic(folder / "bench.json", readable_json(redact_document(report | {"stopped": "it has not ended"})))
 
     def measure_single(server: Server, made: Prompts) -> None:
-        with progress.task("single stream"):
+        with progress.counting("single stream", requests) as advance:
             report["single_stream"] = _measured(
-                partial(load.single_stream, server, single, requests, made), choice, price
+                partial(load.single_stream, server, single, requests, made, advance), choice, price
             )
         save_so_far()
 
     def measure_sweep(server: Server, made: Prompts) -> None:
         for rate in sorted(set(rates)):
-            with progress.task(f"{rate:g} requests a second"):
+            with progress.lasting(f"{rate:g} requests a second", seconds):
                 report["sweep"].append(
                     _measured(partial(load.open_loop, server, sweep, rate, seconds, made), choice, price)
                 )
@@ -172,7 +175,7 @@ def bench(
     try:
         for name, measures in work.items():
             with ready_server(
-                recipe, choice, latency if name == latency.name else throughput, folder, report
+                recipe, choice, latency if name == latency.name else throughput, folder, report, started
             ) as server:
                 if not text and server.info().get("speculative_algorithm"):
                     progress.say("warning: speculation on random token ids runs at another speed than on real text")

@@ -11,6 +11,7 @@ from builder.recipe.upstreams import UPSTREAMS
 from builder.ship import plan
 from builder.ship.state import ShipStep
 from builder.support.pages import render
+from builder.support.shorten import human_time
 
 
 class _ImagePart(NamedTuple):
@@ -32,7 +33,7 @@ def _in_words(status: str) -> str:
 def _time_of(step: ShipStep) -> str:
     if step.status in ("planned", "skipped"):
         return ""
-    taken = f"{step.seconds / 60:.0f} min" if step.seconds >= 120 else f"{step.seconds:.0f} s"
+    taken = human_time(step.seconds)
     return f"{taken}, earlier" if step.resumed else taken
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from builder.gate.server_checker import can_be_shared
+from builder.image.requirements.servers import gate_servers_for
+from builder.measure.accuracy import profile_for
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
 from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
@@ -13,6 +16,9 @@ from builder.ship.state import ShipStep
 
 DRY_RUN = "dry run"
 BUILD = "build"
+REHEARSAL = "rehearsal"
+WEIGHTS = "weights"
+UNTUNED_LOG = "untuned servers"  # a rehearsal has this in the quick gate's place
 QUICK_GATE = "quick gate"
 TUNE = "tune"
 ADD = "add tables"
@@ -27,12 +33,20 @@ BENCH = "bench"
 BASELINE = "bench untuned"
 EVAL = "eval"
 PUBLISH = "publish"
-SKIPPABLE = {"audit": (DRY_RUN,), "tune": (TUNE, ADD, REBUILD), "bench": (BENCH, BASELINE), "untuned": (BASELINE,)}
+SKIPPABLE = {
+    "audit": (DRY_RUN, REHEARSAL),
+    "rehearsal": (REHEARSAL,),
+    "tune": (TUNE, ADD, REBUILD),
+    "bench": (BENCH, BASELINE),
+    "untuned": (BASELINE,),
+}
+_FOR_A_GPU = (DRY_RUN, REHEARSAL, TUNE, ADD, REBUILD)
 
 
 @dataclass(frozen=True)
 class ShipOptions:
-    target: str
+    target: str | None  # a rehearsal needs none
+    profiles: Sequence[Profile]
     skip: Sequence[str] = ()
     budget: float | None = None
     model_path: str | None = None
@@ -44,11 +58,34 @@ class ShipOptions:
     release: Mapping[str, Any] = field(default_factory=dict)  # and of api.publish
 
     def skips(self, name: str) -> bool:
-        return any(name in SKIPPABLE[word] for word in self.skip)
+        return self.why_skipped(name) is not None
+
+    def why_skipped(self, name: str) -> str | None:
+        if any(name in SKIPPABLE[word] for word in self.skip):
+            return "left out by --skip"
+        if name in _FOR_A_GPU and not self.gpu_profiles:
+            return "no profile is for a GPU"
+        return None
+
+    @property
+    def gpu_profiles(self) -> list[Profile]:
+        return [profile for profile in self.profiles if not profile.on_cpu]
 
 
-def gpu_profiles(manifest: Manifest) -> list[Profile]:
-    return [profile for profile in manifest.profiles.values() if not profile.on_cpu]
+def gate_starts(manifest: Manifest, ship_options: ShipOptions) -> int:
+    return sum(len(gate_servers_for(profile, manifest.accept)) for profile in ship_options.profiles)
+
+
+def server_starts(manifest: Manifest, ship_options: ShipOptions, *, adds_rows: bool) -> int:
+    """If no step fails. The bench and the eval take the gate's server at the profile's own depth."""
+    count = gate_starts(manifest, ship_options)
+    for profile in ship_options.profiles:
+        count += not (ship_options.skips(BENCH) or can_be_shared(profile))
+        count += adds_rows and not ship_options.skips(BASELINE)
+    if manifest.evaluation:
+        evaluated = profile_for(manifest.evaluation, manifest)
+        count += not (evaluated in ship_options.profiles and can_be_shared(evaluated))
+    return count
 
 
 def with_a_second_round(steps: Sequence[ShipStep]) -> list[ShipStep]:
@@ -67,12 +104,14 @@ def with_a_second_round(steps: Sequence[ShipStep]) -> list[ShipStep]:
 
 
 def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
-    profiles = gpu_profiles(manifest)
+    profiles = ship_options.profiles
     asked = manifest.evaluation
     limit = f"for at most {ship_options.budget / 60:g} min" if ship_options.budget else "with no limit of time"
     steps: list[tuple[str, str | None, str]] = [
         (DRY_RUN, None, "find what would break the server, with no GPU"),
         (BUILD, None, f"lay {manifest.name} on {manifest.base}"),
+        (REHEARSAL, None, "the tuners and the servers' logs, on the simulated GPU"),
+        (WEIGHTS, None, "onto each node, in a job with no GPU"),
         (QUICK_GATE, None, "one GPU and no weights"),
         (TUNE, None, f"the shapes that lack a row, those with the most work first, {limit}"),
         (ADD, None, f"list the new tables in {manifest.path.name}"),
@@ -83,9 +122,27 @@ def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
         *([(EVAL, None, str(asked.data or ", ".join(asked.tasks or ["gsm8k"])))] if asked else []),
         (PUBLISH, None, f"release it as {ship_options.target}"),
     ]
+    return _planned(steps, ship_options)
+
+
+def plan_of_a_rehearsal(ship_options: ShipOptions) -> list[ShipStep]:
+    profiles = ship_options.gpu_profiles
+    steps: list[tuple[str, str | None, str]] = [
+        (DRY_RUN, None, "find what would break the server"),
+        (BUILD, None, "the real one, if the base is in reach"),
+        *((UNTUNED_LOG, each.name, "the gate's check of each depth's log") for each in profiles),
+        (TUNE, None, "aiter's tuners, with made-up times"),
+        (ADD, None, "to a copy of the recipe"),
+        (REBUILD, None, "the build's checks of those tables"),
+        *((FULL_GATE, each.name, "the gate's check of each depth's log") for each in profiles),
+    ]
+    return _planned(steps, ship_options)
+
+
+def _planned(steps: Sequence[tuple[str, str | None, str]], ship_options: ShipOptions) -> list[ShipStep]:
     return [
-        ShipStep(name, "skipped", "left out by --skip", profile=profile)
-        if ship_options.skips(name)
+        ShipStep(name, "skipped", why, profile=profile)
+        if (why := ship_options.why_skipped(name))
         else ShipStep(name, "planned", words, profile=profile)
         for name, profile, words in steps
     ]

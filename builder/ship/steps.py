@@ -1,6 +1,6 @@
 """Each step of `ship`: one call of a stage, and what its result means for the run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,16 @@ from builder.image.build.results import BuildOptions
 from builder.image.config_label import CONFIG_LABEL
 from builder.image.on_workers import open_target
 from builder.image.requirements.record import REQUIREMENTS_LABEL
+from builder.image.started_server import StartedServer
 from builder.measure.accuracy import measure_accuracy
 from builder.measure.speed import bench as measure_speed
+from builder.recipe.sources.node_weights import fetch_onto, hub_models_of
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.weights import identify_weights
 from builder.release.entry import publish_check, publish_image
 from builder.runners.interface import Runner
 from builder.runners.targets import workers_for
-from builder.runners.workers import Worker
+from builder.runners.workers import Pool, Worker
 from builder.ship import plan
 from builder.ship.plan import ShipOptions
 from builder.ship.state import BuiltImage, ShipStep, Status
@@ -28,7 +30,7 @@ from builder.support.errors import BadInput, CheckFailed, Unavailable
 from builder.support.files import content_key, write_atomic
 from builder.support.shorten import first_lines
 from builder.tune.shapes import model_here
-from builder.tune.tune import tables_add, tables_tune
+from builder.tune.tune import TablesTuning, tables_add, tables_tune
 
 _TUNED_LATER = ("moe-untuned", "gemm-untuned")
 _CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL)
@@ -47,7 +49,7 @@ def _server(ship_options: ShipOptions, image: str, folder: Path) -> dict[str, An
 
 def dry_run(recipe: Recipe, ship_options: ShipOptions) -> ShipStep:
     """One that cannot be had is reported and stops nothing, since the gate runs the real thing."""
-    names = [profile.name for profile in plan.gpu_profiles(recipe.manifest)]
+    names = [profile.name for profile in ship_options.gpu_profiles]
     try:
         model = model_here(recipe.inputs, ship_options.model_path)
         audit = audit_model(recipe, model, profiles=names, python=ship_options.python, compile=True)
@@ -62,21 +64,33 @@ def dry_run(recipe: Recipe, ship_options: ShipOptions) -> ShipStep:
     return ShipStep(plan.DRY_RUN, "warning" if audit.unchecked else "ok", f"no fault in {', '.join(names)}", details)
 
 
-def _require_the_model(recipe: Recipe, ship_options: ShipOptions, image: str) -> list[str]:
-    """Raises for weights with which the gate would not count. Returns a line on those of a folder."""
+def weights(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
+    """It fails for weights with which the gate would not count. A fetch that fails is the server's to try again."""
     manifest = recipe.manifest
     context = recipe.context
 
     def runner_on(worker: Worker) -> Runner:
-        return open_target(manifest, image, worker, context).runner
+        return open_target(manifest, image, worker, context, needs_gpu=bool(ship_options.gpu_profiles)).runner
 
-    weights = identify_weights(ship_options.model_path, manifest, workers_for(ship_options.where), runner_on, context)
-    if weights.model != manifest.model:
+    workers = workers_for(ship_options.where)
+    found = identify_weights(ship_options.model_path, manifest, workers, runner_on, context)
+    if found.model != manifest.model:
         raise CheckFailed(
             f"a gate with {ship_options.model_path or manifest.model} would release nothing",
-            details=[weights.why_not or f"the recipe's model is {manifest.model}"],
+            details=[found.why_not or f"the recipe's model is {manifest.model}"],
         )
-    return [f"{weights.folder} matches {weights.matches}"] if weights.folder else []
+    models = hub_models_of(ship_options.model_path or manifest.model, ship_options.profiles)
+
+    def fetch_all(worker: Worker) -> list[str]:
+        causes = {model.name: fetch_onto(runner_on(worker), model, context) for model in models}
+        return [f"{name} on {worker.name}: {cause}" for name, cause in causes.items() if cause]
+
+    nodes = dict.fromkeys(workers)
+    if failed := [line for worker in nodes for line in Pool([worker], context.progress).run([fetch_all])[0]]:
+        return ShipStep(plan.WEIGHTS, "warning", "not fetched; the first server will try, holding its GPUs", failed)
+    lines = [f"{found.folder} matches {found.matches}"] if found.folder else []
+    lines += [f"{model.name} is in the node's cache" for model in models]
+    return ShipStep(plan.WEIGHTS, "ok", "; ".join(lines) or f"the node is to have {manifest.model}")
 
 
 def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bool) -> tuple[ShipStep, BuiltImage]:
@@ -89,22 +103,30 @@ def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bo
     warned = [stage for stage in made.stages if stage.status == "warning"]
     details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
     tagging = {key: ship_options.release[key] for key in ("tag_template", "force", "key")}
-    publish_check(ship_options.target, reference, context=recipe.context, **tagging)  # before any GPU time is spent
-    if for_nodes:
+    if ship_options.target:  # before any GPU time is spent
+        publish_check(ship_options.target, reference, context=recipe.context, **tagging)
+    if ship_options.target and for_nodes:
         options = {"tag_template": ship_options.release["tag_template"], "context": recipe.context}
         pushed = publish_image(ship_options.target, reference, candidate=True, **options).target
         reference = str(pushed.pinned(made.digest))
         details.append(f"published as {pushed}, for the nodes")
-    if name == plan.BUILD:
-        details += _require_the_model(recipe, ship_options, reference)
-    step = ShipStep(name, "ok", made.digest, details, data={**made.to_json(), "labels": dict(made.image.labels)})
+    size = sum(layer.size for layer in made.image.layers)
+    data = {**made.to_json(), "labels": dict(made.image.labels), "bytes": size}
+    step = ShipStep(name, "ok", made.digest, details, data=data)
     return step, BuiltImage(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
 
 
-def gate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: str | None) -> ShipStep:
+def gate(
+    recipe: Recipe,
+    ship_options: ShipOptions,
+    image: str,
+    folder: Path,
+    profile: str | None,
+    share: Callable[[StartedServer], None] | None = None,
+) -> ShipStep:
     """The quick level, or the full one for a profile."""
-    profiles = [profile] if profile else []
-    report = smoke(recipe, quick=not profile, profiles=profiles, **_server(ship_options, image, folder))
+    profiles = [profile] if profile else [each.name for each in ship_options.profiles if not ship_options.gpu_profiles]
+    report = smoke(recipe, quick=not profile, profiles=profiles, share=share, **_server(ship_options, image, folder))
     name = plan.FULL_GATE if profile else plan.QUICK_GATE
     others = [c for c in report.checks if c.result != "pass"]
     others.sort(key=lambda check: check.result != "fail")
@@ -115,6 +137,10 @@ def gate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, pr
     if report.verdict == "fail":
         step = replace(step, details=[*details, *report.delivery.lines()], not_attached=report.delivery.not_attached)
         return replace(step, status="fail", summary=f"{others[0].name} fails")
+    is_for_the_cpu = bool(profiles) and all(recipe.manifest.profiles[each].on_cpu for each in profiles)
+    if is_for_the_cpu and not any(check.name == "machine" for check in others):
+        summary = f"{len(report.checks) - len(others)} checks pass on the CPU, which qualifies for no release"
+        return replace(step, status="warning", summary=summary, details=details)
     if report.verdict == "not-run":
         cause = report.obstacle.message if report.obstacle else f"{others[0].name} could not run"
         return replace(step, status="not-run", summary=cause, details=details)
@@ -137,11 +163,11 @@ def logs_to_tune_from(gate_step: ShipStep) -> list[Path]:
     return list(dict.fromkeys(Path(gate_step.report).with_name(log_name(each["server"])) for each in failing))
 
 
-def tune_from(recipe: Recipe, ship_options: ShipOptions, image: str, logs: Sequence[Path], folder: Path) -> ShipStep:
+def tune_from(logs: Sequence[Path], folder: Path, tune_log: Callable[[Path], ShipStep]) -> ShipStep:
     joined = folder / "servers.log"
     write_atomic(joined, (log.read_bytes() + b"\n" for log in logs))
     try:
-        step = replace(tune(recipe, ship_options, image, joined), name=plan.TUNE_AGAIN)
+        step = replace(tune_log(joined), name=plan.TUNE_AGAIN)
     except BadInput as error:  # the user named no log
         raise CheckFailed(error.message, details=error.details) from error
     if step.status != "fail" and step.summary == _NOTHING_TO_TUNE:
@@ -150,9 +176,9 @@ def tune_from(recipe: Recipe, ship_options: ShipOptions, image: str, logs: Seque
 
 
 def tune(recipe: Recipe, ship_options: ShipOptions, image: str, log: Path | None = None) -> ShipStep:
-    """It fails where a server would look up a key that has no row, and that the recipe does not accept."""
     done = tables_tune(
         recipe,
+        profiles=[profile.name for profile in ship_options.gpu_profiles],
         log=log,
         budget=ship_options.budget,
         image=image,
@@ -160,6 +186,11 @@ def tune(recipe: Recipe, ship_options: ShipOptions, image: str, log: Path | None
         model_path=ship_options.model_path,
         python=ship_options.python,
     )
+    return tuning_step(done)
+
+
+def tuning_step(done: TablesTuning) -> ShipStep:
+    """It fails where a server would look up a key that has no row, and that the recipe does not accept."""
     if done.asked:
         summary = f"{done.asked - len(done.missing)} of {done.asked} shapes tuned"
     else:
@@ -187,10 +218,18 @@ def add_tables(recipe: Recipe, tuning: Mapping[str, Any], name: str = plan.ADD) 
 
 
 def bench(
-    recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: str, name: str = plan.BENCH
+    recipe: Recipe,
+    ship_options: ShipOptions,
+    image: str,
+    folder: Path,
+    profile: str,
+    name: str = plan.BENCH,
+    started: StartedServer | None = None,
 ) -> ShipStep:
     """Requests that fail past the knee are a measurement, and no fault."""
-    result = measure_speed(recipe, profile=profile, **ship_options.bench, **_server(ship_options, image, folder))
+    result = measure_speed(
+        recipe, profile=profile, started=started, **ship_options.bench, **_server(ship_options, image, folder)
+    )
     report = result.report
     single = report["single_stream"]
     knee = report["knee"]
@@ -215,8 +254,10 @@ def baseline(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path
     return replace(step, status="warning") if step.status == "fail" else step
 
 
-def evaluate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path) -> ShipStep:
-    result = measure_accuracy(recipe, **_server(ship_options, image, folder))
+def evaluate(
+    recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, started: StartedServer | None = None
+) -> ShipStep:
+    result = measure_accuracy(recipe, started=started, **_server(ship_options, image, folder))
     scores = "; ".join(f"{each['task']} {each['score']:.3f}" for each in result.report["results"])
     status: Status = "fail" if result.verdict == "fail" else "warning" if result.problems else "ok"
     step = ShipStep(plan.EVAL, status, scores, list(result.problems), report=str(result.path), data=result.report)
@@ -224,7 +265,9 @@ def evaluate(recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path
 
 
 def publish(recipe: Recipe, ship_options: ShipOptions, image: str, reports: list[str]) -> ShipStep:
-    done = publish_image(ship_options.target, image, reports=reports, context=recipe.context, **ship_options.release)
+    done = publish_image(
+        str(ship_options.target), image, reports=reports, context=recipe.context, **ship_options.release
+    )
     return ShipStep(
         plan.PUBLISH, "ok", str(done.target), [f"evidence: {', '.join(done.attached)}"], data=done.to_json()
     )

@@ -1,7 +1,7 @@
 """How the library tells its caller what is going on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 
 class Progress:
@@ -10,7 +10,14 @@ class Progress:
     def say(self, message: str) -> None:
         """Report one line."""
 
-    @contextmanager
-    def task(self, label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+    def task(self, label: str, total_bytes: int | None = None) -> AbstractContextManager[Callable[[int], None]]:
         """Mark a step that may be long; call the yielded function with each count of bytes moved."""
-        yield lambda count: None
+        return nullcontext(lambda count: None)
+
+    def counting(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """A task of so many like parts; call the yielded function with each count of parts done."""
+        return self.task(label)
+
+    def lasting(self, label: str, seconds: float) -> AbstractContextManager[object]:
+        """A task whose length is known."""
+        return self.task(label)

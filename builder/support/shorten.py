@@ -1,4 +1,4 @@
-"""Counts and long lists in messages."""
+"""Counts, times and long lists in messages."""
 
 from collections.abc import Sequence
 
@@ -17,3 +17,7 @@ def first_names(names: Sequence[str], limit: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def human_time(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"

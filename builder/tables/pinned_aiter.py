@@ -40,8 +40,8 @@ _TABLE_FILES = (
     ),
     *(f"aiter/{LOOKUP_SOURCE}", "aiter/tuned_gemm.py", "csrc/*gemm*/*.py", "hsa/*/*gemm*/*.csv"),
 )
-# What it takes to run aiter's Python, and its choice of an assembly kernel.
-_PYTHON_FILES = ("aiter/", "csrc/", "hsa/*.py", "hsa/**/*.csv")
+# What it takes to run aiter's Python, its tuners, and its choice of an assembly kernel.
+_PYTHON_FILES = ("aiter/", "csrc/", "gradlib/", "hsa/*.py", "hsa/**/*.csv")
 
 
 def aiter_moe_source(inputs: Inputs) -> SourceTree:

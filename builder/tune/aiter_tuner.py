@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,14 +14,16 @@ from builder.recipe.sources.inputs import Inputs
 from builder.runners.interface import Job, LogReader, Runner
 from builder.runners.workers import Pool, Worker
 from builder.support.errors import BadInput
-from builder.support.files import write_atomic
-from builder.support.progress import Progress
+from builder.support.files import text_lines, write_atomic
 from builder.tables.kinds import MOE, TableKind
 from builder.tables.merge import MergedTable, merge_tables, tuner_input
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, read_table
 
 _RAW = "tuned.csv"
+# Both are logged by aiter/utility/base_tuner.py.
+_WENT_THROUGH = "Tuning Finished."
+_ONE_IS_DONE = re.compile(r"processed \d+ batches of")
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,24 @@ def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path,
     return TunerResult(merged, [key for key in keys if key not in done], {})
 
 
-def run_until(deadline: float, job: Job, runner: Runner, progress: Progress, prefix: str = "") -> int:
+def _status_of(log: Path, code: int) -> int:
+    """0 if the tuner went through all of its shapes.
+
+    Its own does not tell: most end with 1 if one shape got no row, and the one for bf16 ends with 0 after any error.
+    """
+    lines = [line for line in text_lines(log) if _WENT_THROUGH in line or line.startswith("Traceback")]
+    if any(_WENT_THROUGH in line for line in lines):
+        return 0
+    return code or int(bool(lines))
+
+
+def run_until(deadline: float, job: Job, runner: Runner, show: Callable[[str], None]) -> int:
     """The job's status, or 0 if it was stopped for the time. Its log is shown as it comes."""
     log = LogReader(job.log)
 
     def relay() -> None:
         for line in log.new_lines():
-            progress.say(prefix + line)
+            show(line)
 
     with runner.start(job) as running:
         return running.wait(max(deadline - time.monotonic(), 0.001), relay) or 0
@@ -94,6 +108,7 @@ def tune(
     for raw in earlier:
         raw.unlink()
     count = min(pool.size, len(result.missing))
+    progress = inputs.context.progress
     writing = threading.Lock()
     places = [folder / f"shard-{index + 1}" for index in range(count)]
 
@@ -108,11 +123,16 @@ def tune(
         arguments = ["-i", "untuned.csv", "-o", _RAW, "--batch", "1"]
         command = ["python3", "-c", Path(__file__).with_name("run_tuner.py").read_text(), json.dumps(kind.tuners)]
         job = Job([*command, *arguments], place, place.with_suffix(".log"), outputs=[_RAW], gpus=1, tunes=True)
-        return run_until(
-            deadline, job, runner_on(worker), inputs.context.progress, (f"{place.name}: " if count > 1 else "")
-        )
+
+        def show(line: str) -> None:
+            progress.say(f"{place.name}: {line}" if count > 1 else line)
+            advance(bool(_ONE_IS_DONE.search(line)))
+
+        return _status_of(job.log, run_until(deadline, job, runner_on(worker), show))
 
     # Dealt out in turn, since neighbouring keys take about as long.
-    codes = pool.run([partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)])
+    shards = [partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)]
+    with progress.counting(f"tuning {kind.name}", len(result.missing)) as advance:
+        codes = pool.run(shards)
     failures = {place.with_suffix(".log"): code for place, code in zip(places, codes, strict=True) if code}
     return replace(_harvest(inputs, kind, keys, output, [place / _RAW for place in places]), failures=failures)

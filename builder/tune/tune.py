@@ -11,6 +11,7 @@ from pathlib import Path
 from builder.image.on_workers import open_target
 from builder.recipe.manifest import TablePin
 from builder.recipe.manifest_writer import with_tables
+from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.interface import Runner
 from builder.runners.targets import workers_for
@@ -56,16 +57,17 @@ class TablesTuning(JsonRecord):
         if not (gaps := [gap for gap in self.untunable if not gap.accepted]):
             return []
         advice = (
-            f"the tuner ended well and made no row for {len(gaps)} shapes, so another try will not help; to go without:"
+            f"the tuner went through {len(gaps)} shapes and made no row, so another try will not help; to go without:"
         )
         return [advice, *accept_entries(gaps)]
 
 
 @dataclass
-class _Tuning:
-    recipe: Recipe
+class Tuning:
+    inputs: Inputs
     result: TablesTuning
     out: Path
+    work: Path  # for the tuners' own files, which the next run takes in
     model: str
     pool: Pool
     runner_on: Callable[[Worker], Runner]
@@ -74,13 +76,11 @@ class _Tuning:
     def of_aiter(self, gaps: Sequence[Gap]) -> list[Gap]:
         """Returns those that are still missing."""
         kind = gaps[0].kind
-        folder = self.recipe.work_folder / "tune" / gaps[0].kind.name
+        folder = self.work / kind.name
         folder.mkdir(parents=True, exist_ok=True)
         keys = [gap.key for gap in gaps]
         output = self.out / f"{kind.name}.csv"
-        done = tune(
-            self.recipe.inputs, keys, output, folder, self.pool, self.runner_on, kind=kind, deadline=self.deadline
-        )
+        done = tune(self.inputs, keys, output, folder, self.pool, self.runner_on, kind=kind, deadline=self.deadline)
         self.result.rejected += [problem for problem in done.merged.rejected if problem not in self.result.rejected]
         self.result.failures |= done.failures
         missing = [gap for gap in gaps if gap.key in done.missing]
@@ -90,14 +90,14 @@ class _Tuning:
 
     def _one_config(self, gap: Gap, worker: Worker) -> None:
         config = gap.key[0]
-        gpu = self.recipe.manifest.gpu
-        place = self.recipe.work_folder / "tune" / f"{TRITON.name}-{content_key(config)[:12]}"
+        gpu = self.inputs.manifest.gpu
+        place = self.work / f"{TRITON.name}-{content_key(config)[:12]}"
         list(triton_tuner.harvest(place, config, gpu, self.out))  # what an interrupted run finished
         for profile in {each.layout: each for each in gap.profiles}.values():
             if triton_tuner.tuned_config(config, self.out) or time.monotonic() >= self.deadline:
                 return
             job = triton_tuner.job_for(config, profile, self.model, place)
-            if code := run_until(self.deadline, job, self.runner_on(worker), self.recipe.context.progress):
+            if code := run_until(self.deadline, job, self.runner_on(worker), self.inputs.context.progress.say):
                 self.result.failures[job.log] = code
             self.result.rejected += triton_tuner.harvest(place, config, gpu, self.out)
 
@@ -116,13 +116,14 @@ class _Tuning:
             missing += (self.of_triton if turn[0].kind == TRITON else self.of_aiter)(turn)
         self.result.missing = [gap for gap in gaps if gap in missing]
         self.result.out_of_time = bool(missing) and time.monotonic() >= self.deadline
+        self.result.files = tables_in(self.out)
 
 
 def _own_folder(recipe: Recipe) -> Path:
     return recipe.manifest.path.parent / "tables" / recipe.manifest.name
 
 
-def _tables_in(folder: Path) -> list[Path]:
+def tables_in(folder: Path) -> list[Path]:
     tables = [folder / f"{name}.csv" for name in KINDS]
     return [*filter(Path.is_file, tables), *sorted(folder.glob("triton_*/*.json"))]
 
@@ -163,24 +164,30 @@ def tables_tune(
     with context.cache.lock(f"tune-{recipe.work_folder.name}"):
         pool = Pool(workers, context.progress)
         deadline = time.monotonic() + (budget or math.inf)
-        _Tuning(recipe, result, folder, model_path or manifest.model, pool, runner_on, deadline).run(needs.gaps)
-    result.files = _tables_in(folder)
+        work = recipe.work_folder / "tune"
+        model = model_path or manifest.model
+        Tuning(recipe.inputs, result, folder, work, model, pool, runner_on, deadline).run(needs.gaps)
     result.out = folder if needs.gaps or result.files else None
     result.rows = sum(load_table(_pin_of(file), context).table.row_count for file in result.files)
     return result
 
 
-def tables_add(recipe: Recipe, tables: Files) -> list[TablePin]:
-    """List these files in the manifest, with `rebuild` where a row needs compiling. Returns the entries that changed."""
-    listed = {pin.file: pin for pin in recipe.manifest.tables}
+def pins_for(inputs: Inputs, tables: Files) -> list[TablePin]:
+    """The entries that the manifest lacks for these files, with `rebuild` where a row needs compiling."""
+    listed = {pin.file: pin for pin in inputs.manifest.tables}
     pins = []
     for file in (Path(os.path.abspath(name)) for name in tables):
-        table = load_table(listed.get(file) or _pin_of(file), recipe.context).table
-        checker = RecipeCheckers(recipe.inputs, [table], needs_built=False).of(table.kind)
+        table = load_table(listed.get(file) or _pin_of(file), inputs.context).table
+        checker = RecipeCheckers(inputs, [table], needs_built=False).of(table.kind)
         rebuild = any(warning.kind == "not-built" for row in table.rows for warning in checker.warnings(row))
         if file not in listed or (rebuild and not listed[file].rebuild and "not-built" not in listed[file].drop_rows):
             pins.append(TablePin(file.name, file, kind=table.kind.name, rebuild=rebuild))
-    if pins:
+    return pins
+
+
+def tables_add(recipe: Recipe, tables: Files) -> list[TablePin]:
+    """List these files in the manifest, with `rebuild` where a row needs compiling. Returns the entries that changed."""
+    if pins := pins_for(recipe.inputs, tables):
         recipe.workspace.require_writable()
         recipe.commit({recipe.manifest.path: with_tables(recipe.manifest, pins)})
     return pins

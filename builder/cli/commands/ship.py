@@ -10,12 +10,22 @@ from builder.cli.server_options import add_model_options
 from builder.cli.table_options import duration
 from builder.cli.workload_options import add_workload_options, workload_of
 from builder.ship.plan import SKIPPABLE
+from builder.ship.result import Outlook, ShipResult
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="REF", help="REGISTRY/NAME, with or without a tag")
+    add("target", metavar="REF", nargs="?", help="REGISTRY/NAME, with or without a tag")
     add("--dry-run", action="store_true", help="show the plan, and do nothing")
+    add("--rehearse", action="store_true", help="take the steps on the simulated GPU, and publish nothing")
+    add(
+        "--profile",
+        action="append",
+        default=[],
+        dest="profiles",
+        metavar="NAME",
+        help="only this one (default: each that is for a GPU)",
+    )
     add("--restart", action="store_true", help="forget what earlier runs finished")
     add("--skip", action="append", default=[], choices=list(SKIPPABLE), help="leave a step out; no gate can be")
     add("--budget", type=duration, metavar="TIME", help="for tuning, such as 90m or 2h")
@@ -28,13 +38,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(parser, run)
 
 
+def _outlook(result: ShipResult, outlook: Outlook) -> list[str]:
+    lines = ["", "not rehearsed:", *(f"  {line}" for line in outlook.not_rehearsed), ""]
+    if (last := result.stopped_at) is None:
+        return [*lines, "the work ahead:", *(f"  {line}" for line in outlook.work_ahead())]
+    outcome = "the real run would stop at" if last.status == "fail" else "the rehearsal could not get past"
+    return [*lines, f"{outcome} {last.title}: {last.summary}"]
+
+
 def run(args: argparse.Namespace) -> Outcome:
     result = api.ship(
         open_recipe(args),
         args.target,
         bench=workload_of(args),
         where=where_of(args),
-        **given(args, "dry_run", "restart", "skip", "budget", "python", "out", "model_path", "timeout"),
+        **given(
+            args,
+            "dry_run",
+            "rehearse",
+            "profiles",
+            "restart",
+            "skip",
+            "budget",
+            "python",
+            "out",
+            "model_path",
+            "timeout",
+        ),
         **given(args, "request_timeout", "tag_template", "force", "sign", "key", "transparency_log"),
     )
     rows = []
@@ -43,8 +73,11 @@ def run(args: argparse.Namespace) -> Outcome:
         rows.append([step.title, status, step.summary + (" (from an earlier run)" if step.resumed else "")])
         rows += [["", "", line] for line in step.details]
     lines = columns(rows)
-    if not args.dry_run:
+    if result.outlook:
+        lines += _outlook(result, result.outlook)
+    elif not args.dry_run:
         lines += ["", f"page: {result.page}", f"released: {result.ref}" if result.ref else "nothing is released"]
+    if not args.dry_run:
         lines.append(f"verdict: {result.verdict.replace('-', ' ')}")
     return Outcome(
         result.to_json(),

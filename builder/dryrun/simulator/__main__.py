@@ -96,6 +96,13 @@ def main() -> None:
     )
 
     torch.set_num_threads(1)
+    if "command" in job:
+        from . import aiter_ops, tuner
+
+        for part in (libraries, device, tensors, aiter_ops, tuner):
+            part.install()
+        processes.run_in_turn(tuner.run)
+        return
     parts = [libraries, device, tensors, answers, imports, aiter_calls, configs, registry, sampling, server]
     if "aiter" in job["packages"]:
         parts += [importlib.import_module(name, __package__) for name in (".aiter_ops", ".aiter_keys")]

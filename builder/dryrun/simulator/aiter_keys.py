@@ -143,11 +143,11 @@ def _answer(call: KeptCall, tokens: int, is_served: bool) -> bool:
     return True
 
 
-def ask_about_each_size(largest_batch: int) -> None:
+def ask_about_each_size(sizes: list[int], largest_batch: int) -> None:
     state.request = "other sizes"
     for call in kept.values():
         if call.event.has_shapes and ".triton." not in call.event.function:
-            for tokens in state.job["tokens"]:
+            for tokens in sizes:
                 if not _answer(call, tokens, tokens <= largest_batch):
                     break
 

@@ -194,7 +194,8 @@ def _place_in_aiter(frames: Frames) -> str | None:
 
 def described(error: BaseException) -> Error:
     """sglang often wraps an error in another, so the first cause that is not its own refusal decides."""
-    traceback.print_exception(error, file=sys.stderr)
+    if not state.job["keeps_log"]:  # that log is to hold only what a real run would print
+        traceback.print_exception(error, file=sys.stderr)
     chain = [cause for cause in _causes(error) if cause is error or error.__cause__ or str(cause) in str(error)]
     kinds = [(cause, _kind_of(cause)) for cause in chain]
     error, kind = next((pair for pair in kinds if pair[1] != "refusal"), kinds[-1])

@@ -8,6 +8,7 @@ Stage = Literal["set-up", "import", "flags", "build", "load", "prepare", "start-
 # "ours" is an error that the simulator may have caused; a "refusal" is one that sglang or aiter raises on purpose.
 ErrorKind = Literal["refusal", "broken-code", "cuda-only-import", "crash", "ours"]
 Scalar = bool | int | float | str | None
+RECORDED_TRITON = "3.6.0"  # the version that Triton gives where it is not run
 REQUESTS = ("warm-up", "full chunk", "sampled")
 # What upstream's docker/rocm.Dockerfile installs for the GPU.
 GPU_LIBRARIES = (
@@ -39,6 +40,16 @@ class Need:
     name: str = ""
     positional: int | None = None  # how many arguments, if it is a call
     keywords: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One for the scheduler, as its tokenizer would hand it on."""
+
+    prompt: list[int]
+    sampling: dict[str, float]
+    top_logprobs: int = 0
+    logprobs_from: int = -1  # the place in the prompt; by default only the reply has them
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,24 @@ class LimitReached(Event):
 @dataclass(frozen=True)
 class DeprecationLogged(Event):
     text: str
+
+
+@dataclass(frozen=True)
+class LogKept(Event):
+    """What the job printed, if it asked for that."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class FileWritten(Event):
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class CommandEnded(Event):
+    status: int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .aiter_source import meta_folder
 from .blame import CudaOnlyImport, step_over
-from .events import GPU_LIBRARIES
+from .events import GPU_LIBRARIES, RECORDED_TRITON
 from .hooks import HookingLoader
 from .made_up import Substitute
 from .recorder import KNOWN, named
@@ -41,15 +41,17 @@ class RecordedModule(ModuleType, Substitute):
 
 
 def _folder_with(top: str) -> str | None:
-    """Of the packages that we hook. aiter imports its csrc/, and the files of its jit/utils/, by their bare names."""
+    """Of the packages that we hook. aiter imports its csrc/, and the files of two of its folders, by bare names."""
     packages: dict[str, str] = state.job["packages"]
     if top in ("sglang", "aiter") and top in packages:
         return os.path.dirname(packages[top])
     if "aiter" in packages and top == "csrc":
         return str(meta_folder())
-    if "aiter" in packages and (utils := f"{packages['aiter']}/jit/utils") in map(os.path.normpath, sys.path):
-        return utils if os.path.isfile(f"{utils}/{top}.py") else None
-    return None
+    if "aiter" not in packages:
+        return None
+    own = (f"{packages['aiter']}/jit/utils", f"{meta_folder()}/csrc/opus_gemm")
+    searched = [folder for folder in map(os.path.normpath, sys.path) if folder in own]
+    return next((folder for folder in searched if os.path.isfile(f"{folder}/{top}.py")), None)
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -105,7 +107,7 @@ def install() -> None:
     target = SimpleNamespace(backend="hip", arch=state.job["gpu"]["arch"], warp_size=64)
     KNOWN.update(
         {
-            "triton.__version__": "3.6.0",
+            "triton.__version__": RECORDED_TRITON,
             "triton.cdiv": lambda x, y: (x + y - 1) // y,
             "triton.next_power_of_2": lambda n: 1 << max(int(n) - 1, 0).bit_length(),
             "triton.runtime.driver.active.get_current_target": lambda: target,

@@ -29,6 +29,7 @@ def emit(event: Event) -> None:
 
 def leave(code: int = 0) -> NoReturn:
     """At once: sglang's own clean-up would wait for processes that were never started."""
+    sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
 

@@ -33,6 +33,7 @@ from .statements import sglang_survives
 from .tensors import bytes_of
 
 _watched: list[layers.Watched] = []
+_captured: set[int] = set()  # the batch sizes that a real server makes a graph for
 
 
 def _free_port() -> int:
@@ -194,13 +195,21 @@ def _scheduler(scheduler: Any) -> Any:
     return scheduler
 
 
+def _sizes_of_the_graphs() -> list[int]:
+    """In tokens. The draft takes one for each request, and the target all that it verifies."""
+    return sorted({size * width for size in _captured for width in (1, state.job["draft_tokens"])})
+
+
 def _conclude() -> None:
     for model in _watched:
         model.call_the_rest()
     if "aiter" in state.job["packages"]:
         from . import aiter_keys
 
-        aiter_keys.ask_about_each_size(max((model.largest_batch for model in _watched), default=0))
+        largest = max((model.largest_batch for model in _watched), default=0)
+        # A log is to show the lookups of the graphs that were left out, and none that no server makes.
+        sizes = _sizes_of_the_graphs() if state.job["keeps_log"] else state.job["tokens"]
+        aiter_keys.ask_about_each_size(sizes, largest)
     switches.describe()
 
 
@@ -242,6 +251,7 @@ def _smallest_and_largest(sizes_of: Callable[..., Any]) -> Callable[..., Any]:
     def get_batch_sizes_to_capture(*args: Any, **kwargs: Any) -> Any:
         state.stage = "forward"
         captured, _ = sizes_of(*args, **kwargs)
+        _captured.update(captured)
         return sorted({captured[0], captured[-1]}), []
 
     return get_batch_sizes_to_capture

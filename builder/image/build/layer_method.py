@@ -179,10 +179,11 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
     contents += items_of(build_inputs, after_the_survey=True)
     refuse_secrets(files_in_items(contents), inputs)
 
+    env = stages.variables_of(build, patched["sglang"], base)
     if not (base and survey and lower):
         _report_no_base(build, survey, options)
         labels = _labels(build, build_inputs, contents)
-        return assemble(None, contents, survey or assumed_survey(query), labels, manifest.env)
+        return assemble(None, contents, survey or assumed_survey(query), labels, env)
     _report_base(build, base, survey, check_pins(survey, contents, inputs))  # now with the tables' places too
     labels = _labels(build, build_inputs, contents) | label_of_records(lower.records)
-    return assemble(lower.image, contents, survey, labels, manifest.env)
+    return assemble(lower.image, contents, survey, labels, env)

@@ -111,7 +111,7 @@ def build_from_source(
                 contents,
                 survey,
                 packages=manifest.source_packages,
-                env=manifest.env,
+                env=stages.variables_of(build, patched["sglang"], base),
                 labels=labels,
                 constraints=constraints,
                 extras=extras,

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from builder.image.build.results import Build, Missing, PatchFacts
 from builder.image.contents.kind import BuildInputs
+from builder.image.environment import added_variables
 from builder.image.labels import labels_for
 from builder.image.layer_files import ContentItem, record_of_items
 from builder.image.requirements.record import label_of, requirements_of_recipe
+from builder.oci.model import Image
 from builder.patches.patched_tree import PatchedTree, apply_series
 from builder.patches.reach import reach_of
 from builder.patches.series import load_series
@@ -184,3 +186,10 @@ def requirements_label(build: Build, rules: LookupRules | None) -> dict[str, str
     else:
         build.add("gate", "warning", "it cannot be released: it has no profile for a GPU", *details, routine=accepted)
     return label_of(requirements)
+
+
+def variables_of(build: Build, sglang: PatchedTree, base: Image | None) -> dict[str, str]:
+    added = added_variables(build.manifest, sglang, base.environment if base else {})
+    for name, value in added.items():
+        build.add("env", "ok", f"{name}={value}, so that a server starts without cargo and the network")
+    return {**added, **build.manifest.env}

@@ -86,7 +86,7 @@ def launched(
     ready_seconds: float,
     request_timeout: float,
     progress: Progress,
-    before_stop: Callable[[], object] = lambda: None,
+    before_stop: Callable[[Running], object] = lambda running: None,
 ) -> Iterator[Server]:
     """`before_stop` sees the whole log, without what sglang says when it is stopped."""
     refuse_switches(switches_in(profile), f"the profile {profile.name}")
@@ -119,4 +119,4 @@ def launched(
             running.settle()  # a request to a lost job is not the server's failure
             raise
         running.settle()
-        before_stop()
+        before_stop(running)
