@@ -10,7 +10,7 @@ from builder.support.errors import BadInput, CheckFailed, DayzeroError, FailureN
 
 if TYPE_CHECKING:
     from builder.api.build_command import build
-    from builder.audit.entry import audit, new
+    from builder.audit.entry import audit
     from builder.bisect.entry import bisect
     from builder.bisect.trials.choice import TrialTest
     from builder.gate.entry import smoke
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from builder.measure.accuracy import measure_accuracy as evaluate
     from builder.measure.compare import compare_reports as compare
     from builder.measure.speed import bench
+    from builder.new.entry import new
     from builder.patches.edit.commands import patch_edit, patch_import, patch_save
     from builder.quantize.entry import quantize
     from builder.quantize.repair import quantize_repair
@@ -63,7 +64,7 @@ _HOMES = {
     "rebase_abort": "rebase.entry:rebase_abort",
     "rebase_forget": "rebase.entry:rebase_forget",
     "audit": "audit.entry:audit",
-    "new": "audit.entry:new",
+    "new": "new.entry:new",
     "quantize": "quantize.entry:quantize",
     "quantize_repair": "quantize.repair:quantize_repair",
     "moe_check": "tune.moe:moe_check",

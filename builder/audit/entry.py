@@ -1,33 +1,26 @@
-"""`dayzero audit` and `dayzero new`."""
+"""`dayzero audit`."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
 
 from builder.audit.architectures import module_of
-from builder.audit.draft import DraftOptions, default_name, draft_recipe, require_free
 from builder.audit.dry import AuditOptions, dry_audit
-from builder.audit.model import Audit, audit_json, audit_model, mark_accepted, patched_sglang
+from builder.audit.model import Audit, audit_model, mark_accepted, patched_sglang
 from builder.audit.other_gpu import on_gpu
-from builder.audit.published_command import profiles_from_command
 from builder.dryrun.hosts import DryRunHost, InImage
 from builder.dryrun.model_files import model_files
 from builder.dryrun.runner import choose_interpreter
 from builder.image.on_workers import image_to_run
-from builder.oci.reference import parse_reference
 from builder.patches.patched_tree import PatchedTree
-from builder.patches.series_inputs import at_ref
 from builder.recipe.manifest import profiles_named
 from builder.recipe.sources.checkpoint import Checkpoint, load_checkpoint
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.support.errors import BadInput, Unavailable
-from builder.support.json_records import JsonRecord
 
 
-def _place_or_cause(
+def place_or_cause(
     checkpoint: Checkpoint,
     inputs: Inputs,
     source: PatchedTree,
@@ -88,7 +81,7 @@ def audit(
         inputs = inputs.with_manifest(replace(inputs.manifest, profiles=chosen, required_tokens=required))
     left_out: list[str] = []
     source = PatchedTree(inputs.tree("sglang")) if stock else patched_sglang(recipe.inputs, inputs, left_out)
-    place = _place_or_cause(checkpoint, inputs, source, static, python, image)
+    place = place_or_cause(checkpoint, inputs, source, static, python, image)
     if place is None or isinstance(place, str):
         result = audit_model(checkpoint, inputs, source, stock=stock)
         if place:
@@ -101,69 +94,3 @@ def audit(
     if not stock:
         mark_accepted(result, inputs.manifest)
     return result
-
-
-@dataclass(frozen=True)
-class NewRecipe(JsonRecord):
-    name: str
-    manifest: Path
-    files: list[str]  # from the workspace's root
-    patches: list[str]
-    notes: list[str]
-    next_commands: list[str]
-    audit: Audit
-
-    json_omits = ("audit",)
-    json_names: ClassVar = {"next_commands": "next"}
-
-    def to_json(self) -> dict[str, Any]:
-        return {**audit_json(self.audit), **super().to_json(), "notes": [*self.notes, *self.audit.notes]}
-
-
-def new(
-    recipe: Recipe,
-    model: str,
-    *,
-    name: str | None = None,
-    model_path: str | None = None,
-    sglang: str | None = None,
-    aiter: str | None = None,
-    base: str | None = None,
-    gpu: str | None = None,
-    from_command: str | Path | None = None,
-    static: bool = False,
-    python: str | Path | None = None,
-    trust_remote_code: bool = False,
-) -> NewRecipe:
-    """Write a recipe for a model into the workspace, with this one's pins and as many of its patches as bear on it."""
-    recipe.workspace.require_writable()
-    checkpoint = load_checkpoint(model, recipe.context)
-    root = recipe.workspace.root
-    notes: list[str] = []
-    published = profiles_from_command(Path(from_command), notes) if from_command else []
-    inputs = on_gpu(at_ref(at_ref(recipe.inputs, "sglang", sglang), "aiter", aiter), gpu)
-    name = name or default_name(checkpoint, inputs.manifest.gpu)
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-        raise BadInput(
-            f"{name!r} cannot name a manifest", hint="give --name up to 100 letters, digits, '.', '_' and '-'"
-        )
-    require_free(recipe.workspace, name)
-    if base:
-        parse_reference(base)
-    place = _place_or_cause(checkpoint, inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
-    options = DraftOptions(published, base, has_own_aiter=bool(aiter))
-    if place is not None and not isinstance(place, str):
-        files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code, with_tokenizer=True)
-        options = replace(options, dry=(files, place))
-    drafted = draft_recipe(
-        checkpoint, recipe.inputs, inputs, recipe.workspace, name, model_path or checkpoint.name, options
-    )
-    if isinstance(place, str):
-        drafted.audit.unchecked.append(place)
-    recipe.commit(drafted.files)
-    commands = [f"dayzero prove {name}", f"dayzero build {name}"]
-    if drafted.audit.keys_to_tune and drafted.audit.shape:
-        commands.append(f"dayzero moe tune {name}")
-    written = sorted(str(path.relative_to(root)) for path in drafted.files)
-    manifest = root / "manifests" / f"{name}.toml"
-    return NewRecipe(name, manifest, written, drafted.patches, [*notes, *drafted.notes], commands, drafted.audit)

@@ -65,7 +65,7 @@ def dry_run(recipe: Recipe, ship_options: ShipOptions) -> ShipStep:
 
 
 def weights(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
-    """It fails for weights with which the gate would not count. A fetch that fails is the server's to try again."""
+    """It fails for weights with which the gate would not count."""
     manifest = recipe.manifest
     context = recipe.context
 
@@ -87,7 +87,8 @@ def weights(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
 
     nodes = dict.fromkeys(workers)
     if failed := [line for worker in nodes for line in Pool([worker], context.progress).run([fetch_all])[0]]:
-        return ShipStep(plan.WEIGHTS, "warning", "not fetched; the first server will try, holding its GPUs", failed)
+        hint = "set HF_TOKEN for a gated model, or name a folder of the node's with --model-path"
+        raise Unavailable("the weights cannot be fetched", details=failed, hint=hint)
     lines = [f"{found.folder} matches {found.matches}"] if found.folder else []
     lines += [f"{model.name} is in the node's cache" for model in models]
     return ShipStep(plan.WEIGHTS, "ok", "; ".join(lines) or f"the node is to have {manifest.model}")

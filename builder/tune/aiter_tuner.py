@@ -63,7 +63,7 @@ def _harvest(inputs: Inputs, kind: TableKind, keys: Sequence[Key], output: Path,
     return TunerResult(merged, [key for key in keys if key not in done], {})
 
 
-def _status_of(log: Path, code: int) -> int:
+def status_of_a_tuner(log: Path, code: int) -> int:
     """0 if the tuner went through all of its shapes.
 
     Its own does not tell: most end with 1 if one shape got no row, and the one for bf16 ends with 0 after any error.
@@ -128,7 +128,7 @@ def tune(
             progress.say(f"{place.name}: {line}" if count > 1 else line)
             advance(bool(_ONE_IS_DONE.search(line)))
 
-        return _status_of(job.log, run_until(deadline, job, runner_on(worker), show))
+        return status_of_a_tuner(job.log, run_until(deadline, job, runner_on(worker), show))
 
     # Dealt out in turn, since neighbouring keys take about as long.
     shards = [partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from builder.recipe.accept import shape_text
+from builder.recipe.accept import AcceptedShapes, shape_text
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
 from builder.tables.kinds import MOE, TRITON, TableKind
@@ -60,17 +60,28 @@ def acceptance_of(kind: TableKind, key: Key, manifest: Manifest) -> str | None:
     return manifest.accept.reason_for_shape(_as_accepted(kind, key))
 
 
-def accept_entries(gaps: Sequence[Gap]) -> list[str]:
-    """The lines of a manifest that accept these gaps. A GEMM is looked up with each exact M, so its entry has none."""
+def accepting(gaps: Sequence[Gap]) -> list[AcceptedShapes]:
+    """For gaps that no tuner can fill. A GEMM is looked up with each exact M, so its entry has none."""
     tokens: dict[str, list[int]] = {}
     for gap in gaps:
         values = _as_accepted(gap.kind, gap.key)
         fields = {name: value for name, value in values.items() if name not in ("cu_num", "token", "M")}
         tokens.setdefault(json.dumps(fields), []).extend([int(values["token"])] if "token" in values else [])
-    lines = []
+    entries = []
     for shape, sizes in tokens.items():
-        entry = {**json.loads(shape), **({"token": sorted(sizes)} if sizes else {}), "reason": "its tuner makes no row"}
-        lines += ["[[accept.untuned]]", *(shape_text({name: value}) for name, value in entry.items())]
+        named = {name: (value,) for name, value in json.loads(shape).items()}
+        entries.append(
+            AcceptedShapes(named | ({"token": tuple(sorted(sizes))} if sizes else {}), "its tuner makes no row")
+        )
+    return entries
+
+
+def accept_entries(gaps: Sequence[Gap]) -> list[str]:
+    """The same, as the lines of a manifest."""
+    lines = []
+    for entry in accepting(gaps):
+        values = {**entry.what, "reason": entry.reason}
+        lines += ["[[accept.untuned]]", *(shape_text({name: value}) for name, value in values.items())]
     return lines
 
 

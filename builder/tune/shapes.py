@@ -12,7 +12,7 @@ from builder.dryrun.lookups import Lookups, disagreements, lookups_of
 from builder.dryrun.model_files import model_files
 from builder.dryrun.recipe_runner import runner_for
 from builder.dryrun.record import DryRun
-from builder.dryrun.runner import choose_interpreter
+from builder.dryrun.runner import DryRunner, choose_interpreter
 from builder.dryrun.simulator.events import PassRun
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.manifest import Manifest
@@ -103,19 +103,26 @@ def _dry_run(
 ) -> Shapes:
     manifest = inputs.manifest
     context = inputs.context
-    shapes = Shapes("the dry run")
+    left_out: list[str] = []
     checkpoint = load_checkpoint(model, context)
     if module_of(sglang, checkpoint.architecture) is None:
         raise Unavailable(f"sglang {sglang.tree.label} has no {checkpoint.architecture}", hint="see: dayzero audit")
     place = choose_interpreter(sglang, context, python)
-    runner = runner_for(inputs, sglang, place, shapes.not_checked, tuned)
+    runner = runner_for(inputs, sglang, place, left_out, tuned)
     runs = runner.run_all(model_files(checkpoint, context), for_model(profiles, checkpoint))
     if not any(run.all(PassRun) for run in runs):
         raise Unavailable(f"no server of {manifest.name} got as far as a layer", hint=f"see: dayzero audit {model}")
+    shapes = shapes_of_runs(runs, tuned, runner)
+    shapes.not_checked[:0] = left_out
+    return shapes
+
+
+def shapes_of_runs(runs: Sequence[DryRun], tuned: TunedSet, runner: DryRunner) -> Shapes:
+    shapes = Shapes("the dry run")
     shapes.not_checked += [f"{run.profile.name}: its server did not start" for run in runs if not run.has_started]
     lookups = lookups_of(runs, tuned.moe.rules, runner)
     shapes.found = [shape for run in runs for shape in _recorded(run, lookups, tuned, shapes.not_checked)]
-    shapes.disagreements = disagreements(manifest, lookups.moe, tuned.moe.rules)
+    shapes.disagreements = disagreements(runner.manifest, lookups.moe, tuned.moe.rules)
     shapes.not_checked += lookups.unchecked
     return shapes
 

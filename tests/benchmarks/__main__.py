@@ -20,6 +20,7 @@ NAMES = (
     "dryrun",
     "aiter_commits",
     "production",
+    "rehearsal",
     "tables",
     "quantize",
     "client",

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from builder.audit.published_command import MAX_SIZE, profiles_from_command
+from builder.new.published_command import MAX_SIZE, profiles_from_command
 from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import BadInput
 

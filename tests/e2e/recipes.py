@@ -28,7 +28,7 @@ _REASONING = {"0.5.14": [], "0.5.23": ["--reasoning-parser", "deepseek-r1"]}
 # For each release: an attention backend that can speculate here, and what it needs.
 _BACKENDS = {
     "0.5.14": ("triton", {"TRITON_INTERPRET": "1"}),  # the kernels that `site/` leaves are interpreted
-    "0.5.23": ("intel_amx", {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}),
+    "0.5.23": ("intel_amx", {}),
 }
 
 
@@ -54,6 +54,7 @@ def recipe_files(name, release, base):
         "moe": {"tables": [], "require": {"single-stream": [], "throughput": []}},
         "files": [{"from": "examples.jinja", "to": "/templates/"}],
         "env": _ENV,
+        "smoke": {"long_context": 80, "soak_seconds": 0, "soak_clients": 2},
         "profiles": {
             "cpu": {"args": [*_ON_THE_CPU, "--attention-backend", "torch_native", "--tool-call-parser", "qwen25"]},
             "cpu-speculation": speculating,

@@ -47,6 +47,11 @@ new file mode 100644
 @@ -0,0 +1 @@
 +ADDED_BY_A_PATCH = True
 """
+ASKS_FROM_INSIDE = """
+import requests, sys
+body = {"text": sys.argv[1], "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
+print(requests.post("http://127.0.0.1:30000/generate", json=body).json()["text"])
+"""
 _AMD_DEVICES = " --device /dev/kfd --device /dev/dri"
 
 
@@ -131,6 +136,12 @@ class Scenario:
             assert old in command, f"the README's command no longer has {old}"
             command = command.replace(old, new)
         self.run(*shlex.split(command), *arguments)
+        with self._until_ready(name):
+            yield name, f"http://127.0.0.1:{port}"
+
+    @contextlib.contextmanager
+    def _until_ready(self, name):
+        """The container is removed at the end."""
 
         def is_ready():
             log = self.docker.api.logs(name).decode()
@@ -139,9 +150,19 @@ class Scenario:
 
         try:
             eventually(is_ready, 900)
-            yield name, f"http://127.0.0.1:{port}"
+            yield
         finally:
             self.run("docker", "rm", "--force", name)
+
+    def ask_with_no_network(self):
+        """The variables with which the tests' recipe keeps sglang off the network are taken back."""
+        name = f"{self.docker.name}-{uuid.uuid4().hex[:4]}"
+        cache = f"type=bind,src={MODEL_CACHE},dst={MODEL_CACHE},readonly"
+        options = ["--detach", "--name", name, "--network", "none", "--mount", cache, "--entrypoint", "env"]
+        unset = ["-u", "HF_HUB_OFFLINE", "-u", "SGLANG_HOST_IP"]
+        self.run("docker", "run", *options, self.image, *unset, "/dayzero/serve", "cpu", "--model-path", self.snapshot)
+        with self._until_ready(name):
+            return self.run("docker", "exec", name, "python3", "-c", ASKS_FROM_INSIDE, PROMPT)
 
     def ask(self, url):
         body = {"text": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
@@ -160,8 +181,14 @@ class Scenario:
         return reply["choices"][0]["message"]["content"]
 
     def smoke(self):
-        short = ["--long-context", "80", "--soak-seconds", "0", "--soak-clients", "2"]
-        return self.report("smoke", "smoke", "--profile", "cpu-speculation", *short, codes=(3,))
+        return self.report("smoke", "smoke", "--profile", "cpu-speculation", codes=(3,))
+
+    def ship(self):
+        """Its report, and its output."""
+        workload = ["--requests=2", "--input-tokens=200", "--output-tokens=8", "--rates=2", "--seconds=1"]
+        options = ["--profile", "cpu-speculation", *workload, "--out", "reports/ship"]
+        said = self.dayzero("ship", f"{self.registry.host}/team/sglang:shipped", *options, codes=(1,))
+        return json.loads((self.folder / "reports/ship/ship.json").read_text()), said
 
     def bench(self):
         workload = ["--workload=single-stream", "--requests=3", "--input-tokens=32", "--output-tokens=16"]

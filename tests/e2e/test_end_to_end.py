@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -87,16 +88,28 @@ def assert_passes_all_that_needs_no_gpu(report):
         assert found["gpu"] == found["kernel"] == "not-run"
 
 
-def test_the_full_gate_passes_real_speculation_at_depths_4_and_5_and_is_no_pass(scenario):
-    report = scenario.smoke()
-    assert report["image_digest"] == scenario.digest
-    assert_passes_all_that_needs_no_gpu(report)
+def test_ship_gates_and_measures_real_speculation_with_three_servers_and_refuses_to_release(scenario):
+    shipped, said = scenario.ship()
+    steps = {step["name"]: step for step in shipped["steps"]}
+    gate, bench = (json.loads(Path(steps[name]["report"]).read_text()) for name in ("full gate", "bench"))
+    assert gate["image_digest"] == bench["image_digest"] == scenario.digest
+    assert_passes_all_that_needs_no_gpu(gate)
+    assert steps["weights"]["status"] == "ok"
+    assert bench["single_stream"]["tokens_a_step"] > 1 and bench["sweep"][0]["success_rate"] == 1
+    assert len(list(scenario.folder.glob("reports/ship/*/*.log"))) == 3 + 2  # and the two of the quick checks
+    assert (steps["publish"]["status"], shipped["ref"]) == ("fail", None)
+    assert "needs a passing full smoke report" in said
+
+
+def test_the_image_starts_with_no_network_given_its_weights(scenario):
+    assert scenario.ask_with_no_network().startswith(" Paris")
 
 
 @pytest.mark.long
 def test_sglang_0_5_23_goes_from_the_build_through_the_gate_to_a_candidate(tmp_path):
     with scenario_in(tmp_path, "0.5.23") as later:
         later.build()
+        assert later.ask_with_no_network().startswith(" Paris")
         assert_passes_all_that_needs_no_gpu(later.smoke())
         candidate, _ = later.publish()
         assert "needs a passing full smoke report" in later.dayzero("promote", candidate, codes=(1,))

@@ -1,6 +1,6 @@
 """As a program: `dayzero` in a process that can be killed, with the GPU that the tests' fixtures give.
 
-It notes each job that it starts in the file `jobs` of the current folder.
+It notes each GPU job that it starts in the file `jobs` of the current folder.
 """
 
 import sys
@@ -18,7 +18,7 @@ patches, start = pytest.MonkeyPatch(), ContainerRunner.start
 
 def noting(runner, job):
     with open("jobs", "a") as jobs:
-        jobs.write(f"{job.log}\n")
+        jobs.write(f"{job.log}\n" if job.gpus else "")
     return start(runner, job)
 
 

@@ -49,7 +49,7 @@ def aiter_tree():
 def unpacked_aiter(folder):
     """Its Python and tables, with the few sources that tests read."""
     wanted = re.compile(
-        r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/(include/\w+\.h|cpp_itfs/.*|py_itfs_cu/gemm_common\.cu)"
+        r"aiter/.*\.(py|csv|json)|aiter_meta/csrc/(include/\w+\.h|cpp_itfs/.*|py_itfs_cu/gemm_common\.cu|ck_gemm_a8w8_blockscale/.*\.py)"
     )
     with zipfile.ZipFile(fetch_wheel(AITER_WHEEL, CONTEXT)) as wheel:
         wheel.extractall(folder, filter(wanted.fullmatch, wheel.namelist()))

@@ -12,7 +12,10 @@ _SOURCES = [f"tests/helpers/{name}.py" for name in ("scripted_server", "scripted
 
 
 def python_in_image(python, project):
-    """A `python3`. QUICK holds the results that are not a pass; BEFORE is Python that a server runs first."""
+    """A `python3`. QUICK holds the results that are not a pass; BEFORE is Python that a server runs first.
+
+    A fetch of weights ends at once, with HUB_ERROR if that is set.
+    """
     return f"""#!{python}
 import json, os, sys
 if sys.argv[1:3] == ["-m", "checks.in_image"]:
@@ -24,6 +27,8 @@ elif sys.argv[1:3] == ["-m", "sglang.launch_server"]:
     sys.stdout.flush()
     os.chdir({str(project)!r})
     os.execv(sys.executable, [sys.executable, "-B", "-m", "tests.helpers.scripted_server", *sys.argv[3:]])
+elif "import huggingface_hub" in str(sys.argv):
+    sys.exit(os.environ.get("HUB_ERROR"))
 else:
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """

@@ -1,6 +1,6 @@
 import pytest
 
-from builder.audit.published_command import profiles_from_command
+from builder.new.published_command import profiles_from_command
 from tests.helpers.images import make_layout
 from tests.helpers.toy import base_layer
 

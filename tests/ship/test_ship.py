@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import tomli
 
+from builder.ship.result import Outlook, ShipResult
+from builder.ship.state import ShipStep
 from tests.helpers.images import under
 from tests.helpers.registry import real_registry
 from tests.helpers.repos import read_files, write_files
@@ -71,8 +73,8 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     plan = shippable.run("ship", target, "--dry-run", "--json").json["steps"]
     write_files(".", {"models/stall": "64", "jobs": ""})
     kills = [f"step {number} of {len(plan)}" for number in range(1, len(plan) + 1)]
-    kills.insert(4, "tuning 64")
-    kills.insert(8, "depth-3")
+    kills.insert(6, "tuning 64")
+    kills.insert(10, "depth-3")
     for words in kills:
         ship_until(shippable, target, words)
         eventually(lambda: not docker.containers())
@@ -82,12 +84,18 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
 
     assert report["ref"] == target and registry.inspect("team/sglang:1")["Digest"] == report["digest"]
     others = [step for step in report["steps"] if step["status"] != "ok"]
-    assert [step["name"] for step in others] == ["dry run", "tune"], others
+    assert [step["name"] for step in others] == ["dry run", "rehearsal", "tune"], others
     tuned = Path("models/tuned").read_text().split()
     assert len(tuned) == len(set(tuned)) == 14
     jobs = Counter(Path("jobs").read_text().splitlines())
     repeated = {Path(log).parent.name.rsplit("-", 1)[0] for log, count in jobs.items() if count > 1}
     assert repeated <= {"tuned_fmoe", "full-gate-deep"}, jobs  # the two that were killed half-way
+    servers = Counter(
+        Path(log).parent.name.rsplit("-", 1)[0]
+        for log in jobs
+        if re.search("depth|spec|deep.log|wide.log", Path(log).name)
+    )
+    assert servers == {"full-gate-deep": 3, "full-gate-wide": 1, "bench-untuned-deep": 1, "bench-untuned-wide": 1}
     assert ship_until(shippable, target)["digest"] == report["digest"]
     assert Counter(Path("jobs").read_text().splitlines()) == jobs
     checks = shippable.run("verify", target, "--json").json["checks"]
@@ -99,11 +107,30 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     assert len(re.findall(r"single stream: decode tok/s a request((?!</tr>).)*<td>improvement", page)) == 2
 
 
-def test_with_no_gpu_it_stops_at_the_gate_and_releases_nothing(shippable, registry, no_gpu):
+def test_with_no_gpu_it_stops_before_the_node_and_releases_nothing(shippable, registry, no_gpu):
     shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=3).json
-    assert statuses(shipped) == [("dry run", "not-run"), ("build", "ok"), ("quick gate", "not-run")]
+    assert statuses(shipped) == [
+        ("dry run", "not-run"),
+        ("build", "ok"),
+        ("rehearsal", "not-run"),
+        ("weights", "not-run"),
+    ]
     assert shipped["ref"] is None and "PUT /v2" not in registry.log
-    assert "It stopped at quick gate (not run)" in Path(shipped["page"]).read_text()
+    assert "It stopped at weights (not run)" in Path(shipped["page"]).read_text()
+
+
+def test_a_failed_rehearsal_stops_it_before_any_job(shippable, registry, amd_gpu, monkeypatch):
+    failed = ShipResult("toy", [ShipStep("tune", "fail", "the tuner stops")], "fail", outlook=Outlook())
+    monkeypatch.setattr("builder.ship.rehearsal.rehearse", lambda *_: failed)
+    monkeypatch.delattr("builder.runners.container.ContainerRunner.start")
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=1).json
+    assert statuses(shipped)[-1] == ("rehearsal", "fail") and shipped["steps"][2]["summary"] == "tune: the tuner stops"
+
+
+def test_weights_that_cannot_be_fetched_stop_it_before_any_gpu_job(shippable, registry, amd_gpu):
+    shippable.set(env={"HUB_ERROR": "401: this model is gated"})
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=3).json
+    assert statuses(shipped)[-1] == ("weights", "not-run") and "is gated" in shipped["steps"][3]["details"][0]
 
 
 def test_it_stops_at_the_first_failure_with_its_cause(shippable, registry, amd_gpu):
@@ -122,7 +149,7 @@ def test_shapes_that_stay_untuned_stop_it_before_the_full_gate(shippable, regist
 
 def test_a_shape_that_its_tuner_cannot_make_comes_with_an_entry_that_accepts_it(shippable, registry, amd_gpu):
     write_files(".", {"models/untunable": "1 2"})
-    step = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=1).json["steps"][3]
+    step = shippable.run("ship", f"{registry.host}/team/sglang:1", "--json", code=1).json["steps"][5]
     assert step["status"] == "fail" and "ship again" not in str(step["details"])
     entry = tomli.loads("\n".join(step["details"][step["details"].index("[[accept.untuned]]") :]))
     shippable.set(**entry)
@@ -143,7 +170,7 @@ UNFORESEEN = (
 def test_a_shape_that_only_the_gate_shows_is_tuned_and_the_new_image_is_gated(shippable, registry, amd_gpu):
     shippable.set(profiles={"wide": {**WIDE, "env": {"BEFORE": UNFORESEEN}}})
     shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "bench", "--json").json
-    assert [step for step in statuses(shipped)[6:] if step[1] != "skipped"] == [
+    assert [step for step in statuses(shipped)[8:] if step[1] != "skipped"] == [
         ("first gate", "warning"),
         ("tune from the log", "warning"),  # aiter's source is out of reach
         *((name, "ok") for name in ("add those tables", "rebuild again", "full gate", "publish")),
@@ -156,7 +183,19 @@ def test_the_plan_touches_nothing_and_what_cannot_work_is_refused_first(toy):
     before = read_files(toy.folder)
     steps = toy.run("ship", "127.0.0.1:1/team/sglang", "--dry-run", "--skip", "untuned", "--json").json["steps"]
     assert [step["name"] for step in steps if step["status"] == "planned"] == [
-        *("dry run", "build", "quick gate", "tune", "add tables", "rebuild", "full gate", "bench", "publish")
+        *(
+            "dry run",
+            "build",
+            "rehearsal",
+            "weights",
+            "quick gate",
+            "tune",
+            "add tables",
+            "rebuild",
+            "full gate",
+            "bench",
+            "publish",
+        )
     ]
     assert "say nothing about the image" in toy.run("ship", "127.0.0.1:1/a", "--runner", "local", code=2).err
     assert "names a digest" in toy.run("ship", f"127.0.0.1:1/a@sha256:{'0' * 64}", code=2).err

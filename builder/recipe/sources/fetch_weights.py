@@ -12,10 +12,12 @@ _NOT_FOR_SGLANG = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 def main(model: str, revision: str = "main") -> None:
     import huggingface_hub as hub
 
-    if hub.constants.HF_HUB_OFFLINE:
-        hub.snapshot_download(model, revision=revision, local_files_only=True)
-        return
-    listed = hub.model_info(model, revision=revision, files_metadata=True).siblings or []
+    try:
+        listed = hub.model_info(model, revision=revision, files_metadata=True).siblings or []
+    except Exception as error:  # its class depends on the client's version
+        if hub.try_to_load_from_cache(model, "config.json", revision=revision):
+            return  # as for sglang, the cache does with no hub
+        sys.exit(" ".join(str(error).split()))
     sizes = {file.rfilename: file.size or 0 for file in listed if "/" not in file.rfilename}
     if any(name.endswith(".safetensors") for name in sizes):
         sizes = {name: size for name, size in sizes.items() if not name.endswith(_NOT_FOR_SGLANG)}

@@ -8,14 +8,15 @@ from pathlib import Path
 from builder.audit import shapes
 from builder.audit.architectures import module_of
 from builder.audit.dry import dry_audit
-from builder.audit.guards import DraftedGuard, draft_guard
-from builder.audit.layouts import LayoutSearch
 from builder.audit.model import Audit, audit_model, recipes_series_on
 from builder.dryrun.findings import Finding
 from builder.dryrun.gpus import GPU_MODELS
 from builder.dryrun.hosts import DryRunHost
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.recipe_runner import runner_for
+from builder.new.guards import DraftedGuard, draft_guard
+from builder.new.layouts import LayoutSearch
+from builder.new.untunable import accept_untunable
 from builder.patches.edit.series_repo import slug_of
 from builder.patches.model import Patch
 from builder.patches.parser import parse_patch
@@ -230,7 +231,9 @@ def draft_recipe(
 
     result.patches = [patch.name for patch in patches]
     result.files |= _series_files(patches, folder)
+    manifest = replace(manifest, accept=Accept())
     if options.dry:
+        manifest = replace(manifest, accept=accept_untunable(audit, inputs, options.dry[1], notes))
         audit.shape = shapes.shape_behind(audit.coverage, checkpoint, manifest)
         if audit.keys_to_tune and not audit.shape:
             notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
@@ -284,7 +287,6 @@ def _manifest_text(
         smoke_skip=tuple(check.name for check in checks if not check.bears_on(audit.checkpoint.architecture, reached)),
         log_signatures=(),
         limits=Limits(),
-        accept=Accept(),
         moe_shape=audit.shape,
         tables=tuple(tables),
         required_tokens={},

@@ -1,0 +1,1 @@
+"""Drafting a recipe for a model, from its audit."""
