@@ -72,14 +72,11 @@ class ShipOptions:
         return [profile for profile in self.profiles if not profile.on_cpu]
 
 
-def gate_starts(manifest: Manifest, ship_options: ShipOptions) -> int:
-    return sum(len(gate_servers_for(profile, manifest.accept)) for profile in ship_options.profiles)
-
-
 def server_starts(manifest: Manifest, ship_options: ShipOptions, *, adds_rows: bool) -> int:
     """If no step fails. The bench and the eval take the gate's server at the profile's own depth."""
-    count = gate_starts(manifest, ship_options)
+    count = 0
     for profile in ship_options.profiles:
+        count += len(gate_servers_for(profile, manifest.accept))
         count += not (ship_options.skips(BENCH) or can_be_shared(profile))
         count += adds_rows and not ship_options.skips(BASELINE)
     if manifest.evaluation:

@@ -144,8 +144,6 @@ class _Rehearsal(StepSequence):
         self.tune_and_gate()
         adds_rows = bool(outlook.shapes_to_tune)
         outlook.server_starts = plan.server_starts(self.recipe.manifest, options, adds_rows=adds_rows)
-        if any(step.name == plan.FIRST_GATE for step in self.result.steps):
-            outlook.server_starts += plan.gate_starts(self.recipe.manifest, options)
         if options.skips(plan.TUNE):
             outlook.shapes_to_tune = {}
         if self._without_a_tuner or not self._runner().runs_aiter:
@@ -170,6 +168,9 @@ def rehearsal_step(recipe: Recipe, ship_options: ShipOptions, done: Sequence[Shi
         return ShipStep(plan.REHEARSAL, last.status, f"{last.title}: {last.summary}", last.details)
     details = result.outlook.work_ahead()
     details += first_lines([f"not rehearsed: {line}" for line in result.outlook.not_rehearsed], _SHOWN)
+    step = ShipStep(plan.REHEARSAL, "ok", "nothing would stop the run", details)
+    if any(each.name == plan.TUNE_AGAIN for each in result.steps):  # so that the node needs no second round for them
+        step = replace(step, data={"log": str(folder / steps.JOINED_LOG)})
     if result.verdict == "not-run":
-        return ShipStep(plan.REHEARSAL, "warning", "only in part, which shows no fault", details)
-    return ShipStep(plan.REHEARSAL, "ok", "nothing would stop the run", details)
+        return replace(step, status="warning", summary="only in part, which shows no fault")
+    return step

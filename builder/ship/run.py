@@ -111,7 +111,9 @@ class ShipRun(StepSequence):
         if logs:
             return self._once(_KeptWork(name, image, lambda out: steps.tune_from(logs, out, tune)))
         settings = [self.ship_options.budget, self.recipe.manifest.accept.to_json(), *self._of_some_profiles()]
-        return self._once(_KeptWork(name, self._untuned(), lambda _: tune(), None, settings))
+        rehearsed = self.result.steps[self.place(plan.REHEARSAL, None)].data.get("log")
+        also_log = Path(rehearsed) if rehearsed and Path(rehearsed).is_file() else None
+        return self._once(_KeptWork(name, self._untuned(), lambda _: tune(also_log=also_log), None, settings))
 
     def add_tables(self, name: str, tuning: Mapping[str, Any]) -> ShipStep:
         return steps.add_tables(self.recipe, tuning, name)

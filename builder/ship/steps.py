@@ -36,6 +36,7 @@ _TUNED_LATER = ("moe-untuned", "gemm-untuned")
 _CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL)
 _NOTHING_TO_TUNE = "every shape has a row"
 _SHOWN = 10
+JOINED_LOG = "servers.log"
 
 
 def _some(lines: list[str]) -> list[str]:
@@ -165,7 +166,7 @@ def logs_to_tune_from(gate_step: ShipStep) -> list[Path]:
 
 
 def tune_from(logs: Sequence[Path], folder: Path, tune_log: Callable[[Path], ShipStep]) -> ShipStep:
-    joined = folder / "servers.log"
+    joined = folder / JOINED_LOG
     write_atomic(joined, (log.read_bytes() + b"\n" for log in logs))
     try:
         step = replace(tune_log(joined), name=plan.TUNE_AGAIN)
@@ -176,11 +177,14 @@ def tune_from(logs: Sequence[Path], folder: Path, tune_log: Callable[[Path], Shi
     return step
 
 
-def tune(recipe: Recipe, ship_options: ShipOptions, image: str, log: Path | None = None) -> ShipStep:
+def tune(
+    recipe: Recipe, ship_options: ShipOptions, image: str, log: Path | None = None, *, also_log: Path | None = None
+) -> ShipStep:
     done = tables_tune(
         recipe,
         profiles=[profile.name for profile in ship_options.gpu_profiles],
         log=log,
+        also_log=also_log,
         budget=ship_options.budget,
         image=image,
         where=ship_options.where,

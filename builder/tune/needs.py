@@ -40,7 +40,9 @@ def needs_of(
     log: str | Path | None = None,
     model_path: str | None = None,
     python: str | Path | None = None,
+    also_log: Path | None = None,
 ) -> TableNeeds:
+    """`log` takes the place of the dry run, and `also_log` adds to it."""
     manifest = inputs.manifest
     names = [kind_named(name).name for name in kinds]
     chosen = [each for each in profiles_named(manifest, profiles or list(manifest.profiles)) if not each.on_cpu]
@@ -52,5 +54,7 @@ def needs_of(
     else:
         interpreter = str(python) if python else None
         shapes = shapes_of(inputs, sglang, tuned, chosen, model_path, interpreter)
+    if also_log:
+        shapes.found += shapes_in(logged_lookups(also_log, manifest.compute_units), chosen).found
     shapes.found = [shape for shape in shapes.found if not names or shape.kind.name in names]
     return TableNeeds(inputs, shapes, tuned)

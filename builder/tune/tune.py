@@ -144,8 +144,12 @@ def tables_tune(
     python: str | Path | None = None,
     image: str | None = None,
     where: Where = HERE,
+    also_log: Path | None = None,
 ) -> TablesTuning:
-    """Run upstream's tuners on the keys that lack a row, those with the most work first, for at most `budget` seconds."""
+    """Run upstream's tuners on the keys that lack a row, those with the most work first, for at most `budget` seconds.
+
+    The keys are those of `log`, or else of a dry run; `also_log` adds its own.
+    """
     manifest = recipe.manifest
     context = recipe.context
     workers = workers_for(where)
@@ -154,7 +158,9 @@ def tables_tune(
     if not out:
         recipe.workspace.require_writable()
     require_tables(recipe.inputs)
-    needs = needs_of(recipe.inputs, profiles=profiles, kinds=kinds, log=log, model_path=model_path, python=python)
+    needs = needs_of(
+        recipe.inputs, profiles=profiles, kinds=kinds, log=log, model_path=model_path, python=python, also_log=also_log
+    )
     folder = Path(os.path.abspath(out or _own_folder(recipe)))
     result = TablesTuning(len(needs.gaps), not_checked=needs.not_checked)
 

@@ -17,8 +17,13 @@ patches, start = pytest.MonkeyPatch(), ContainerRunner.start
 
 
 def noting(runner, job):
+    flag = "--speculative-num-steps"
+    depth = job.command[job.command.index(flag) + 1] if flag in job.command else 0
     with open("jobs", "a") as jobs:
-        jobs.write(f"{job.log}\n" if job.gpus else "")
+        if job.serves:
+            jobs.write(f"{job.folder.name.rpartition('-')[0]} at {depth}\n")
+        elif job.gpus:
+            jobs.write("tuner\n" if job.tunes else "quick checks\n")
     return start(runner, job)
 
 

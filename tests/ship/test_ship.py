@@ -88,16 +88,20 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     tuned = Path("models/tuned").read_text().split()
     assert len(tuned) == len(set(tuned)) == 14
     jobs = Counter(Path("jobs").read_text().splitlines())
-    repeated = {Path(log).parent.name.rsplit("-", 1)[0] for log, count in jobs.items() if count > 1}
-    assert repeated <= {"tuned_fmoe", "full-gate-deep"}, jobs  # the two that were killed half-way
-    servers = Counter(
-        Path(log).parent.name.rsplit("-", 1)[0]
-        for log in jobs
-        if re.search("depth|spec|deep.log|wide.log", Path(log).name)
-    )
-    assert servers == {"full-gate-deep": 3, "full-gate-wide": 1, "bench-untuned-deep": 1, "bench-untuned-wide": 1}
+    # The tuner and the gate of `deep` were killed half-way. The benches and the eval start no server.
+    assert jobs.pop("full-gate-deep at 3") in (1, 2)
+    assert jobs == {
+        "quick checks": 4,
+        "tuner": 2,
+        "full-gate-deep at 4": 1,
+        "full-gate-deep at 0": 1,
+        "full-gate-wide at 0": 1,
+        "bench-untuned-deep at 4": 1,
+        "bench-untuned-wide at 0": 1,
+    }
+    started = Path("jobs").read_text()
     assert ship_until(shippable, target)["digest"] == report["digest"]
-    assert Counter(Path("jobs").read_text().splitlines()) == jobs
+    assert Path("jobs").read_text() == started
     checks = shippable.run("verify", target, "--json").json["checks"]
     assert {check["name"]: check["result"] for check in checks}["smoke"] == "pass"
 
@@ -177,6 +181,17 @@ def test_a_shape_that_only_the_gate_shows_is_tuned_and_the_new_image_is_gated(sh
     ]
     digests = [step["summary"] for step in shipped["steps"] if "build" in step["name"]]
     assert len(set(digests)) == 3 and registry.inspect("team/sglang:1")["Digest"] == digests[-1]
+
+
+def test_a_shape_that_the_rehearsal_showed_needs_no_second_round(shippable, registry, amd_gpu, monkeypatch):
+    def rehearse(recipe, options, folder, done):
+        write_files(folder, {"servers.log": re.search(r'"(.*)"', UNFORESEEN)[1]})
+        return ShipResult("toy", [ShipStep("tune from the log", "ok", "")], outlook=Outlook())
+
+    monkeypatch.setattr("builder.ship.rehearsal.rehearse", rehearse)
+    shippable.set(profiles={"wide": {**WIDE, "env": {"BEFORE": UNFORESEEN}}})
+    shipped = shippable.run("ship", f"{registry.host}/team/sglang:1", "--skip", "bench", "--json").json
+    assert shipped["ref"] and "first gate" not in dict(statuses(shipped))
 
 
 def test_the_plan_touches_nothing_and_what_cannot_work_is_refused_first(toy):

@@ -102,6 +102,8 @@ def _ask(call: KeptCall, tokens: int) -> None:
         value if event.is_a_weight(place) else _resized(value, recorded, tokens)
         for place, value in enumerate(call.values)
     ]
+    if event.function.endswith(".mm"):  # it flattens what it gets, such as a vision tower's one batch of patches
+        values[0] = call.values[0].new_empty((tokens, call.values[0].shape[-1]))
     named = {name: value for name, value in zip(names, values, strict=True) if name}
     with resting_on(*call.values):
         call.function(*values[: len(values) - len(named)], **named)
