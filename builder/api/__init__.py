@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from builder.measure.compare import compare_reports as compare
     from builder.measure.speed import bench
     from builder.new.entry import new
-    from builder.patches.edit.commands import patch_edit, patch_import, patch_save
+    from builder.patches.edit.commands import patch_edit, patch_import, patch_proof, patch_save
     from builder.quantize.entry import quantize
     from builder.quantize.repair import quantize_repair
     from builder.rebase.entry import rebase, rebase_abort, rebase_continue, rebase_forget
@@ -56,6 +56,7 @@ _HOMES = {
     "build": "api.build_command:build",
     "patch_status": "rebase.patch_status:patch_status",
     "patch_edit": "patches.edit.commands:patch_edit",
+    "patch_proof": "patches.edit.commands:patch_proof",
     "patch_save": "patches.edit.commands:patch_save",
     "patch_import": "patches.edit.commands:patch_import",
     "prove": "rebase.patch_status:prove",
@@ -125,6 +126,7 @@ __all__ = [
     "open_recipe",
     "patch_edit",
     "patch_import",
+    "patch_proof",
     "patch_save",
     "patch_status",
     "promote",

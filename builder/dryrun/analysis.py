@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from builder.dryrun.error_findings import finding_kind, finding_of, why_unchecked
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import GIB, GPU_MODELS
 from builder.dryrun.launch import launch_findings, launch_notes
 from builder.dryrun.loading import skipped_weights
 from builder.dryrun.model_files import ModelFiles
@@ -20,9 +19,11 @@ from builder.dryrun.simulator.events import (
     NotChecked,
     PassRun,
     RequestServed,
+    ServerStarted,
     UnknownModelType,
     WeightsLoaded,
 )
+from builder.recipe.gpu_models import GIB
 from builder.support.shorten import first_names
 
 _SHOWN = 6
@@ -36,7 +37,7 @@ class DryRunAnalysis:
 
 
 def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
-    card = GPU_MODELS[runner.manifest.gpu]
+    card = runner.manifest.gpu_model
     profile = run.profile
     if run.weight_bytes > card.memory:
         yield Finding(
@@ -49,6 +50,24 @@ def _too_large(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
             "raise tp, or serve a smaller format",
             {"profile": profile.name, "weight_bytes": run.weight_bytes},
             stops="start",
+        )
+
+
+def _too_long(run: DryRun, runner: DryRunner) -> Iterator[Finding]:
+    """The simulated cache is if anything too large, since no activations take from it."""
+    profile = run.profile
+    started = run.last(ServerStarted)
+    asked = run.settings.get("context_length")
+    if asked and started and started.kv_tokens and started.kv_tokens * (run.settings.get("dcp_size") or 1) < asked:
+        yield Finding(
+            "memory",
+            str(runner.manifest.path),
+            1,
+            f"{profile.name} ({profile.layout}): --context-length is {asked:,}, and on an "
+            f"{runner.manifest.gpu_model.model} the KV cache has room for {started.kv_tokens:,} tokens",
+            "the server starts, and refuses a request that is longer than its cache",
+            "raise tp or --mem-fraction-static, use an FP8 cache, or lower --context-length",
+            {"profile": profile.name, "context_length": asked, "kv_tokens": started.kv_tokens},
         )
 
 
@@ -125,7 +144,7 @@ def analyse_run(run: DryRun, model: ModelFiles | None, runner: DryRunner) -> Dry
     errors = _read_errors(run.all(Error), run, runner)
     analysis = DryRunAnalysis(notes=[*launch_notes(run, runner), *_caught_imports(run)])
     too_large = list(_too_large(run, runner))
-    analysis.findings += [*launch_findings(run, runner, analysis.unchecked), *too_large]
+    analysis.findings += [*launch_findings(run, runner, analysis.unchecked), *too_large, *_too_long(run, runner)]
     if model and (unknown := run.last(UnknownModelType)):
         _unknown_type(unknown, run, model, analysis)
     analysis.findings += [finding for finding in errors.findings if not (finding.kind == "memory" and too_large)]

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from builder.dryrun.findings import Finding, Stop
-from builder.dryrun.gpus import GIB
 from builder.dryrun.record import DryRun
 from builder.dryrun.simulator.events import Error
+from builder.recipe.gpu_models import GIB
 
 # The flags that we add, and what this machine has or lacks.
 _OF_OUR_MAKING = re.compile(

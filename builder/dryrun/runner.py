@@ -16,8 +16,8 @@ import msgspec
 
 from builder.dryrun.environment import environment_for, ready_environment
 from builder.dryrun.gpu_libraries import TRITON_RELEASE, GpuLibraries, triton_site
-from builder.dryrun.gpus import GIB, GPU_MODELS, GPUS_IN_A_NODE, IMAGE_ENV
 from builder.dryrun.hosts import EVENTS, DryRunHost, Interpreter
+from builder.dryrun.image_environment import IMAGE_ENV
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.own_contents import OwnContents
 from builder.dryrun.record import DryRun, event_from, line_of
@@ -34,8 +34,9 @@ from builder.dryrun.simulator.events import (
     WeightsLoaded,
 )
 from builder.patches.patched_tree import PatchedTree
+from builder.recipe.gpu_models import GIB
 from builder.recipe.manifest import Manifest
-from builder.runners.server.profile import Profile
+from builder.runners.server.profile import GPUS_IN_A_NODE, Profile
 from builder.support.context import Context
 from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key
@@ -168,7 +169,7 @@ class DryRunner:
 
     def _in_full(self, job: Mapping[str, Any]) -> dict[str, Any]:
         manifest = self.manifest
-        card = GPU_MODELS[manifest.gpu]
+        card = manifest.gpu_model
         gpu = {"arch": manifest.gpu, "name": f"AMD Instinct {card.model}", "count": job.get("gpus", 1)}
         gpu |= {
             "memory": card.memory,
@@ -242,6 +243,7 @@ class DryRunner:
 
     def _execute(self, job: Mapping[str, Any], model: ModelFiles | None) -> list[Event]:
         seconds = MAX_SECONDS_OF_A_LONG_JOB if job["compiles"] or job["keeps_log"] else MAX_SECONDS
+        seconds = job.get("seconds", seconds)
         # Not in the cache: the paths of sglang's sockets must be short.
         with tempfile.TemporaryDirectory(prefix="dayzero-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
@@ -259,6 +261,6 @@ class DryRunner:
         elif not any(isinstance(event, ProcessEnded | LimitReached | Error) for event in events):
             events.append(LimitReached(f"its process died: {' '.join(finished.last_lines(1))[:300]}"))
         if job["keeps_log"]:
-            return [*events, LogKept(redact(finished.stdout + finished.stderr))]
+            return [*events, LogKept(redact(finished.stdout), redact(finished.stderr))]
         warnings = dict.fromkeys(line for line in finished.stderr.splitlines() if _DEPRECATION.search(line))
         return [*events, *(DeprecationLogged(redact(line)[:400]) for line in warnings if len(line) < 2000)]

@@ -141,6 +141,8 @@ class _Smoke:
         self._image: Image | None = None
         if options.depths and not (options.url or options.quick):
             self._require_speculation()
+        for profile in () if options.url or options.quick else plan.profiles.values():
+            profile.require_one_server()
         self._gate_settings = self._settings_of_the_run()
         self._report = report = SmokeReport(
             "quick" if options.quick else "full", plan.name, report_folder(options.out, "smoke")

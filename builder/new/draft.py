@@ -10,10 +10,11 @@ from builder.audit.architectures import module_of
 from builder.audit.dry import dry_audit
 from builder.audit.model import Audit, audit_model, recipes_series_on
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import GPU_MODELS
 from builder.dryrun.hosts import DryRunHost
 from builder.dryrun.model_files import ModelFiles
+from builder.dryrun.proving import prover_for
 from builder.dryrun.recipe_runner import runner_for
+from builder.new.base import base_for_a_draft, with_its_aiter
 from builder.new.guards import DraftedGuard, draft_guard
 from builder.new.layouts import LayoutSearch
 from builder.new.untunable import accept_untunable
@@ -27,16 +28,19 @@ from builder.patches.series_files import FileChanges
 from builder.proofs.gpu_checks import checks_of
 from builder.proofs.runner import Prover
 from builder.recipe.accept import Accept
+from builder.recipe.gpu_models import GpuModel
 from builder.recipe.lock import fit_lock, lock_path
 from builder.recipe.manifest import GATED_DEPTH, Limits, Manifest, SeriesChoice, TablePin
 from builder.recipe.manifest_writer import manifest_text
+from builder.recipe.python_section import PythonSection, python_section
 from builder.recipe.sources.checkpoint import Checkpoint
 from builder.recipe.sources.inputs import Inputs
-from builder.recipe.sources.release_images import base_for
+from builder.recipe.sources.plain_files import PlainFile
 from builder.recipe.workspace import Workspace
 from builder.runners.server.profile import Profile
 from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed, Unavailable
+from builder.support.files import MB, read_limited
 from builder.tables.columns import TOKEN
 from builder.tables.loading import load_table
 from builder.tables.merge import untuned_csv
@@ -61,6 +65,7 @@ class DraftOptions:
     base: str | None = None
     has_own_aiter: bool = False
     dry: tuple[ModelFiles, DryRunHost] | None = None  # without it, the draft is from the static audit
+    files: Sequence[PlainFile] = ()  # that the published profiles name
 
 
 def require_free(workspace: Workspace, name: str) -> None:
@@ -69,10 +74,10 @@ def require_free(workspace: Workspace, name: str) -> None:
         raise BadInput(f"there is a recipe named {name} already", details=taken, hint="choose another with --name")
 
 
-def default_name(checkpoint: Checkpoint, gpu: str) -> str:
+def default_name(checkpoint: Checkpoint, gpu: GpuModel) -> str:
     file = Path(checkpoint.file)
     words = checkpoint.name.rpartition("/")[2] if file.name == "config.json" else file.stem
-    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{GPU_MODELS[gpu].model.lower()}"
+    return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower()).strip('-.') or 'model'}-{gpu.model.lower()}"
 
 
 def _usable_patches(recipe: Inputs, inputs: Inputs, prover: Prover, notes: list[str]) -> list[Patch]:
@@ -117,19 +122,22 @@ def _profiles(
     return [p if p.value_of("--revision") else replace(p, args=(*p.args, *revision)) for p in profiles]
 
 
-def _with_base(manifest: Manifest, recipe: Manifest, options: DraftOptions, notes: list[str]) -> Manifest:
-    pin = manifest.pins["sglang"]
-    base = options.base or base_for(replace(recipe, base=manifest.base), pin, notes) or manifest.base
-    if base != recipe.base and not options.base:
-        notes.append(f"the base's tag, {base}, follows upstream's pattern; `dayzero lock` shows whether it exists")
-    if manifest.gpu != recipe.gpu and base == recipe.base:
-        notes.append(f"the base is still {base}; set base.image to one for {manifest.gpu}")
-    if base == recipe.base or pin == recipe.pins["sglang"] or options.has_own_aiter:
-        return replace(manifest, base=base)
-    notes.append("aiter is the new base's own; --aiter pins another")
-    pins = {**manifest.pins, "aiter": manifest.pins["aiter"].in_base()}
-    # The tables were chosen for the other aiter, and a source build needs a commit of it.
-    return replace(manifest, base=base, pins=pins, tables=(), source_base=None, source_packages=())
+def _without_the_workspaces_package_series(inputs: Inputs, notes: list[str]) -> Inputs:
+    """A recipe that names none gets every patches/NAME/, and those were made for other models."""
+    manifest = inputs.manifest
+    python = python_section(manifest.sections)
+    if python.patches is not None:
+        return inputs
+    notes += [f"patches/{name}/ is left out; python.patches can name it" for name in manifest.patched_packages]
+    series = {name: choice for name, choice in manifest.series.items() if name in manifest.pins}
+    sections = {**manifest.sections, "python": PythonSection(python.packages, {})}
+    return inputs.with_manifest(replace(manifest, series=series, sections=sections))
+
+
+def _with_files(manifest: Manifest, files: Sequence[PlainFile]) -> Manifest:
+    """Each takes the place of any that goes to the same path."""
+    by_place = {each.to: each for each in (*manifest.sections.get("files", ()), *files)}
+    return replace(manifest, sections={**manifest.sections, "files": list(by_place.values())}) if files else manifest
 
 
 def _notes_on_shallow_drafts(profiles: Sequence[Profile]) -> list[str]:
@@ -197,15 +205,21 @@ def draft_recipe(
     notes: list[str] = []
     path = workspace.root / "manifests" / f"{name}.toml"
     folder = workspace.root / "patches" / f"sglang-{name}"
-    prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, context, set_up=True)
+    prover = prover_for(inputs, set_up=bool(options.dry))
     stock = PatchedTree(inputs.tree("sglang"))
     patched = stock.with_patches(_usable_patches(recipe, inputs, prover, notes))
-    inputs = inputs.with_manifest(_with_base(inputs.manifest, recipe.manifest, options, notes))
+    base = base_for_a_draft(inputs, recipe.manifest, options.base, notes)
+    inputs = inputs.varied(base=base.image)
+    if not options.has_own_aiter:
+        inputs = with_its_aiter(inputs, recipe.manifest, notes)
+    inputs = inputs.with_manifest(_with_files(inputs.manifest, options.files))
+    if model != inputs.manifest.model:
+        inputs = _without_the_workspaces_package_series(inputs, notes)
     if options.dry and model != inputs.manifest.model:  # the variables were set for another model
         inputs = inputs.with_manifest(replace(inputs.manifest, env={}))
     profiles = {profile.name: profile for profile in _profiles(checkpoint, inputs, patched, model, options, notes)}
     notes += _notes_on_shallow_drafts(options.published)
-    inputs = inputs.with_manifest(replace(inputs.manifest, profiles=profiles, required_tokens={}))
+    inputs = inputs.with_manifest(replace(inputs.manifest, profiles=profiles, required_tokens={}, moe_shape=None))
     manifest = replace(inputs.manifest, path=path)
 
     def audited(source: PatchedTree) -> Audit:
@@ -227,6 +241,7 @@ def draft_recipe(
     while finding := _next_cuda_only_kernel(audit, tried):
         if patch := _guard_for(finding, next_number(patches), folder, manifest, prover, result, context):
             patches.append(patch)
+            notes.append(f"{patch.name} is drafted, so the findings above no longer have this one: {finding.message}")
             audit = result.audit = audited(stock.with_patches(patches))  # a shared header may fix others
 
     result.patches = [patch.name for patch in patches]
@@ -237,14 +252,21 @@ def draft_recipe(
         audit.shape = shapes.shape_behind(audit.coverage, checkpoint, manifest)
         if audit.keys_to_tune and not audit.shape:
             notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
-    result.files[path] = _manifest_text(manifest, audit, model, _useful_tables(inputs, audit, notes), folder, workspace)
+    tables = _useful_tables(inputs, audit, recipe.manifest.moe_shape == audit.shape, notes)
+    copies = [PlainFile(path.with_name(f"{name}-{Path(each.to).name}"), each.to) for each in options.files]
+    result.files |= {
+        copy.source: read_limited(each.source, MB) for copy, each in zip(copies, options.files, strict=True)
+    }
+    drafted = _drafted(_with_files(manifest, copies), audit, model, tables, folder)
+    heading = f"# Drafted by `dayzero new` from {'a dry run' if audit.runs else 'the static audit'}. It has not run on a GPU.\n"
+    result.files[path] = heading.encode() + manifest_text(drafted, workspace.root, base_is_a_guess=base.is_a_guess)
     result.files[lock_path(path)] = fit_lock(manifest, [inputs.lock]).to_bytes()
     if audit.keys_to_tune:
         result.files[path.parent / "moe" / f"{name}-untuned.csv"] = untuned_csv(audit.keys_to_tune)
     return result
 
 
-def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[TablePin]:
+def _useful_tables(inputs: Inputs, audit: Audit, has_the_same_shape: bool, notes: list[str]) -> list[TablePin]:
     def shape(key: tuple[str, ...]) -> tuple[str, ...]:
         return key[:TOKEN] + key[TOKEN + 1 :]
 
@@ -255,7 +277,7 @@ def _useful_tables(inputs: Inputs, audit: Audit, notes: list[str]) -> list[Table
             if any(shape(row.key) in wanted for row in load_table(pin, inputs.context).table.rows):
                 useful.append(pin)
         except Unavailable:
-            if inputs.manifest.moe_shape == audit.shape:
+            if has_the_same_shape:
                 useful.append(pin)
             else:
                 notes.append(f"the table {pin.name} is left out: it is out of reach, and was pinned for another shape")
@@ -274,13 +296,11 @@ def _without_parsers(profile: Profile) -> Profile:
     return replace(profile, args=tuple(kept))
 
 
-def _manifest_text(
-    manifest: Manifest, audit: Audit, model: str, tables: list[TablePin], folder: Path, workspace: Workspace
-) -> bytes:
+def _drafted(manifest: Manifest, audit: Audit, model: str, tables: list[TablePin], folder: Path) -> Manifest:
     reached = audit.kernels.reached_files if audit.kernels else ()
     checks = checks_of(replace(manifest, smoke_skip=())).values()
     fitting = [profile for profile in audit.profiles if audit.runs or shapes.fits(audit.shape, profile)]
-    drafted = replace(
+    return replace(
         manifest,
         model=model,
         series={"sglang": SeriesChoice(folder), "aiter": SeriesChoice(manifest.series["aiter"].folder)},
@@ -292,6 +312,3 @@ def _manifest_text(
         required_tokens={},
         profiles={profile.name: profile for profile in fitting},
     )
-    basis = "a dry run" if audit.runs else "the static audit"
-    heading = f"# Drafted by `dayzero new` from {basis}. It has not run on a GPU.\n".encode()
-    return heading + manifest_text(drafted, workspace.root)

@@ -1,6 +1,7 @@
 """`dayzero new`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from builder.audit.other_gpu import on_gpu
 from builder.dryrun.model_files import model_files
 from builder.new.draft import DraftOptions, default_name, draft_recipe, require_free
 from builder.new.published_command import profiles_from_command
+from builder.new.templates import with_templates
 from builder.oci.reference import parse_reference
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.series_inputs import at_ref
@@ -48,18 +50,26 @@ def new(
     base: str | None = None,
     gpu: str | None = None,
     from_command: str | Path | None = None,
+    variables: Mapping[str, str] | None = None,
     static: bool = False,
     python: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> NewRecipe:
-    """Write a recipe for a model into the workspace, with this one's pins and as many of its patches as bear on it."""
+    """Write a recipe for a model into the workspace, with this one's pins and as many of its patches as bear on it.
+
+    `variables` are those with which the script `from_command` starts.
+    """
     recipe.workspace.require_writable()
+    if variables and not from_command:
+        raise BadInput("--set gives variables to a launch script, and there is none", hint="add --from-command FILE")
     checkpoint = load_checkpoint(model, recipe.context)
     root = recipe.workspace.root
     notes: list[str] = []
-    published = profiles_from_command(Path(from_command), notes) if from_command else []
+    published = profiles_from_command(Path(from_command), notes, variables) if from_command else []
+    for profile in published:
+        profile.require_one_server()
     inputs = on_gpu(at_ref(at_ref(recipe.inputs, "sglang", sglang), "aiter", aiter), gpu)
-    name = name or default_name(checkpoint, inputs.manifest.gpu)
+    name = name or default_name(checkpoint, inputs.manifest.gpu_model)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise BadInput(
             f"{name!r} cannot name a manifest", hint="give --name up to 100 letters, digits, '.', '_' and '-'"
@@ -68,7 +78,8 @@ def new(
     if base:
         parse_reference(base)
     place = place_or_cause(checkpoint, inputs, PatchedTree(inputs.tree("sglang")), static, python, image=False)
-    options = DraftOptions(published, base, has_own_aiter=bool(aiter))
+    published, templates = with_templates(published, Path(from_command or ""))
+    options = DraftOptions(published, base, has_own_aiter=bool(aiter), files=templates)
     if place is not None and not isinstance(place, str):
         files = model_files(checkpoint, recipe.context, trust_remote_code=trust_remote_code, with_tokenizer=True)
         options = replace(options, dry=(files, place))

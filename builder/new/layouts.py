@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from builder.dryrun.analysis import analyse_run
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import GPU_MODELS, GPUS_IN_A_NODE
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
 from builder.dryrun.simulator.events import Error
-from builder.runners.server.profile import Profile, Speculation
+from builder.runners.server.profile import GPUS_IN_A_NODE, Profile, Speculation
 from builder.support.errors import CheckFailed
 
 _MAX_TRIES = 8
@@ -122,13 +121,13 @@ class LayoutSearch:
             elif profile.tp < wanted.tp:
                 pending += [(repair, mended) for repair, _ in repairs if repair.tp < profile.tp]
         raise CheckFailed(
-            f"no layout of {GPUS_IN_A_NODE} {GPU_MODELS[self._runner.manifest.gpu].model} starts this model",
+            f"no layout of {GPUS_IN_A_NODE} {self._runner.manifest.gpu_model.model} starts this model",
             details=list(dict.fromkeys(faults)),
             hint="adopt a published command with --from-command, or try another --sglang or --gpu",
         )
 
     def _replicas(self, first: DryRun) -> list[Profile]:
-        room = GPU_MODELS[self._runner.manifest.gpu].memory * _MOST_FOR_WEIGHTS
+        room = self._runner.manifest.gpu_model.memory * _MOST_FOR_WEIGHTS
         whole = first.weight_bytes_of("target") * first.profile.tp
         for tp in (1, 2, 4):
             if not whole or tp > first.profile.tp or whole / tp > room:

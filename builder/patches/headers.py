@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from builder.patches.model import Commit, FileChange, Patch
-from builder.recipe.upstreams import COMPUTE_UNITS
+from builder.recipe.gpu_models import COMPUTE_UNITS
 from builder.support.errors import BadInput
 from builder.support.files import decode_text
 from builder.support.suggest import did_you_mean

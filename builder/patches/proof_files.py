@@ -29,6 +29,7 @@ class Proof(NamedTuple):
 class ProofResult:
     verdict: Verdict
     evidence: str = ""
+    traceback: str = ""
 
 
 def read_proof(path: Path) -> Proof:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +13,37 @@ from builder.patches.proof_files import Proof, ProofOutcome, ProofResult, find_p
 from builder.proofs.kit import FAULT_PRESENT
 from builder.proofs.launcher import STARTED_VARIABLE
 from builder.proofs.toolchain import Toolchain, find_toolchain, set_up_toolchain
-from builder.recipe.sources.inputs import Inputs
 from builder.support import process
 from builder.support.context import Context
 from builder.support.errors import Unavailable
 from builder.support.files import code_hash, content_key, sha256
 
 _PARALLEL_PROOFS = 4
+_TRACEBACK_LINES = 40
+# Runs a proof where sglang's own requirements are installed. Raises Unavailable if there is no such place.
+WithLibraries = Callable[[Proof, PatchedTree], process.Finished]
+
+
+def _result_of(finished: process.Finished, proof: Proof) -> ProofResult:
+    said = (finished.stdout.strip() or finished.stderr.strip()).rpartition("\n")[2][:500]
+    _, heading, frames = finished.stderr.rpartition("Traceback (most recent call last):")
+    traceback = "\n".join([heading, *frames.strip("\n").splitlines()[-_TRACEBACK_LINES:]]) if heading else ""
+    if finished.timed_out:
+        return ProofResult("not-run", f"it did not end within {proof.time_limit:g} s")
+    if finished.returncode == 0:
+        return ProofResult("pass", said)
+    if finished.returncode == FAULT_PRESENT:
+        return ProofResult("fail", said, traceback)
+    return ProofResult("not-run", said or f"it ended with status {finished.returncode}", traceback)
 
 
 class Prover:
     """With `set_up`, a missing compiler is downloaded; without, proofs that need one are not run."""
 
-    def __init__(self, folder: Path, gpu: str, context: Context, *, set_up: bool) -> None:
+    def __init__(
+        self, folder: Path, gpu: str, context: Context, *, set_up: bool, with_libraries: WithLibraries | None = None
+    ) -> None:
+        self._with_libraries = with_libraries
         self._folder = folder
         self._gpu = gpu
         self._context = context
@@ -94,15 +112,19 @@ class Prover:
             if proof.path.suffix == ".sh":
                 command = ["bash", "-c", proof.text, proof.path]
             finished = process.run(command, cwd=root, env=env, timeout=proof.time_limit)
-            has_started = proof.path.suffix == ".sh" or (folder / "started").exists()
-        said = (finished.stdout.strip() or finished.stderr.strip()).rpartition("\n")[2].replace(f"{root}/", "")[:500]
-        if finished.timed_out:
-            return ProofResult("not-run", f"it did not end within {proof.time_limit:g} s")
-        if not has_started:
-            return ProofResult("not-run", f"Python could not start the proof: {said or finished.returncode}")
-        if finished.returncode in (0, FAULT_PRESENT):
-            return ProofResult("fail" if finished.returncode else "pass", said)
-        return ProofResult("not-run", said or f"it ended with status {finished.returncode}")
+            marker = folder / "started"
+            has_started = proof.path.suffix == ".sh" or marker.exists()
+            lacking = marker.read_text().partition(".")[0] if marker.exists() else ""
+        stdout, stderr = (text.replace(f"{root}/", "") for text in (finished.stdout, finished.stderr))
+        result = _result_of(finished._replace(stdout=stdout, stderr=stderr), proof)
+        if not (has_started or finished.timed_out):
+            return ProofResult("not-run", f"Python could not start the proof: {result.evidence}", result.traceback)
+        if lacking in ("", upstream.name) or self._with_libraries is None:
+            return result
+        try:
+            return _result_of(self._with_libraries(proof, source), proof)
+        except Unavailable as error:
+            return replace(result, evidence=f"{result.evidence}; {error.message}")
 
     def run_all(self, jobs: Sequence[tuple[Proof, PatchedTree]]) -> list[ProofResult]:
         with self._context.progress.task("running proofs"), ThreadPoolExecutor(_PARALLEL_PROOFS) as pool:
@@ -122,7 +144,3 @@ class Prover:
                 before = before.changed(commit.changes)
         results = self.run_all(jobs) if jobs else []
         return [ProofOutcome(patch, name, *results[2 * index : 2 * index + 2]) for index, patch in enumerate(names)]
-
-
-def prover_for(inputs: Inputs) -> Prover:
-    return Prover(inputs.manifest.proofs, inputs.manifest.gpu, inputs.context, set_up=True)

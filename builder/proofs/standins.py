@@ -22,10 +22,12 @@ _SIZES_OF_ONE = re.compile(r"(.*_)?(tp|ep|pp|dp|cp|world)_size")
 
 
 def _attribute(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
     if name in _known:
         return _known[name]
+    if name == "__version__":
+        return "999.0.0"  # later than any that is asked for
+    if name.startswith("__"):
+        raise AttributeError(name)
     if _SIZES_OF_ONE.fullmatch(name):
         return 1 if not name.startswith("get_") else lambda *args, **kwargs: 1
     if name not in _classes:
@@ -42,6 +44,9 @@ class _Absorbs:
 
     def __bool__(self) -> bool:
         return False
+
+    def __repr__(self) -> str:
+        return "<a value that is not known here>"
 
     def __index__(self) -> int:
         return 0
@@ -178,10 +183,10 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(source.read_bytes(), source, "exec", dont_inherit=True, optimize=1), vars(module))
 
 
-def install(package: Path, real: str, known: Mapping[str, Any], keep: Collection[str] = ()) -> None:
+def install(package: Path, real: str, known: Mapping[str, Any] | None = None, keep: Collection[str] = ()) -> None:
     """Modules whose names match `real` load from the package. `known` gives attributes of any stand-in,
     by name. Packages in `keep` are imported as usual."""
-    _known.update(known)
+    _known.update(known or {})
     sys.meta_path.insert(0, _Importer(package, re.compile(real), keep))
 
 

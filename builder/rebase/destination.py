@@ -10,10 +10,9 @@ from builder.rebase.state import Destination, RebaseRequest
 from builder.recipe.manifest import Manifest, Pin
 from builder.recipe.manifest_writer import pin_values
 from builder.recipe.sources.fetch import exact_pin
-from builder.recipe.sources.image_files import ImageFilesystem
 from builder.recipe.sources.inputs import Inputs
-from builder.recipe.sources.installed import locate_packages
-from builder.recipe.sources.release_images import base_for, find_base
+from builder.recipe.sources.release_aiter import aiter_of, did_not_move
+from builder.recipe.sources.release_images import base_of_the_release
 from builder.recipe.sources.remotes import resolve_ref
 from builder.recipe.upstreams import AITER
 from builder.support.errors import BadInput, NotFound, Unavailable
@@ -33,52 +32,48 @@ def plan_request(inputs: Inputs, refs: Mapping[str, str], base: str | None, *, s
         if pin.image and not series_only and base in (None, pin.image):
             base = pin.image
             pins[name] = pin.in_base()
+    is_a_guess = False
     if not series_only:
         if base is None and "sglang" not in manifest.overlays:  # an overlay is for staying on a base
-            base = _new_base(inputs, pins.get("sglang"), notes)
+            base, is_a_guess = base_of_the_release(manifest, pins.get("sglang"), context, notes) or (None, False)
+        moved = inputs.varied(*pins.values(), base=base)
+        if base and _is_there(moved, notes):
+            is_a_guess = False
         if base:
-            pins = _follow_base(inputs.varied(*pins.values(), base=base), pins, notes)
-    return {"pins": {name: pin_values(pin) for name, pin in pins.items()}, "base": base, "notes": notes}
+            pins = _with_its_aiter(moved, pins, notes)
+        elif "sglang" in pins and "aiter" not in pins:
+            notes.append(f"aiter did not move, since the base did not: it stays at {manifest.pins['aiter'].label}")
+    values = {name: pin_values(pin) for name, pin in pins.items()}
+    return {"pins": values, "base": base, "base_is_a_guess": is_a_guess, "notes": notes}
 
 
-def _new_base(inputs: Inputs, pin: Pin | None, notes: list[str]) -> str | None:
-    manifest = inputs.manifest
-    if pin and pin.release and pin.release != manifest.pins["sglang"].release:
-        try:
-            if found := find_base(manifest.base, pin.release, inputs.context):
-                return found
-        except Unavailable as error:
-            if isinstance(error, NotFound):
-                raise
-            notes.append(
-                f"the tags of the base were not listed, so whether the release has one is not known: {error.message}"
-            )
-    return base_for(manifest, pin, notes)
-
-
-def _follow_base(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict[str, Pin]:
-    """A new base usually holds a new aiter, and the layer must be made for that one."""
-    manifest = inputs.manifest
-    aiter = inputs.manifest.pins["aiter"]
+def _is_there(inputs: Inputs, notes: list[str]) -> bool:
+    """Whether the new base could be opened."""
     try:
-        image = inputs.image()
+        inputs.image()
     except NotFound as error:
         raise NotFound(
-            f"there is no base image {manifest.base}",
+            f"there is no base image {inputs.manifest.base}",
             details=[error.message],
             hint="name one with --base, or stay on the present one with --overlay",
         ) from error
     except Unavailable as error:
         notes.append(f"the new base was not checked, and its digest stays unresolved: {error.message}")
-        return pins
+        return False
+    return True
+
+
+def _with_its_aiter(inputs: Inputs, pins: dict[str, Pin], notes: list[str]) -> dict[str, Pin]:
+    """A new base usually holds a new aiter, and the layer must be made for that one."""
+    aiter = inputs.manifest.pins["aiter"]
     if "aiter" in pins or not aiter.is_remote:
         return pins
-    found = locate_packages(ImageFilesystem(image, inputs.context), [AITER], manifest.package_paths, manifest.base)[
-        "aiter"
-    ]
-    if found.commit is None or found.commit == inputs.lock.sources["aiter"].commit:
+    if (found := aiter_of(inputs, reads_layers=True)) is None:
+        notes.append(did_not_move(inputs))
         return pins
-    notes.append(f"aiter follows the new base, which holds commit {found.commit}")
+    if found.commit == inputs.lock.sources["aiter"].commit:
+        return pins
+    notes.append(f"aiter follows the new base to commit {found.commit}, as {found.origin} has it")
     return {**pins, "aiter": Pin(AITER, aiter.git, found.commit)}
 
 

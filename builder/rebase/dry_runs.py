@@ -7,7 +7,7 @@ from typing import Any
 
 from builder.audit.dry import dry_audit
 from builder.audit.model import Audit
-from builder.dryrun.launch import launch_findings
+from builder.dryrun.analysis import analyse_run
 from builder.dryrun.model_files import model_files
 from builder.dryrun.recipe_runner import runner_for
 from builder.dryrun.runner import DryRunner, choose_interpreter
@@ -101,8 +101,10 @@ class BeforeAndAfter:
     def _without_it(self, after: DryRunner, profiles: Mapping[str, Profile]) -> list[str]:
         lines = [line for profile in profiles.values() for line in changed_defaults(self._before, after, profile)]
         for profile in profiles.values():
-            found = launch_findings(after.run(None, profile), after, [])
-            lines += [finding.message for finding in found if "variable" in finding.facts]
+            analysis = analyse_run(after.run(None, profile), None, after)
+            lines += [finding.message for finding in analysis.findings if {"variable", "needs"} & finding.facts.keys()]
+        if not after.runs_aiter:
+            self._not_checked.append(f"whether this sglang and its aiter fit: {after.libraries.why_no_aiter}")
         return list(dict.fromkeys(lines))
 
     def changes(self, source: PatchedTree) -> BehaviourChanges:

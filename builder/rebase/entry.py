@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from builder.dryrun.proving import prover_for
 from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.resolutions import ResolutionStore
 from builder.patches.merge.work_tree import learn
 from builder.patches.series_inputs import patched_source, series_inputs
-from builder.proofs.runner import prover_for
 from builder.rebase.destination import destination_of, plan_request, request_for
 from builder.rebase.dry_runs import BeforeAndAfter, BehaviourChanges
 from builder.rebase.recipe import ManifestGroup, RebasePlan, run_rebase

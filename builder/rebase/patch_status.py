@@ -8,11 +8,12 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from builder.dryrun.proving import prover_for
 from builder.patches.merge.outcome import PatchReport
 from builder.patches.merge.series_merge import CarryJob
 from builder.patches.proof_files import ProofOutcome
 from builder.patches.series_inputs import at_packages, at_ref, packages_with_patches, series_inputs
-from builder.proofs.runner import Prover, prover_for
+from builder.proofs.runner import Prover
 from builder.rebase.status import job_for, prove_on, status_of
 from builder.recipe.sources.index import list_releases
 from builder.recipe.sources.inputs import Inputs

@@ -24,7 +24,7 @@ from builder.rebase.status import job_for, status_of
 from builder.recipe.lock import lock_path
 from builder.recipe.manifest import Manifest
 from builder.recipe.manifest_reader import PIN_KEYS
-from builder.recipe.manifest_writer import edited_manifest
+from builder.recipe.manifest_writer import base_value, edited_manifest
 from builder.recipe.python_section import python_section
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.toml_files import read_toml
@@ -107,7 +107,7 @@ def _announced(old: Inputs, new: Inputs, request: RebaseRequest) -> RebasePlan:
     moves = [f"{name}: {old.manifest.pins[name].label} to {new.manifest.pins[name].label}" for name in request["pins"]]
     moves += [f"python.packages: {line}" for line in packages]
     if request["base"]:
-        moves.append(f"base: {request['base']}")
+        moves.append(f"base: {request['base']}" + (" (a guess)" if request.get("base_is_a_guess") else ""))
     return RebasePlan(title, moves, list(request["notes"]))
 
 
@@ -136,7 +136,7 @@ def _edits_of_pins(manifest: Manifest, request: RebaseRequest, group: ManifestGr
             if request.get("overlay"):
                 edits[name]["overlay"] = True
     if request["base"] and not group.inherits(manifest, lambda data: data.get("base", {}).get("image")):
-        edits["base"] = {"image": request["base"]}
+        edits["base"] = {"image": base_value(request["base"], is_a_guess=bool(request.get("base_is_a_guess")))}
     return edits
 
 

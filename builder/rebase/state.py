@@ -27,7 +27,11 @@ REBASE_FORMAT = 1
 _ABORT = "run: dayzero rebase --abort"
 
 
-class Destination(TypedDict):
+class _OfAGuess(TypedDict, total=False):
+    base_is_a_guess: bool  # no registry confirmed its tag
+
+
+class Destination(_OfAGuess):
     """Where everything moves to. It is settled once, so that `--continue` aims at the same place."""
 
     pins: dict[str, dict[str, str | bool | None]]  # for each upstream, the manifest's keys that name its source

@@ -1,12 +1,13 @@
 """A recipe, as the stages see it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from builder.recipe.accept import Accept
 from builder.recipe.evaluation import Evaluation
+from builder.recipe.gpu_models import GPU_MODELS, GpuModel, gpu_named
 from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.upstreams import MOE_KIND, Upstream
 from builder.runners.server.benchmark_switches import faking_variables, refuse_switches, switches_in
@@ -143,6 +144,18 @@ class Manifest:
     evaluation: Evaluation | None = None
     quantize: QuantizeSettings | None = None
     weights: Mapping[str, str] = field(default_factory=dict)  # by a model's name, the hash of its files
+    gpu_name: str | None = None  # as the manifest has it: a model, or the architecture
+
+    @property
+    def gpu_model(self) -> GpuModel:
+        return GPU_MODELS[self.gpu_name or self.gpu]
+
+    def on_gpu(self, name: str) -> "Manifest":
+        """The same, for a GPU that the command line names."""
+        gpu = gpu_named(name, "--gpu")
+        if name.lower() == self.gpu:
+            return self
+        return replace(self, gpu=gpu.architecture, gpu_name=name.lower(), compute_units=gpu.compute_units)
 
     @property
     def weights_sha256(self) -> str | None:

@@ -6,7 +6,6 @@ from msgspec import Meta
 
 from builder.recipe.accept import AcceptSection
 from builder.recipe.quantize_section import Scheme
-from builder.recipe.upstreams import Gpu
 from builder.support.formats import Count, CountOrZero, Line, Section, text
 
 MANIFEST_FORMAT = 1
@@ -153,7 +152,7 @@ class ManifestFile(Section):
     extends: Line | None = None
     model: Line | None = None
     weights: dict[Line, _Sha256] | None = None
-    gpu: Gpu | None = None
+    gpu: Line | None = None
     compute_units: Count | None = None
     sglang: _Upstream | None = None
     aiter: _Upstream | None = None

@@ -9,13 +9,14 @@ from typing import Any
 from builder.oci.reference import LocalReference, parse_reference
 from builder.recipe.accept import accept_from
 from builder.recipe.evaluation import Evaluation, Requirement
+from builder.recipe.gpu_models import gpu_named
 from builder.recipe.manifest import CHAT_CHECK, GATED_DEPTH, Limits, Manifest, MoeShape, Pin, SeriesChoice, TablePin
 from builder.recipe.manifest_format import MANIFEST_FORMAT, ManifestFile
 from builder.recipe.python_section import check_packages, patch_folders, python_section
 from builder.recipe.quantize_section import QuantizeSettings
 from builder.recipe.shipped import CHECKS_FOLDER, check_files
 from builder.recipe.toml_files import read_toml
-from builder.recipe.upstreams import COMPUTE_UNITS, MOE_KIND, UPSTREAMS, Upstream
+from builder.recipe.upstreams import MOE_KIND, UPSTREAMS, Upstream
 from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import BadInput
 from builder.support.files import stays_inside
@@ -61,9 +62,12 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
     chain = _read_chain(path, workspace_root)
     data: dict[str, Any] = {}
     for _, own in reversed(chain):
+        if own.get("gpu", data.get("gpu")) != data.get("gpu"):
+            data.pop("compute_units", None)  # they were the other GPU's
         data = _merge(data, own)
     _require(data, path, "", "model", "gpu", "sglang", "aiter", "base")
     _require(data["base"], path, "base.", "image")
+    gpu = gpu_named(data["gpu"], f"{path}: gpu")
     moe = data.get("moe", {})
     profiles = {name: _profile(name, entry, path) for name, entry in data.get("profiles", {}).items()}
     if "shape" in moe:
@@ -76,8 +80,9 @@ def load_manifest(path: Path, workspace_root: Path) -> Manifest:
         parents=tuple(parent for parent, _ in chain[1:]),
         model=data["model"],
         weights={model: value.lower() for model, value in data.get("weights", {}).items()},
-        gpu=data["gpu"],
-        compute_units=data.get("compute_units", COMPUTE_UNITS[data["gpu"]]),
+        gpu=gpu.architecture,
+        gpu_name=data["gpu"].lower(),
+        compute_units=data.get("compute_units", gpu.compute_units),
         pins={name: _pin(upstream, data[name], path) for name, upstream in UPSTREAMS.items()},
         series=_every_series(data, path, workspace_root),
         proofs=workspace_root / "patches" / "proofs",

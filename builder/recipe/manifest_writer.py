@@ -9,19 +9,27 @@ from typing import Any
 
 import msgspec
 import tomlkit
+from tomlkit.items import Item
 
 from builder.recipe.manifest import Limits, Manifest, Pin, TablePin
 from builder.recipe.manifest_format import MANIFEST_FORMAT
 from builder.recipe.manifest_reader import LIMIT_KEYS, PIN_KEYS
+from builder.recipe.python_section import python_section
 from builder.recipe.toml_files import read_toml
 from builder.recipe.upstreams import MOE_KIND
 from builder.support.files import decode_verbatim, encode_verbatim
+
+_A_GUESS = "a guess: no registry has confirmed this tag; `dayzero lock` checks it"
 
 
 def pin_values(pin: Pin) -> dict[str, Any]:
     """Every key that names a source; None for those that must go."""
     values = {key: getattr(pin, key) or None for key in PIN_KEYS}
     return {**values, "path": str(pin.path) if pin.path else None}
+
+
+def base_value(image: str, *, is_a_guess: bool) -> str:
+    return tomlkit.string(image).comment(_A_GUESS) if is_a_guess else image  # type: ignore[return-value]
 
 
 def _opened(path: Path) -> tuple[tomlkit.TOMLDocument, str]:
@@ -48,6 +56,9 @@ def _set(table: Any, values: Mapping[str, Any]) -> None:
                     del items[place]
         elif table.get(key) != value:
             table[key] = value
+            item = table.item(key) if hasattr(table, "item") else None
+            if item is not None and not isinstance(value, Item) and _A_GUESS in item.trivia.comment:
+                item.trivia.comment = item.trivia.comment_ws = ""
 
 
 def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
@@ -98,7 +109,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in nested.items() if value not in (None, (), [], {})}
 
 
-def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
+def manifest_text(manifest: Manifest, workspace_root: Path, *, base_is_a_guess: bool = False) -> bytes:
     """For a file in the folder of `manifest.path`. It extends no other."""
 
     def beside(path: Path | None) -> str | None:
@@ -125,10 +136,13 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
     document = {
         "format": MANIFEST_FORMAT,
         "model": manifest.model,
-        "gpu": manifest.gpu,
-        "compute_units": manifest.compute_units,
+        "gpu": manifest.gpu_name or manifest.gpu,
+        "compute_units": None if manifest.compute_units == manifest.gpu_model.compute_units else manifest.compute_units,
         **upstreams,
-        "base": {"image": manifest.base, **{f"{name}_path": path for name, path in manifest.package_paths.items()}},
+        "base": {
+            "image": base_value(manifest.base, is_a_guess=base_is_a_guess),
+            **{f"{name}_path": path for name, path in manifest.package_paths.items()},
+        },
         "source_build": {"base": manifest.source_base, "packages": manifest.source_packages},
         "weights": {manifest.model: manifest.weights_sha256},
         "env": manifest.env,
@@ -145,4 +159,7 @@ def manifest_text(manifest: Manifest, workspace_root: Path) -> bytes:
         "profiles": {name: {**asdict(profile), "name": None} for name, profile in manifest.profiles.items()},
         **msgspec.to_builtins(dict(manifest.sections), enc_hook=beside),
     }
-    return tomlkit.dumps(_given(document)).encode()
+    given = _given(document)
+    if python_section(manifest.sections).patches == {}:  # unlike none, this keeps the workspace's series out
+        given.setdefault("python", {})["patches"] = tomlkit.inline_table()
+    return tomlkit.dumps(given).encode()

@@ -1,6 +1,6 @@
-"""Fixed facts about the two upstreams and the GPUs."""
+"""Fixed facts about the two upstreams."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 
 class Upstream(NamedTuple):
@@ -46,7 +46,3 @@ MOE_KEY_COLUMNS = (
     *("cu_num", "token", "model_dim", "inter_dim", "expert", "topk"),
     *("act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
 )
-
-# MI300X and MI355X. Other parts of a family (an MI308X has 80) set `compute_units`.
-COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256}
-Gpu = Literal["gfx942", "gfx950"]

@@ -42,6 +42,8 @@ def _check(recipe: Recipe, ship_options: ShipOptions, *, rehearse: bool) -> None
         raise BadInput(f"there is no step {unknown[0]!r} to skip", hint=did_you_mean(unknown[0], SKIPPABLE))
     if not ship_options.profiles:
         raise BadInput(f"{recipe.manifest.path} has no profile for a GPU", hint="add one under [profiles]")
+    for profile in ship_options.profiles:
+        profile.require_one_server()
     if not workers_for(ship_options.where)[0].uses_image:
         raise BadInput(
             "this runner uses what the machine has installed, so its gate would say nothing about the image",

@@ -2,17 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from builder.patches.series_inputs import patched_aiter, patched_source
 from builder.recipe.manifest import TablePin
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
-from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import write_atomic
-from builder.support.suggest import did_you_mean
 from builder.tables.checkers import RowChecker
 from builder.tables.checks import duplicate_problems
 from builder.tables.kinds import MOE, TRITON
@@ -29,11 +26,7 @@ Files = Sequence[str | Path]
 
 def _inputs_for(recipe: Recipe, gpu: str | None, aiter: str | None) -> Inputs:
     inputs = recipe.at(aiter=aiter)
-    if not gpu:
-        return inputs
-    if gpu not in COMPUTE_UNITS:
-        raise BadInput(f"there is no GPU {gpu!r}", hint=did_you_mean(gpu, COMPUTE_UNITS))
-    return inputs.with_manifest(replace(inputs.manifest, gpu=gpu, compute_units=COMPUTE_UNITS[gpu]))
+    return inputs.with_manifest(inputs.manifest.on_gpu(gpu)) if gpu else inputs
 
 
 def _load(files: Files, kind: str | None, inputs: Inputs) -> list[LoadedTable]:

@@ -21,6 +21,7 @@ NAMES = (
     "aiter_commits",
     "production",
     "rehearsal",
+    "launch_scripts",
     "tables",
     "quantize",
     "client",

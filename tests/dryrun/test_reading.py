@@ -10,12 +10,13 @@ import pytest
 from builder.audit.outcomes import ServerOutcome, in_words
 from builder.dryrun.analysis import analyse_run
 from builder.dryrun.findings import Finding
-from builder.dryrun.gpus import GIB, IMAGE_ENV
+from builder.dryrun.image_environment import IMAGE_ENV
 from builder.dryrun.loading import skipped_weights
 from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
 from builder.dryrun.simulator.events import CallSite, Error, JobFinished, ModelBuilt, WeightsLoaded, WeightsSized
+from builder.recipe.gpu_models import GIB
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models

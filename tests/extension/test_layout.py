@@ -3,13 +3,11 @@
 import ast
 import re
 from collections import Counter
-from typing import get_args
 
 import pytest
 
 from builder import api
 from builder.cli.main import COMMANDS
-from builder.recipe.upstreams import COMPUTE_UNITS, Gpu
 from tests.helpers.tools import PROJECT
 
 pytestmark = pytest.mark.quick
@@ -47,7 +45,3 @@ def test_the_api_has_a_typed_function_for_each_command_and_its_manual_names_it()
     assert all("return" in function.__annotations__ and function.__doc__ for function in functions.values())
     assert {name.partition("_")[0] for name in functions} == COMMANDS.keys() - {"eval"} | {"evaluate", "open"}
     assert [name for name in api.__all__ if f"`{name}" not in (PROJECT / "docs/reference/api.md").read_text()] == []
-
-
-def test_a_manifest_can_name_each_gpu():
-    assert set(get_args(Gpu)) == COMPUTE_UNITS.keys()

@@ -46,7 +46,10 @@ def test_a_published_script_loses_its_switches_and_says_so(tmp_path):
     )
     (profile,) = profiles_from_command(script, notes)
     assert (profile.args, profile.env) == ((), {"SGLANG_USE_AITER": "1"})
-    assert [note.partition(" is left out")[0] for note in notes] == ["--load-format dummy", "SGLANG_SIMULATE_ACC_LEN"]
+    assert [note.partition(" is left out")[0] for note in notes[:2]] == [
+        "SGLANG_SIMULATE_ACC_LEN",
+        "--load-format dummy",
+    ]
 
 
 @pytest.mark.parametrize("command", ["smoke", "bench"])

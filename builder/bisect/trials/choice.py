@@ -11,11 +11,11 @@ from builder.bisect.candidates.good_and_bad import End
 from builder.bisect.search.noise import Exact, Flaky, Metric, Noise
 from builder.bisect.trials.gpu_judges import BENCH_METRICS, BenchJudge, SmokeJudge
 from builder.bisect.trials.judges import CommandJudge, Judge, ProofJudge
+from builder.dryrun.proving import prover_for
 from builder.gate.smoke import SmokeOptions
 from builder.measure.load import SWEEP_RATES
 from builder.patches.proof_files import Proof, find_proof, read_proof
 from builder.patches.series import load_series, number_of
-from builder.proofs.runner import prover_for
 from builder.recipe.manifest import profiles_named
 from builder.recipe.upstreams import UPSTREAMS
 from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS

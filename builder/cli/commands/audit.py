@@ -5,8 +5,8 @@ from builder.audit.model import Audit
 from builder.audit.outcomes import ServerOutcome, in_words
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome
-from builder.dryrun.gpus import GIB
 from builder.dryrun.record import DryRun
+from builder.recipe.gpu_models import GIB
 
 MODEL_HELP = "a Hugging Face id, a folder or a config.json"
 DRY_RUN_OPTIONS = ("gpu", "static", "python", "trust_remote_code")

@@ -19,6 +19,7 @@ def run(args: argparse.Namespace) -> Outcome:
     lines = columns((name, value or "unresolved") for name, value in result.lock.values().items())
     lines += [f"not asked: {name}: {why}" for name, why in result.unreachable.items()]
     lines += [f"{'drift' if args.check else 'changed'}: {line}" for line in result.drift]
+    lines += [f"note: {note}" for note in result.notes]
     if not args.check:
         lines.append(f"{'wrote' if result.written else 'unchanged:'} {result.path}")
     elif result.drift:

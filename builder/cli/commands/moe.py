@@ -6,7 +6,6 @@ from builder.cli.options import add_common, given, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.runner_options import add_runner_options, where_of
 from builder.cli.table_options import check_outcome, merge_outcome, not_checked, recipe_after_tables
-from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.tune.results import problem_lines
 
 
@@ -18,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     merge.add_argument("tables", nargs="+", metavar="CSV")
     merge.add_argument("-o", "--out", "--output", required=True, metavar="CSV")
     for action, run in ((check, run_check), (merge, run_merge)):
-        action.add_argument("--gpu", choices=list(COMPUTE_UNITS), help="default: the manifest's")
+        action.add_argument("--gpu", help="default: the manifest's")
         action.add_argument("--aiter", metavar="REF", help="default: the pin")
         add_common(action, run, manifest=False)
 

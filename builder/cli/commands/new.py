@@ -6,6 +6,13 @@ from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import Outcome
 
 
+def _variable(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign or not (name.isidentifier() or name.isdigit()):
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE, such as TP=8")
+    return name, value
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--name", help="the new manifest's name")
@@ -16,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--base", metavar="REF", help="the base image (default: the recipe's, retagged for --sglang and --gpu)"
     )
     parser.add_argument("--from-command", metavar="FILE", help="take the profile from a published launch command")
+    parser.add_argument(
+        "--set", type=_variable, action="append", default=[], metavar="NAME=VALUE", help="a variable of that script"
+    )
     add_dry_run_options(parser)
     add_common(parser, run)
 
@@ -24,6 +34,7 @@ def run(args: argparse.Namespace) -> Outcome:
     made = api.new(
         open_recipe(args),
         args.model,
+        variables=dict(args.set),
         **given(args, "name", "model_path", "sglang", "aiter", "base", "from_command", *DRY_RUN_OPTIONS),
     )
     lines = [

@@ -1,11 +1,15 @@
 import argparse
+from pathlib import Path
 
 from builder import api
-from builder.cli.options import REF_HELP, add_common, given, open_recipe
+from builder.cli.options import REF_HELP, add_common, context_of, given, manifest_of, open_recipe
 from builder.cli.output import EXIT_CODES, Outcome, columns
 from builder.cli.series_options import add_package_option, add_series_options, status_lines
+from builder.patches.edit.origin import EditOrigin, edit_around, edit_to_save
 from builder.rebase.summary import matrix_markdown, matrix_rows
+from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.upstreams import UPSTREAMS
+from builder.recipe.workspace import find_workspace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +36,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--from", dest="made_for", metavar="REF", help="what it was made for, if it must be carried to the pin"
     )
     add.add_argument("--name", help="the words for its file name")
+    proof = actions.add_parser("proof", help="start a proof for a patch")
+    proof.add_argument("patch", metavar="PATCH", nargs="?", help="its name or number (default: the last)")
+    for action in (edit, save, add, proof):
+        action.add_argument("--upstream", help="whose series: sglang (the default), aiter or an installed package")
+    add_common(proof, run_proof, manifest=False)
     for action, run in ((edit, run_edit), (save, run_save), (add, run_import)):
-        action.add_argument(
-            "--upstream", default="sglang", help="whose series: sglang (the default), aiter or an installed package"
-        )
         action.add_argument("--patches", metavar="DIR", help="another folder of patches")
         action.add_argument(
             "--source", choices=["auto", "git", "wheel"], default="auto", help="git brings the whole repository"
@@ -60,22 +66,60 @@ def run_status(args: argparse.Namespace) -> Outcome:
     return Outcome(status.to_json(), [*lines, *status.notes], EXIT_CODES[status.verdict])
 
 
+def _upstream(args: argparse.Namespace) -> str:
+    return args.upstream or "sglang"
+
+
+def _recipe_of(origin: EditOrigin, args: argparse.Namespace) -> Recipe:
+    return api.open_recipe(origin.manifest, workspace=origin.workspace, source=origin.source, context=context_of(args))
+
+
+def _edit_meant(args: argparse.Namespace) -> tuple[Path, EditOrigin] | None:
+    """Where no recipe is named."""
+    if manifest_of(args):
+        return None
+    around = edit_around(Path(args.dir).absolute() if args.dir else Path.cwd())
+    if around or args.dir or args.patches:
+        return around
+    return edit_to_save(find_workspace(args.workspace), args.upstream, context_of(args))
+
+
 def run_edit(args: argparse.Namespace) -> Outcome:
-    folder = api.patch_edit(
-        open_recipe(args, args.source), folder=args.dir, **given(args, "upstream", "patches", "force")
+    options = given(args, "patches", "force")
+    folder = api.patch_edit(open_recipe(args, args.source), folder=args.dir, upstream=_upstream(args), **options)
+    advice = (
+        "each patch is a commit there, on the tag `upstream`; commit your changes, then run there: dayzero patch save"
     )
-    advice = "each patch is a commit there, on the tag `upstream`; commit your changes, then run: dayzero patch save"
     return Outcome({"path": str(folder)}, [str(folder), advice])
 
 
 def run_save(args: argparse.Namespace) -> Outcome:
-    actions = api.patch_save(open_recipe(args, args.source), folder=args.dir, **given(args, "upstream", "patches"))
+    if edit := _edit_meant(args):
+        folder, origin = edit
+        recipe = _recipe_of(origin, args)
+        actions = api.patch_save(
+            recipe, folder=folder, upstream=origin.upstream, patches=args.patches or origin.patches
+        )
+    else:
+        recipe = open_recipe(args, args.source)
+        actions = api.patch_save(recipe, folder=args.dir, upstream=_upstream(args), patches=args.patches)
     patches = [{"name": name, "action": action} for name, action in actions.items()]
-    return Outcome({"patches": patches}, columns(actions.items()) or ["there are no patches"])
+    lines = columns(actions.items()) or ["there are no patches"]
+    return Outcome(
+        {"manifest": recipe.manifest.name, "patches": patches}, [*lines, f"in the recipe {recipe.manifest.name}"]
+    )
+
+
+def run_proof(args: argparse.Namespace) -> Outcome:
+    edit = None if manifest_of(args) or args.workspace else edit_around(Path.cwd())
+    recipe = _recipe_of(edit[1], args) if edit else open_recipe(args)
+    file = api.patch_proof(recipe, args.patch, upstream=args.upstream or (edit[1].upstream if edit else "sglang"))
+    advice = f"add its assertion, then run in the workspace: dayzero prove {recipe.manifest.name}"
+    return Outcome({"path": str(file)}, [f"wrote {file}", advice])
 
 
 def run_import(args: argparse.Namespace) -> Outcome:
-    options = given(args, "upstream", "made_for", "name", "patches")
+    options = {"upstream": _upstream(args), **given(args, "made_for", "name", "patches")}
     path, review = api.patch_import(open_recipe(args, args.source), args.origin, **options)
     lines = [f"added {path}", *(f"review: {line}" for line in review)]
     return Outcome({"name": path.name, "path": str(path), "review": list(review)}, lines)

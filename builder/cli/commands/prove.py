@@ -15,7 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    result = api.prove(open_recipe(args), **given(args, "sglang", "aiter", "patches"))
+    recipe = open_recipe(args)
+    result = api.prove(recipe, **given(args, "sglang", "aiter", "patches"))
     rows = []
     for proof in result.proofs:
         rows.append((proof.patch, "without", proof.before.verdict, proof.before.evidence))
@@ -23,4 +24,13 @@ def run(args: argparse.Namespace) -> Outcome:
     lines = columns([*rows, *((name, "", "no proof", "") for name in result.without_proof)]) or ["there are no patches"]
     needless = [proof.patch for proof in result.proofs if proof.before.verdict == "pass"]
     lines += [f"{name}: the fault is not there without the patch" for name in needless]
-    return Outcome(result.to_json(), lines, EXIT_CODES[result.verdict])
+    # Without its patch a proof is meant to fail, so that needs no traceback.
+    unexpected = {
+        proof.patch: proof.after.traceback or (proof.before.traceback if proof.before.verdict == "not-run" else "")
+        for proof in result.proofs
+    }
+    tracebacks = {name: text for name, text in unexpected.items() if text}
+    lines += [line for name, text in tracebacks.items() for line in ("", f"{name}:", *text.splitlines())]
+    if result.without_proof:
+        lines.append(f"to start a proof: dayzero patch proof {result.without_proof[0]} -m {recipe.manifest.name}")
+    return Outcome({**result.to_json(), "tracebacks": tracebacks}, lines, EXIT_CODES[result.verdict])

@@ -89,6 +89,7 @@ def main() -> None:
         imports,
         libraries,
         processes,
+        proof,
         registry,
         sampling,
         server,
@@ -113,7 +114,10 @@ def main() -> None:
     for name in _SHARED:
         with suppress(Exception):  # sglang's own import of it will say so
             importlib.import_module(name)
-    processes.run_in_turn(server.import_each if "imports" in job else server.launch)
+    if "proof" in job:
+        processes.run_in_turn(proof.run)
+    else:
+        processes.run_in_turn(server.import_each if "imports" in job else server.launch)
 
 
 main()

@@ -99,7 +99,12 @@ class DeprecationLogged(Event):
 class LogKept(Event):
     """What the job printed, if it asked for that."""
 
-    text: str
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self) -> str:
+        return self.stdout + self.stderr
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,12 @@ def _refuse_what_needs_the_base(manifest: Manifest, query: SurveyQuery) -> None:
         needing.append("patches to aiter's kernels")
     if needing:
         raise BadInput(
-            f"--layer-only cannot hold {needing[0]}: what that removes depends on the base",
-            hint="build on the base",
+            f"--layer-only cannot hold {needing[0]}",
+            details=[
+                "to add or replace files in an image, a build must see what the base has at those paths: "
+                "its folders, its symlinks, and the old files to remove"
+            ],
+            hint="leave out --layer-only; if the base is already pulled, --base docker-daemon:NAME needs no download",
         )
 
 
@@ -118,7 +122,9 @@ def _base_and_survey(
                 inputs.context.cache.add_blob(sha256(document), [document], inputs.manifest.base)
             return base, survey
     for kind in wanted_layers(inputs.manifest):
-        build.missing.append(Missing(f"the layer of {kind.name}", "it needs the base"))
+        build.missing.append(
+            Missing(f"the layer of {kind.name}", "its files go among the base's, so the base must be in reach")
+        )
     return None, locked_survey(inputs, query)
 
 

@@ -18,6 +18,7 @@ from builder.recipe.sources.hub import listing
 from builder.recipe.sources.image_files import UPSTREAM_FILES
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
+from builder.recipe.sources.release_aiter import aiter_of
 from builder.recipe.sources.remotes import resolve_ref
 from builder.recipe.sources.wheels import find_wheel
 from builder.support.errors import CheckFailed, Unavailable
@@ -131,12 +132,25 @@ class LockResult(JsonRecord):
     drift: list[str]
     written: bool
     verdict: Verdict
+    notes: list[str] = field(default_factory=list)
 
     json_omits = ("lock", "verdict")
     json_names: ClassVar = {"path": "lock"}
 
     def to_json(self) -> dict[str, Any]:
         return {**super().to_json(), "values": self.lock.values(), "unresolved": self.lock.unresolved}
+
+
+def _on_aiter(inputs: Inputs) -> list[str]:
+    """Until the base's files have been read, which settles it."""
+    if inputs.lock.images["base"].survey or inputs.context.offline or inputs.manifest.is_overlaid("aiter"):
+        return []
+    locked = inputs.lock.sources.get("aiter")
+    if (found := aiter_of(inputs)) is None:
+        return ["which aiter goes with this base is not known: neither its config nor upstream's Dockerfile said"]
+    if locked and locked.commit == found.commit:
+        return []
+    return [f"{found.origin} has aiter {found.commit}; to pin that, run: dayzero rebase --aiter {found.commit}"]
 
 
 def lock(recipe: Recipe, *, check: bool = False) -> LockResult:
@@ -149,4 +163,6 @@ def lock(recipe: Recipe, *, check: bool = False) -> LockResult:
     drift = differences(stored, found.lock)
     written = not check and recipe.lock_file.save(found.lock)
     verdict: Verdict = "fail" if check and drift else "not-run" if found.unreachable else "pass"
-    return LockResult(recipe.lock_file.path, found.lock, found.unreachable, drift, written, verdict)
+    return LockResult(
+        recipe.lock_file.path, found.lock, found.unreachable, drift, written, verdict, _on_aiter(recipe.inputs)
+    )

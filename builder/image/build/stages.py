@@ -104,9 +104,9 @@ def run_proofs(inputs: Inputs, patched: Mapping[str, PatchedTree], build: Build,
         build.facts["proofs"] = []
         build.add("proofs", "not-run", "left out by --no-proofs")
         return
-    from builder.proofs.runner import Prover
+    from builder.dryrun.proving import prover_for
 
-    prover = Prover(inputs.manifest.proofs, inputs.manifest.gpu, inputs.context, set_up=False)
+    prover = prover_for(inputs, set_up=False)
     proofs = [proof for tree in patched.values() for proof in prover.prove(tree)]
     if failed := [f"{proof.patch}: {proof.after.evidence}" for proof in proofs if proof.after.verdict == "fail"]:
         raise CheckFailed(

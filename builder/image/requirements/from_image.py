@@ -10,8 +10,8 @@ from builder.image.layer_files import HOME
 from builder.image.recorded import ImageRecord
 from builder.image.requirements.record import REQUIREMENTS_FORMAT, REQUIREMENTS_LABEL, ReleaseRequirements, checks_for
 from builder.recipe.accept import Accept
+from builder.recipe.gpu_models import COMPUTE_UNITS
 from builder.recipe.shipped import check_files
-from builder.recipe.upstreams import COMPUTE_UNITS
 from builder.runners.server.profile import profile_from
 from builder.support.errors import BadInput, CheckFailed
 from builder.support.files import MB

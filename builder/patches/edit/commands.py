@@ -1,21 +1,25 @@
-"""`dayzero patch edit`, `save` and `import`."""
+"""`dayzero patch edit`, `save`, `proof` and `import`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
 from builder.patches.edit import importing, series_repo
+from builder.patches.edit.first_proof import proof_text
+from builder.patches.edit.origin import EditOrigin
 from builder.patches.merge.series_merge import CarryJob, carry
 from builder.patches.parser import parse_patch
 from builder.patches.patched_tree import apply_series
+from builder.patches.proof_files import find_proof
 from builder.patches.refresh import file_bytes
-from builder.patches.series import Series, load_series
+from builder.patches.series import Series, load_series, number_of
 from builder.patches.series_inputs import at_ref, series_inputs
 from builder.patches.work_repo import WorkRepo
 from builder.recipe.manifest import Pin, SeriesChoice
+from builder.recipe.manifest_writer import edited_manifest
 from builder.recipe.python_section import python_section
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
@@ -23,13 +27,33 @@ from builder.support.errors import BadInput, CheckFailed
 from builder.support.suggest import did_you_mean
 
 
+def _new_folder(recipe: Recipe, package: str) -> Path:
+    """Each recipe that names no series of packages gets patches/NAME/, so beside other recipes this one has its own."""
+    is_alone = len(recipe.workspace.manifest_paths()) == 1 and python_section(recipe.manifest.sections).patches is None
+    return recipe.workspace.root / "patches" / (package if is_alone else f"{package}-{recipe.manifest.name}")
+
+
+def _naming(recipe: Recipe, upstream: str, series: Series, files: Mapping[Path, bytes | None]) -> dict[Path, bytes]:
+    """The manifest with a new series named in it, once that has files and if it needs naming."""
+    manifest = recipe.manifest
+    is_new = upstream not in manifest.series and series.folder == _new_folder(recipe, upstream)
+    if not is_new or series.folder.name == upstream or not any(path.parent == series.folder for path in files):
+        return {}
+    folders = {name: manifest.series[name].folder for name in manifest.patched_packages} | {upstream: series.folder}
+    named = {name: os.path.relpath(folder, recipe.workspace.root) for name, folder in folders.items()}
+    return {manifest.path: edited_manifest(manifest.path, {"python": {"patches": named}})}
+
+
 def _open_series(recipe: Recipe, upstream: str, patches: str | Path | None) -> tuple[Inputs, Series]:
     if upstream not in recipe.manifest.series:
         manifest = recipe.manifest
-        is_free = upstream.isidentifier() and python_section(manifest.sections).patches is None
-        if not is_free or get_close_matches(upstream, manifest.series, 1, 0.8) or upstream in ("proofs", "checks"):
+        if (
+            not upstream.isidentifier()
+            or get_close_matches(upstream, manifest.series, 1, 0.8)
+            or upstream in ("proofs", "checks")
+        ):
             raise BadInput(f"there is no upstream {upstream!r}", hint=did_you_mean(upstream, manifest.series))
-        series = {**manifest.series, upstream: SeriesChoice(recipe.workspace.root / "patches" / upstream)}
+        series = {**manifest.series, upstream: SeriesChoice(_new_folder(recipe, upstream))}
         recipe = recipe._replace(inputs=recipe.inputs.with_manifest(replace(manifest, series=series)))
     if not patches:
         recipe.workspace.require_writable()
@@ -56,7 +80,9 @@ def patch_edit(
     inputs, series = _open_series(recipe, upstream, patches)
     folder = _edit_folder(recipe, upstream, folder)
     series_repo.open_for_editing(series, inputs.manifest.gpu, inputs.tree(upstream), folder, recipe.context, force)
-    recipe.commit({recipe.work_folder / f"edit-{upstream}.path": os.fsencode(folder)})
+    place = os.path.abspath(patches) if patches else None
+    origin = EditOrigin(str(recipe.workspace.root), str(recipe.manifest.path), upstream, place, recipe.inputs.way)
+    recipe.commit({recipe.work_folder / f"edit-{upstream}.path": os.fsencode(folder), **origin.file_in(folder)})
     return folder
 
 
@@ -77,9 +103,37 @@ def patch_save(
         )
     repo = WorkRepo(folder)
     saved = series_repo.save_series(series, inputs.manifest.gpu, tree, repo, state["base"])
-    recipe.commit(series_repo.with_state(saved.files, repo, state["base"], series, tree, recipe.context))
+    files = series_repo.with_state(saved.files, repo, state["base"], series, tree, recipe.context)
+    recipe.commit({**files, **_naming(recipe, upstream, series, files)})
     repo.close()
     return saved.actions
+
+
+def patch_proof(recipe: Recipe, patch: str | None = None, *, upstream: str = "sglang") -> Path:
+    """Start a proof for the patch of this name or number, or else for the last one. Returns its file."""
+    inputs, series = _open_series(recipe, upstream, None)
+    names = [each.name for each in series.patches]
+    if patch is None:
+        chosen = series.patches[-1:]
+    else:
+        chosen = tuple(
+            each
+            for each in series.patches
+            if Path(patch).name in (each.name, each.path.stem)
+            or (patch.isdecimal() and number_of(each.name) == int(patch))
+        )
+    if not chosen:
+        hint = did_you_mean(patch or "", names) if names else "make one with: dayzero patch edit"
+        raise BadInput(f"{series.folder} has no patch {patch or 'yet'}", hint=hint)
+    proofs = inputs.manifest.proofs
+    if known := find_proof(chosen[0], upstream, proofs):
+        raise BadInput(f"{chosen[0].name} has a proof already", hint=f"edit {known.path}")
+    tree = inputs.tree(upstream)
+    applied = apply_series(tree, series.chosen(inputs.manifest.gpu, tree.version)).applied
+    paths = [path for each in applied if each.patch.name == chosen[0].name for path in each.paths]
+    file = (proofs if upstream == "sglang" else proofs / upstream) / f"{chosen[0].path.stem}.py"
+    recipe.commit({file: proof_text(tree, paths).encode()})
+    return file
 
 
 class ImportedPatch(NamedTuple):
@@ -131,5 +185,6 @@ def patch_import(
             data = file_bytes(outcome.new_patch)
             review = outcome.review
     name = importing.next_name(series, name or foreign.stem or patch.commits[0].subject)
-    recipe.commit(importing.appended(series, name, data))
+    files = importing.appended(series, name, data)
+    recipe.commit({**files, **_naming(recipe, upstream, series, files)})
     return ImportedPatch(series.folder / name, review)

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     @property
     def work_folder(self) -> Path:
         """For unfinished work on this manifest. It is in the cache, and `clean` leaves it."""
-        return self.context.cache.root / "work" / f"{self.manifest.name}-{content_key(str(self.manifest.path))[:12]}"
+        return work_folder_of(self.manifest.path, self.context)
 
     def commit(self, files: Mapping[Path, bytes | None]) -> None:
         if files:
@@ -42,6 +42,10 @@ class Recipe(NamedTuple):
         return self.inputs.varied(
             *(pin_for_ref(self.manifest.pins[name], ref, self.context) for name, ref in refs.items() if ref)
         )
+
+
+def work_folder_of(manifest: Path, context: Context) -> Path:
+    return context.cache.root / "work" / f"{manifest.stem}-{content_key(str(manifest))[:12]}"
 
 
 def journal_of(workspace: Workspace, context: Context) -> Path:

@@ -89,6 +89,7 @@ def launched(
     before_stop: Callable[[Running], object] = lambda running: None,
 ) -> Iterator[Server]:
     """`before_stop` sees the whole log, without what sglang says when it is stopped."""
+    profile.require_one_server()
     refuse_switches(switches_in(profile), f"the profile {profile.name}")
     arguments, reads = _with_absolute_models(profile.server_args(model))
     command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from builder.support.errors import BadInput
+
+GPUS_IN_A_NODE = 8
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -26,15 +30,44 @@ class Profile:
 
     @property
     def layout(self) -> str:
-        sizes = {"DP": self.dp, "EP": self.ep}
-        return "x".join([f"TP{self.tp}", *(f"{name}{size}" for name, size in sizes.items() if size > 1)])
+        """The factors of its count of GPUs, and then the ways in which those of one TP group share the work."""
+        attention = self.dp if self._splits_attention else self._count("--attn-dp-size")
+        factors = {"PP": self._stages, "DP": 1 if self._splits_attention else self.dp}
+        within = {"attention DP": attention, "EP": self.ep}
+        product = "x".join([f"TP{self.tp}", *(f"{name}{size}" for name, size in factors.items() if size > 1)])
+        return ", ".join([product, *(f"{name}{size}" for name, size in within.items() if size > 1)])
+
+    def _count(self, *flags: str) -> int:
+        return next((int(value) for flag in flags if (value := self.value_of(flag) or "").isdecimal()), 1)
+
+    @property
+    def _splits_attention(self) -> bool:
+        return "--enable-dp-attention" in self.args
+
+    @property
+    def _stages(self) -> int:
+        return self._count("--pp-size", "--pipeline-parallel-size")
 
     @property
     def gpus(self) -> int:
         """Data-parallel attention splits the TP group. From sglang 1.0 it is --attn-dp-size, and `dp` is replicas."""
-        sharing = self.tp if "--enable-dp-attention" in self.args else self.tp * self.dp
-        stages = self.value_of("--pp-size") or self.value_of("--pipeline-parallel-size") or ""
-        return sharing * (int(stages) if stages.isdigit() else 1)
+        return (self.tp if self._splits_attention else self.tp * self.dp) * self._stages
+
+    def require_one_server(self) -> None:
+        """For whatever starts a profile as one server on one node."""
+        part = self.value_of("--disaggregation-mode")
+        if part in ("prefill", "decode"):
+            cause = f"is the {part} half of a pair, and answers nothing without the other and a router"
+        elif (nodes := self._count("--nnodes")) > 1:
+            cause = f"needs {nodes} nodes"
+        elif self.gpus > GPUS_IN_A_NODE and not self.on_cpu:
+            cause = f"needs {self.gpus} GPUs, and a node has {GPUS_IN_A_NODE}"
+        else:
+            return
+        raise BadInput(
+            f"the profile {self.name} ({self.layout}) {cause}; dayzero starts one server on one node",
+            hint="use a profile for one node, or start the servers yourself and name them with --url",
+        )
 
     def value_of(self, flag: str) -> str | None:
         words = [part for word in self.args for part in (word.split("=", 1) if word.startswith("--") else [word])]

@@ -1,22 +1,5 @@
-"""The simulated GPUs, and the environment that upstream's ROCm image gives a server."""
+"""The environment that upstream's ROCm image gives a server."""
 
-from typing import NamedTuple
-
-GIB = 1 << 30
-GPUS_IN_A_NODE = 8
-
-
-class GpuModel(NamedTuple):
-    model: str
-    memory: int
-    has_fp4: bool
-    lds: int  # bytes of local data share that one workgroup can have
-
-
-GPU_MODELS = {
-    "gfx950": GpuModel("MI355X", 288 * GIB, True, 160 << 10),
-    "gfx942": GpuModel("MI300X", 192 * GIB, False, 64 << 10),
-}
 # From upstream's docker/rocm.Dockerfile, as in dockerfiles/source.Dockerfile.
 IMAGE_ENV = {
     "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",
