@@ -18,12 +18,10 @@ from builder.support.errors import Unavailable
 from builder.support.files import decode_verbatim
 from builder.support.process import Finished
 
-_KIT = ("kit", "launcher", "quark", "glm_config")  # its parts that need only the standard library
-
 
 def _files_for(proof: Proof) -> dict[str, str]:
     helpers = {file.name: decode_verbatim(file.read_bytes(), file) for file in sorted(proof.path.parent.glob("_*.py"))}
-    own = {f"builder/proofs/{name}.py": Path(kit.__file__).with_name(f"{name}.py").read_text() for name in _KIT}
+    own = {f"builder/proofs/{file.name}": file.read_text() for file in sorted(Path(kit.__file__).parent.glob("*.py"))}
     return {**own, "builder/__init__.py": "", **helpers, proof.path.name: proof.text}
 
 

@@ -61,13 +61,17 @@ def _behind(starters: Sequence[Value], program: Program) -> Program:
     is_contained = any(posixpath.basename(text) in _CONTAINERS for text in texts)
     environment = {} if is_contained else dict(program.environment)
     depends_on = program.depends_on
-    for before, word in zip(["", *texts], starters, strict=False):
+    for before, word, after in zip(["", *texts], starters, [*texts[1:], ""], strict=False):
+        is_the_image = is_contained and _STARTERS.fullmatch(posixpath.basename(after))
+        may_set_a_variable = before in ("-e", "--env") or not (before.startswith("-") or is_the_image or after == "-m")
         if found := _ASSIGNMENT.fullmatch(re.sub(r"^(--env=|-e(?=\w+=))", "", word.text)):
             environment[found[1]] = replace(word, text=found[2])
         elif before in ("-e", "--env") and word.text in program.environment:
             environment[word.text] = program.environment[word.text]
         elif before in ("-u", "--unset") and not is_contained:
             environment.pop(word.text, None)
+        elif word.unknown and not word.text and may_set_a_variable:
+            depends_on |= word.unknown
         elif word.text.startswith("--env-file") or (word.text == "-i" and before == "env"):
             depends_on |= {Unknowable(program.place, f"{word.text}, which is not followed")}
     return program._replace(environment=environment, depends_on=depends_on)
@@ -92,12 +96,14 @@ def _launches_of(program: Program, file: Path) -> Iterator[Program]:
         yield from _launches_of(Program(program.place, inner.arguments, environment, depends_on), file)
 
 
-def _with_lost_backslashes(programs: Sequence[Program]) -> list[Program]:
-    """Pages often lose them, and then each line of flags reads as a command."""
+def _with_lost_backslashes(programs: Sequence[Program], *, is_a_script: bool) -> list[Program]:
+    """Pages often lose them, and then each line of flags reads as a command. In a script, that is what bash does."""
     whole: list[Program] = []
     for program in programs:
         if whole and re.match("--[a-z]", program.arguments[0].text):
-            whole[-1] = whole[-1]._replace(arguments=[*whole[-1].arguments, *program.arguments])
+            cut = Unknowable(program.place, "flags that bash would not pass on; end the line before with a backslash")
+            depends_on = whole[-1].depends_on | ({cut} if is_a_script else program.depends_on)
+            whole[-1] = whole[-1]._replace(arguments=[*whole[-1].arguments, *program.arguments], depends_on=depends_on)
         else:
             whole.append(program)
     return whole
@@ -106,10 +112,9 @@ def _with_lost_backslashes(programs: Sequence[Program]) -> list[Program]:
 def launches_in(file: Path, given: Mapping[str, str]) -> tuple[list[Program], Reading]:
     """Each has only the server's own arguments, and its own environment."""
     try:
-        reading = read_script(file, script_in(file), given, script_in)
-        return [
-            each for program in _with_lost_backslashes(reading.programs) for each in _launches_of(program, file)
-        ], reading
+        reading = read_script(file, text := script_in(file), given, script_in)
+        programs = _with_lost_backslashes(reading.programs, is_a_script=text.startswith("#!"))
+        return [each for program in programs for each in _launches_of(program, file)], reading
     except (PastALimit, RecursionError) as error:
         cause = str(error) if isinstance(error, PastALimit) else "statements that are nested too deeply"
         raise BadInput(f"{file} has {cause}", hint="keep only the launch command and what it needs") from error

@@ -113,7 +113,9 @@ def _profile(name: str, groups: list[list[str]], env: Mapping[str, str], place: 
         return int(value or 1)
 
     if bad := next((word for word in (*env.values(), *chain(*groups)) if re.search(r"[\x00-\x1f]", word)), None):
-        raise BadInput(f"{place}: {bad[:40]!r} has a line break or a tab", hint="a profile's values go on one line")
+        raise BadInput(
+            f"{place}: {bad[:40]!r} has a line break or a control code", hint="a profile's values go on one line"
+        )
     tp, dp, ep = (count(*flags) for flags in _SIZES.values())
     given = {group[0] for group in groups}
     speculation = None

@@ -31,7 +31,8 @@ def test_every_released_function_takes_the_calls_that_it_took():
     for name, signature in RELEASED["api"].items():
         old_positional, _, old_keywords = (part.split() for part in signature.partition("*"))
         positional, _, keywords = (part.split() for part in today[name].partition("*"))
-        assert positional[: len(old_positional)] == old_positional, name
+        assert len(positional) >= len(old_positional), name
+        assert all(new in (old, f"{old}=") for old, new in zip(old_positional, positional, strict=False)), name
         assert set(old_keywords) <= {*positional, *keywords}, name
         added = {*positional, *keywords} - {*old_positional, *old_keywords}
         assert all(word.endswith("=") for word in added), name

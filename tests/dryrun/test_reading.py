@@ -16,7 +16,7 @@ from builder.dryrun.model_files import model_files
 from builder.dryrun.record import DryRun
 from builder.dryrun.requirements import needs_from
 from builder.dryrun.simulator.events import CallSite, Error, JobFinished, ModelBuilt, WeightsLoaded, WeightsSized
-from builder.recipe.gpu_models import GIB
+from builder.recipe.gpu_models import GIB, GPU_MODELS
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.runners.server.profile import Profile
 from tests.helpers import checkpoints, models
@@ -26,7 +26,7 @@ from tests.helpers.tools import PROJECT
 
 pytestmark = pytest.mark.quick
 
-RUNNER = SimpleNamespace(manifest=SimpleNamespace(path="recipe.toml", gpu="gfx942", env={}))
+RUNNER = SimpleNamespace(manifest=SimpleNamespace(path="recipe.toml", gpu_model=GPU_MODELS["gfx942"], env={}))
 REFUSAL = Error("refusal", "build", "target", "AssertionError: 7 is not divisible by 8", CallSite("sglang/srt/a.py", 3))
 
 

@@ -10,6 +10,7 @@ from builder.gate.workload import ON_A_CPU
 from builder.image.build_records import image_to_use
 from builder.image.requirements.record import quick_checks
 from builder.image.requirements.servers import own_depth, server_id
+from builder.runners.interface import Running
 from builder.runners.server.client import Reply
 from builder.runners.site import Target
 from builder.support.errors import Unavailable
@@ -89,4 +90,4 @@ class InstantGpu:
         Path(log).write_text("The server is fired up\n")
         server, _, kind = (self.failing or "").rpartition("/")
         yield InstantServer(own_depth(profile), kind if server == name else None)
-        before_stop()
+        before_stop(Running(lambda: None))

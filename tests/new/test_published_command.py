@@ -7,6 +7,7 @@ from builder.new.launches import MAX_SIZE
 from builder.new.published_command import profiles_from_command
 from builder.runners.server.profile import Profile, Speculation
 from builder.support.errors import BadInput
+from tests.new.test_against_bash import SCRIPTS
 
 pytestmark = pytest.mark.quick
 
@@ -93,6 +94,9 @@ def test_any_quoted_words_come_through(read):
         ('eval "$(cat flags)"\nsglang serve', "launch.sh:1"),
         ("if [ -e /dev/kfd ]; then\n export SGLANG_A=1\nfi\nsglang serve", "launch.sh:1: a test"),
         ("if probe; then sglang serve; fi", "the status of a command"),
+        ("docker run $(cat options) image sglang serve", "the output of a command"),
+        ("#!/bin/bash\nsglang serve \\\n  # --old 1 \\\n  --tp 2", "backslash"),
+        ('sglang serve ${A:-"a"}\n ${B:-later}', "cannot be read"),
         ("exit 0\nsglang serve", "launch.sh:1: with these variables, it ends here"),
         ("#" * (MAX_SIZE + 1), "limit"),
     ],
@@ -134,6 +138,7 @@ def test_one_message_asks_for_all_that_the_launch_depends_on_and_notes_say_what_
     [
         "```console\n$ sglang serve\n  --tp 2\n  --x 1\n```\n\n```python\nprint('it's')\n```\n",
         "docker run --rm image bash -c 'sglang serve --tp 2 --x 1'",
+        "if true; then exec sglang serve --tp 2 --x 1; fi; exec sglang serve --tp 4",
         "while true; do sglang serve --tp 2 --x 1; sleep 1; done",
         "export SGLANG_NOT_HANDED_ON=1\ndocker exec box python -m sglang.launch_server --tp 2 --x 1",
         "source ~/venv/bin/activate\necho sglang serve --tp 4\nsglang serve org/model --tp 2 --x 1 | tee log",
@@ -141,3 +146,19 @@ def test_one_message_asks_for_all_that_the_launch_depends_on_and_notes_say_what_
 )
 def test_other_ways_to_write_one_launch(read, page):
     assert read(page) == [Profile("published", 2, args=("--x", "1"))]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_script_is_read_or_refused_and_never_crashes(read, seed):
+    rng = random.Random(seed)
+    outcomes = set()
+    for _ in range(60):
+        text = rng.choice([SCRIPT, GUARDED.replace("source", "echo"), *SCRIPTS])
+        for _ in range(rng.randint(1, 3)):
+            place = rng.randrange(len(text))
+            text = text[:place] + rng.choice(["", *"\"'`$(){}[];&|<>#\\\n é"]) + text[place + rng.randint(0, 3) :]
+        try:
+            outcomes.add(type(read(text, X="4")))
+        except BadInput:
+            outcomes.add(BadInput)
+    assert outcomes == {list, BadInput}

@@ -78,7 +78,7 @@ class _Sum:
         if token in _UNARY:
             return _wrapped(_UNARY[token](self._operand()))
         if token != "(":
-            return self._value_of(token) if token.isidentifier() else number_in(token)
+            return self._value_of(token) if token.isidentifier() and token.isascii() else number_in(token)
         inner = self._choice()
         if not self._takes(")"):
             raise NotASum

@@ -13,10 +13,12 @@ from tree_sitter import Node
 from builder.new.shell.conditions import negated, status_of_a_sum, status_of_a_test
 from builder.new.shell.patterns import as_glob
 from builder.new.shell.state import FALSE, TRUE, Causes, PastALimit, State, Value, merged, status_of, unknown_in
+from builder.new.shell.syntax import first_error, is_misread
 from builder.new.shell.words import Expander, Word, text_of, words_in
 
 MAX_STATEMENTS = 100_000
 _MOST_TURNS_TO_SETTLE = 20
+UNREADABLE = "shell that cannot be read; check its quotes, brackets and backslashes"
 Jump = Literal["exit", "return", "break", "continue"]
 
 
@@ -56,6 +58,9 @@ class Flow(Expander):
     @abstractmethod
     def run_simple(self, node: Node, more: Sequence[Word]) -> None:
         """Any statement that holds no others. `more` are its arguments that stand after a redirection."""
+
+    @abstractmethod
+    def cannot_follow(self, node: Node, what: str) -> None: ...
 
     @abstractmethod
     def note_background(self, node: Node) -> None: ...
@@ -129,7 +134,9 @@ class Flow(Expander):
         self._count += 1
         if self._count > MAX_STATEMENTS:
             raise PastALimit(f"over {MAX_STATEMENTS} steps")
-        if node.type == "redirected_statement":
+        if node.type != "function_definition" and (node.has_error or is_misread(node)):
+            self.cannot_follow(first_error(node), UNREADABLE)
+        elif node.type == "redirected_statement":
             self._redirected(node)
         elif node.type == "list":
             self._list(node, more)

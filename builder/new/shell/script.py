@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from builder.new.shell.conditions import test_of
-from builder.new.shell.flow import Flow, Jump
+from builder.new.shell.flow import UNREADABLE, Flow, Jump
 from builder.new.shell.state import (
     FALSE,
     MAX_WORDS,
@@ -27,10 +26,10 @@ from builder.new.shell.state import (
     joined,
     unknown_in,
 )
+from builder.new.shell.syntax import first_error, parse
 from builder.new.shell.words import Word, text_of, words_in
 
 MAX_DEPTH = 30  # of functions and sourced files
-_UNREADABLE = "shell that cannot be read; check its quotes and brackets"
 _ACTIVATES_A_PYTHON = re.compile(r"/activate\b|conda\.sh|(conda|mamba) shell")
 _SET_BY_BASH = re.compile(r"[!$-]|RANDOM|SECONDS|LINENO|HOSTNAME|PWD|E?UID|PPID|PIPESTATUS|OSTYPE|BASH\w*|FUNCNAME")
 _READ_INTO_VARIABLES = ("read", "mapfile", "readarray", "getopts", "printf", "let")
@@ -63,10 +62,6 @@ class Reading:
 class _Source(NamedTuple):
     path: Path
     first_line: int = 0  # of text that was given to `eval`, in that file
-
-
-def _first_error(node: Node) -> Node:
-    return next((_first_error(child) for child in node.children if child.has_error or child.is_missing), node)
 
 
 class _Shell(Flow):
@@ -139,14 +134,14 @@ class _Shell(Flow):
 
     def note_background(self, node: Node) -> None:
         if self._sources[-1].path == self._sources[0].path:
-            self.reading.background[self._place(node)] = text_of(node).split()[0]
+            self.reading.background[self._place(node)] = text_of(node).strip().partition(" ")[0]
 
-    def _cannot_follow(self, node: Node, what: str) -> None:
+    def cannot_follow(self, node: Node, what: str) -> None:
         self.state.unread |= self.unknown(node, what).unknown
         self.end_with(self.unknown(node, what))
 
     def run_text(self, text: str, source: _Source) -> None:
-        root = Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
+        root = parse(text)
         if len(self._sources) > MAX_DEPTH:
             raise PastALimit(f"calls over {MAX_DEPTH} deep")
         self._sources.append(source)
@@ -156,14 +151,11 @@ class _Shell(Flow):
         for node in nodes:
             self._found_unset = set()
             if (flaw := flawed.get(node.start_point.row) or flawed.get(node.end_point.row)) and self.is_reached:
-                self._cannot_follow(_first_error(flaw), _UNREADABLE)
-            if not node.is_error:
-                self.run_all([node])
+                self.cannot_follow(first_error(flaw), UNREADABLE)
+            self.run_all([node])
         self._sources.pop()
 
     def run_simple(self, node: Node, more: Sequence[Word]) -> None:
-        if node.has_error and node.type != "function_definition":
-            self._cannot_follow(_first_error(node), _UNREADABLE)
         if node.type == "function_definition":
             self._functions[text_of(node.children_by_field_name("name")[0])] = (node, self._sources[-1])
         elif node.type == "variable_assignment":
@@ -174,7 +166,7 @@ class _Shell(Flow):
         elif node.type == "command":
             self._command(node, more)
         else:
-            self._cannot_follow(node, "a statement that is not understood")
+            self.cannot_follow(node, "a statement that is not understood")
 
     def _assignment(self, node: Node, declare: Callable[[str], None] = lambda name: None) -> None:
         target, sign, *rest = node.children
@@ -203,7 +195,7 @@ class _Shell(Flow):
                 self.state.variables[name] = old._replace(is_exported="n" not in options)
 
         if set(options) & set("inlu") and keyword.type != "export":
-            self._cannot_follow(node, "a kind of variable that is not followed")
+            self.cannot_follow(node, "a kind of variable that is not followed")
         for word in words_in(part for part in parts if not text_of(part).startswith("-")) if "f" not in options else ():
             if word[0].type == "variable_assignment":
                 self._assignment(word[0], declare)
@@ -211,7 +203,7 @@ class _Shell(Flow):
             for each in self.fields_of([word]):
                 name, sign, text = each.text.partition("=")
                 if each.unknown and not sign:
-                    self._cannot_follow(node, "a variable whose name is not known")
+                    self.cannot_follow(node, "a variable whose name is not known")
                 elif keyword.type == "unset":
                     self.state.variables[name] = Variable()
                 else:
@@ -252,6 +244,8 @@ class _Shell(Flow):
             self.end_with(status)
         else:
             self._start(node, arguments)
+            if name == "exec" and rest:
+                self.take("exit")
 
     def _call(self, name: str, arguments: Sequence[Value]) -> None:
         definition, source = self._functions[name]
@@ -270,7 +264,7 @@ class _Shell(Flow):
 
     def _jump(self, node: Node, jump: Jump, arguments: Sequence[Value]) -> None:
         if jump in ("break", "continue") and (arguments or not self.can_take(jump)):
-            self._cannot_follow(node, "a jump that is not followed")
+            self.cannot_follow(node, "a jump that is not followed")
             return
         if arguments:
             self.end_with(arguments[0] if arguments[0].unknown else Value(arguments[0].text))
@@ -289,7 +283,7 @@ class _Shell(Flow):
         elif name.lacks:
             self.state.unread |= name.lacks
         elif not path.is_file():
-            self._cannot_follow(node, f"the file {posixpath.normpath(path)}, which is not there")
+            self.cannot_follow(node, f"the file {posixpath.normpath(path)}, which is not there")
         else:
             with self.landing("return"):
                 self.run_text(self._read(path), _Source(path))

@@ -133,7 +133,8 @@ class Expander(ABC):
     def _parameter(self, node: Node, is_quoted: bool) -> Iterator[Piece]:
         text = text_of(node).lstrip()
         found = _PARAMETER.match(text if node.type == "expansion" else f"${{{text[1:]}}}")
-        if not found or (node.type == "expansion" and not found["sign"] and text != f"{found[0]}}}"):
+        is_misread = re.match(r"\$\d\w", text)  # bash takes one digit
+        if not found or is_misread or (node.type == "expansion" and not found["sign"] and text != f"{found[0]}}}"):
             yield Piece(self.unknown(node, "a form that is not understood"), is_quoted)
             return
         name = found["name"]
@@ -200,7 +201,7 @@ class Expander(ABC):
 
     def sum_of(self, expression: Value, node: Node) -> Value:
         name, text, gives_the_old = arithmetic.assignment_in(expression.text) or ("", expression.text, False)
-        values = {each: self._selected(node, each, None) for each in re.findall(r"\b[A-Za-z_]\w*", text)}
+        values = {each: self._selected(node, each, None) for each in re.findall(r"(?<!\w)[A-Za-z_]\w*", text)}
         numbers = {each: joined(found) if found else Value(unset=frozenset([each])) for each, found in values.items()}
         old = numbers.get(name, Value())
         result = Value(unknown=NONE.union(expression.lacks, *(number.lacks for number in numbers.values())))
@@ -217,6 +218,8 @@ class Expander(ABC):
 
     def pieces_of(self, word: Word) -> list[Piece]:
         pieces = [piece for node in word for piece in self._pieces(node, False)]
+        if re.search(r'(?<![\\\w])\$"', "".join(map(text_of, word))) and word[0].type not in ("string", "raw_string"):
+            pieces.append(Piece(self.unknown(word[0], "a form that is not understood"), True))
         if any(re.search(r"\$\w+$", text_of(one)) and re.match(r"\w", text_of(two)) for one, two in pairwise(word)):
             pieces.append(Piece(self.unknown(word[0], "a variable's name that goes on in the next line"), True))
         if word and re.match(r"~(/|$)", text_of(word[0])):
