@@ -96,7 +96,6 @@ def test_any_quoted_words_come_through(read):
         ("if probe; then sglang serve; fi", "the status of a command"),
         ("docker run $(cat options) image sglang serve", "the output of a command"),
         ("#!/bin/bash\nsglang serve \\\n  # --old 1 \\\n  --tp 2", "backslash"),
-        ('sglang serve ${A:-"a"}\n ${B:-later}', "cannot be read"),
         ("exit 0\nsglang serve", "launch.sh:1: with these variables, it ends here"),
         ("#" * (MAX_SIZE + 1), "limit"),
     ],

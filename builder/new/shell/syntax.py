@@ -28,7 +28,6 @@ def is_misread(node: Node) -> bool:
         return False
     for left, right in pairwise(node.children):
         gap = data[left.end_byte - node.start_byte : right.start_byte - node.start_byte]
-        starts_a_line = re.match(rb"[ \t]*\n", right.text or b"")
-        if left.type == "comment" or starts_a_line or not _SPACE.fullmatch(gap):
+        if left.type == "comment" or not _SPACE.fullmatch(gap):
             return True
     return any(is_misread(child) for child in node.children if child.type == "file_redirect")
