@@ -94,7 +94,8 @@ def tests(session: nox.Session) -> None:
     """Set up the outside tools that the tests use, and run the tests."""
     install(session, "test")
     session.run("bash", "tests/setup-tools.sh", external=True)
-    session.run("pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]))
+    # Many tests wait for a server, so three workers keep two cores busy.
+    session.run("pytest", *(session.posargs or ["--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder"]))
 
 
 @nox.session

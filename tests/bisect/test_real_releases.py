@@ -18,6 +18,7 @@ def test_the_proof_finds_the_release_that_fixed_the_kernels_include():
     assert report["first_good"] == "0.5.15" and "cuda_runtime.h" in report["trials"][1]["detail"]
 
 
+@pytest.mark.long
 def test_a_command_finds_the_release_that_moved_the_kernel_folder_with_our_patches_carried_along():
     test = "test -f $DAYZERO_SGLANG_DIR/python/sglang/jit_kernel/csrc/elementwise/fused_metadata_copy.cuh"
     report = dayzero("bisect", "--good", "0.5.14", "--bad", "0.5.17", "--no-image", "--run", test, "--json").json

@@ -74,6 +74,7 @@ def test_stock_0_5_14_calls_the_kernel_and_crashes_on_glms_mtp_weights(audit, tm
     assert [finding["profile"] for finding in of_kind(report, "sampling-ignored")] == ["single-stream"]
 
 
+@pytest.mark.long
 def test_the_default_recipe_loads_and_starts(audit, tmp_path):
     report = audit(checkpoints.write_glm(tmp_path / "glm"), "glm-5.2-mi355x", code=3, each_depth=True)
     assert report["findings"] == [] and "is tuned: some of the tables are out of reach" in str(report["not_checked"])

@@ -58,6 +58,10 @@ def recipe_files(name, release, base):
         "profiles": {
             "cpu": {"args": [*_ON_THE_CPU, "--attention-backend", "torch_native", "--tool-call-parser", "qwen25"]},
             "cpu-speculation": speculating,
+            "cpu-depth-4": {
+                **speculating,
+                "speculation": {**speculating["speculation"], "steps": 4, "draft_tokens": 5},
+            },
             "cpu-no-speculation": {**speculating, "speculation": {"steps": 0}},
         },
     }

@@ -186,7 +186,7 @@ class Scenario:
     def ship(self):
         """Its report, and its output."""
         workload = ["--requests=2", "--input-tokens=200", "--output-tokens=8", "--rates=2", "--seconds=1"]
-        options = ["--profile", "cpu-speculation", *workload, "--out", "reports/ship"]
+        options = ["--profile", "cpu-depth-4", *workload, "--out", "reports/ship"]
         said = self.dayzero("ship", f"{self.registry.host}/team/sglang:shipped", *options, codes=(1,))
         return json.loads((self.folder / "reports/ship/ship.json").read_text()), said
 

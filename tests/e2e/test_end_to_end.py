@@ -74,31 +74,37 @@ def test_the_readmes_command_serves_a_model_from_the_patched_files(scenario):
     assert "single-stream glm47 glm45 1800.0 0.85\nthroughput glm47 glm45 1800.0 0.85\n" in said
 
 
-def assert_passes_all_that_needs_no_gpu(report):
+def assert_passes_all_that_needs_no_gpu(report, gated=(4, 5)):
     found = results(report)
     assert report["verdict"] == "not-run" and not report["release"]["counts"]
     depths = [server["speculative_num_steps"] for server in report["settings"]["servers"].values()]
-    assert depths == [4, 5, None]
+    assert depths == [*gated, None]
     on_tokens = ("known-answers", "long-context", "accepts", "agrees-with-no-speculation", "sampling", "chat", "log")
-    wanted = [f"depth-{depth}/{kind}" for depth in (4, 5) for kind in on_tokens]
-    for name in ["patched-files", "quant-lookup", "depth-5/soak", "depth-5/healthy-after-soak", *wanted]:
+    wanted = [f"depth-{depth}/{kind}" for depth in gated for kind in on_tokens]
+    own = f"depth-{gated[-1]}"
+    for name in ["patched-files", "quant-lookup", f"{own}/soak", f"{own}/healthy-after-soak", *wanted]:
         assert found[name] == "pass", name
-    assert found["depth-5/on-gpu"] == "not-run"
+    assert found[f"{own}/on-gpu"] == "not-run"
     if not report["hardware"]["gpus"]:
         assert found["gpu"] == found["kernel"] == "not-run"
 
 
-def test_ship_gates_and_measures_real_speculation_with_three_servers_and_refuses_to_release(scenario):
+def test_ship_gates_and_measures_real_speculation_with_two_servers_and_refuses_to_release(scenario):
     shipped, said = scenario.ship()
     steps = {step["name"]: step for step in shipped["steps"]}
     gate, bench = (json.loads(Path(steps[name]["report"]).read_text()) for name in ("full gate", "bench"))
     assert gate["image_digest"] == bench["image_digest"] == scenario.digest
-    assert_passes_all_that_needs_no_gpu(gate)
+    assert_passes_all_that_needs_no_gpu(gate, gated=[4])
     assert steps["weights"]["status"] == "ok"
     assert bench["single_stream"]["tokens_a_step"] > 1 and bench["sweep"][0]["success_rate"] == 1
-    assert len(list(scenario.folder.glob("reports/ship/*/*.log"))) == 3 + 2  # and the two of the quick checks
+    assert len(list(scenario.folder.glob("reports/ship/*/*.log"))) == 2 + 2  # and the two of the quick checks
     assert (steps["publish"]["status"], shipped["ref"]) == ("fail", None)
     assert "needs a passing full smoke report" in said
+
+
+@pytest.mark.long
+def test_the_full_gate_passes_real_speculation_at_depths_4_and_5_and_is_no_pass(scenario):
+    assert_passes_all_that_needs_no_gpu(scenario.smoke())
 
 
 def test_the_image_starts_with_no_network_given_its_weights(scenario):
@@ -175,6 +181,7 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
     assert "needs a passing full smoke report" in refusal and "missing: gpu" in refusal
 
 
+@pytest.mark.long
 def test_the_next_release_is_laid_over_the_base_with_its_packages_a_patch_and_a_template(scenario):
     def inside(image, script):
         return scenario.run("docker", "run", "--rm", "--workdir=/", image, "bash", "-c", script, codes=(0, 1, 2))

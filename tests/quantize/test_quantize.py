@@ -57,6 +57,7 @@ def results(report):
     return [check["result"] for check in report["checks"]]
 
 
+@pytest.mark.long
 def test_stock_sglang_fails_on_quarks_plain_output_and_loads_ours_and_the_repaired_one(quark, tmp_path):
     source = write_weights(tmp_path / "bf16/glm", *weights.tiny_glm(), shards=3)
     before, plain, ours = read_files(source), tmp_path / "plain/glm", tmp_path / "ours/glm"
@@ -98,6 +99,7 @@ def test_smollm2_from_the_hub_at_the_locked_revision(shipped, context):
     assert quantize("-m", "smol", "--out", "smol", "--no-check", "--offline")["written"] == 0
 
 
+@pytest.mark.long
 def test_fp8_with_fused_experts_killed_and_resumed_gives_the_same_bytes(tmp_path):
     """Each scale is in the shard after its weight's."""
     shapes = {"lm_head.weight": ("F8_E4M3", [200, 256]), "lm_head.weight_scale_inv": ("F32", [2, 2])}

@@ -102,7 +102,7 @@ def test_ship_stops_before_the_gpu_for_weights_that_would_release_nothing(toy, h
     write_files(weights, {"2.safetensors": b"tuned!"})
     options = ["--model-path", model_path, "--skip", "audit", "--json"]
     steps = toy.run("ship", f"{registry.host}/image:1", *options, code=1).json["steps"]
-    assert [step["status"] for step in steps[1:3]] == ["fail", "planned"] and "release nothing" in steps[1]["summary"]
+    assert [step["status"] for step in steps[3:5]] == ["fail", "planned"] and "release nothing" in steps[3]["summary"]
 
 
 def test_ship_releases_with_local_weights(toy, hub, weights, registry):

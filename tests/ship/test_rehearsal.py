@@ -82,6 +82,7 @@ def test_it_tunes_what_the_dry_run_and_then_the_gates_requests_look_up_and_keeps
     assert read_files(workspace) == before and not open_recipe("probe").work_folder.exists()
 
 
+@pytest.mark.long
 def test_a_line_that_would_fail_the_gate_stops_it_before_tuning(probe):
     probe('if batch.batch_size == 8:\n    print("the fused kernel failed with error 1")')
     said = dayzero("ship", "--rehearse", "-m", "probe", "--skip", "bench", code=1).out
