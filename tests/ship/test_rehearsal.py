@@ -75,7 +75,7 @@ def test_it_tunes_what_the_dry_run_and_then_the_gates_requests_look_up_and_keeps
     ]
     folders = [Path(step["report"]).parent for step in report["steps"] if step["report"]]
     logs = [(folder / "no-speculation.log").read_text() for folder in folders]
-    assert [set(re.findall(r"N:(\d+), K.*not found", log)) for log in logs] == [{"384", "640"}, {"640"}, set()]
+    assert [set(re.findall(r"M:8, N:(\d+), K.*not found", log)) for log in logs] == [{"384", "640"}, {"640"}, set()]
     outlook = report["outlook"]
     assert outlook["server_starts"] == 2 and outlook["shapes_to_tune"].keys() == {"a8w8_blockscale_tuned_gemm"}
     assert not [line for line in outlook["not_rehearsed"] if "tp8" in line]
