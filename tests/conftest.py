@@ -9,7 +9,7 @@ from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.support.cache import Cache
 from builder.support.context import Context
 from builder.support.errors import Unavailable
-from tests.helpers import releases
+from tests.helpers import dry_runs, releases
 from tests.helpers.cli import dayzero
 from tests.helpers.docker_engine import sandbox
 from tests.helpers.engine import fake_engine
@@ -143,6 +143,15 @@ def shipped(tmp_path, monkeypatch):
     monkeypatch.setenv("DAYZERO_MIRROR", str(releases.mirror_of(tmp_path / "mirror", "0.5.14")))
     monkeypatch.chdir(tmp_path / "shipped")
     return tmp_path / "shipped"
+
+
+@pytest.fixture
+def with_a_dry_run(shipped, tmp_path, monkeypatch):
+    """The shipped workspace, with the environment for a dry run of 0.5.14."""
+    for name, value in dry_runs.settings_for(tmp_path / "wheels", "0.5.14").items():
+        monkeypatch.setenv(name, value)
+    dry_runs.make_environment("0.5.14")
+    return shipped
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from builder.new.base import with_its_aiter
+from builder.recipe.sources.opened_recipe import open_recipe
 from builder.recipe.sources.plain_files import files_of
 from builder.recipe.sources.release_aiter import pin_in_dockerfile
 from builder.recipe.workspace import find_workspace
@@ -135,14 +137,6 @@ def test_a_started_proof_runs_and_a_crash_shows_its_traceback(toy):
     )
 
 
-@pytest.fixture
-def with_a_dry_run(shipped, tmp_path, monkeypatch):
-    for name, value in dry_runs.settings_for(tmp_path / "wheels", "0.5.14").items():
-        monkeypatch.setenv(name, value)
-    dry_runs.make_environment("0.5.14")
-    return shipped
-
-
 @pytest.mark.upstream
 def test_the_tutorial_as_it_is_written(with_a_dry_run, monkeypatch):
     page = (PROJECT / "docs/how-to/first-patch.md").read_text()
@@ -204,3 +198,16 @@ def test_a_new_series_for_a_package_stays_out_of_the_workspaces_other_recipes(to
     assert toy.run("patch", "save", "--json").json["patches"] == [
         {"name": "0001-change-a.patch", "action": "unchanged"}
     ]
+
+
+@pytest.mark.quick
+def test_lock_and_new_learn_the_aiter_of_a_release_from_its_dockerfile(toy, context):
+    later = toy.aiter.commit({"aiter/later.py": ""})
+    start = open_recipe(workspace=toy.root, context=context).manifest
+    toy.recipe["sglang"]["commit"] = toy.sglang.commit(
+        {"docker/rocm.Dockerfile": DOCKERFILE.format(other="", commit=later)}
+    )
+    toy.set(base={"image": "127.0.0.1:1/sglang:v2-rocm10-mi35x"})
+    assert f"dayzero rebase --aiter {later}" in toy.run("lock", code=3).out
+    moved = with_its_aiter(open_recipe(workspace=toy.root, context=context).inputs, start, [])
+    assert moved.manifest.pins["aiter"].commit == later

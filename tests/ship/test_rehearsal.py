@@ -33,27 +33,19 @@ for n in [384, 640] if batch.batch_size == 8 else [384]:
 
 
 @pytest.fixture
-def workspace(shipped, tmp_path, monkeypatch):
-    for name, value in dry_runs.settings_for(tmp_path / "wheels", "0.5.14").items():
-        monkeypatch.setenv(name, value)
-    dry_runs.make_environment("0.5.14")
-    return shipped
-
-
-@pytest.fixture
 def aiter(tmp_path):
     return releases.unpacked_aiter(tmp_path / "aiter")
 
 
 @pytest.fixture
-def probe(workspace, aiter, tmp_path):
+def probe(with_a_dry_run, aiter, tmp_path):
     def write(step=MULTIPLIES):
         args = ["--attention-backend", "triton", "--chunked-prefill-size", "2048", "--context-length", "4096"]
         text = dry_runs.recipe_text("0.5.14", f'path = "{aiter}"', args, {"SGLANG_USE_AITER": "0"}, 0)
-        patches = probe_model.add_to(workspace, step, "from aiter import gemm_a8w8_blockscale")
+        patches = probe_model.add_to(with_a_dry_run, step, "from aiter import gemm_a8w8_blockscale")
         model = models.write_model(tmp_path / "model", probe_model.CONFIG)
         text = text.replace('"0.5.14"', f'"0.5.14", patches = "{patches}"').replace("some/model", str(model))
-        write_files(workspace, {"manifests/probe.toml": text + OLD_AITER})
+        write_files(with_a_dry_run, {"manifests/probe.toml": text + OLD_AITER})
 
     return write
 
@@ -62,10 +54,10 @@ def statuses(report):
     return [(step["name"], step["status"]) for step in report["steps"] if step["status"] != "planned"]
 
 
-def test_it_tunes_what_the_dry_run_and_then_the_gates_requests_look_up_and_keeps_no_row(probe, workspace):
+def test_it_tunes_what_the_dry_run_and_then_the_gates_requests_look_up_and_keeps_no_row(probe, with_a_dry_run):
     probe()
-    before = read_files(workspace)
-    report = dayzero("ship", "--rehearse", "-m", "probe", "--out", workspace.parent / "logs", "--json").json
+    before = read_files(with_a_dry_run)
+    report = dayzero("ship", "--rehearse", "-m", "probe", "--out", with_a_dry_run.parent / "logs", "--json").json
     assert statuses(report) == [
         ("dry run", "warning"),  # there are no weights
         ("build", "not-run"),
@@ -79,7 +71,7 @@ def test_it_tunes_what_the_dry_run_and_then_the_gates_requests_look_up_and_keeps
     outlook = report["outlook"]
     assert outlook["server_starts"] == 2 and outlook["shapes_to_tune"].keys() == {"a8w8_blockscale_tuned_gemm"}
     assert not [line for line in outlook["not_rehearsed"] if "tp8" in line]
-    assert read_files(workspace) == before and not open_recipe("probe").work_folder.exists()
+    assert read_files(with_a_dry_run) == before and not open_recipe("probe").work_folder.exists()
 
 
 @pytest.mark.long
@@ -126,7 +118,7 @@ def test_a_tuner_that_would_stop_on_the_node_is_a_fault_and_no_shape_is_blamed(t
     assert cause in done.faults[0] and not done.result.untunable
 
 
-def test_the_default_recipe_has_nothing_that_would_stop_it(workspace, tmp_path):
+def test_the_default_recipe_has_nothing_that_would_stop_it(with_a_dry_run, tmp_path):
     """aiter's repository is out of the tests' reach. The benchmark `rehearsal` has it, and gets a pass."""
     model = checkpoints.write_glm(tmp_path / "glm")
     options = ["--model-path", model, "--offline", "--json"]

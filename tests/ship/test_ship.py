@@ -90,8 +90,8 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     jobs = Counter(Path("jobs").read_text().splitlines())
     # The tuner and the gate of `deep` were killed half-way. The benches and the eval start no server.
     assert jobs.pop("full-gate-deep at 3") in (1, 2)
+    assert jobs.pop("quick checks") in (4, 5)  # a kill may come just after the step's first job has begun
     assert jobs == {
-        "quick checks": 4,
         "tuner": 2,
         "full-gate-deep at 4": 1,
         "full-gate-deep at 0": 1,
