@@ -13,6 +13,7 @@ def every_release_hash_checked(real_releases):
         releases.CONTEXT.cache.remember("wheel", releases.release_key(release), vars(releases.WHEELS[release]))
 
 
+@pytest.mark.long
 def test_the_proof_finds_the_release_that_fixed_the_kernels_include():
     report = dayzero("bisect", "--good", "0.5.17", "--bad", "0.5.14", "--proof", "0001", "--json").json
     assert report["first_good"] == "0.5.15" and "cuda_runtime.h" in report["trials"][1]["detail"]

@@ -123,6 +123,7 @@ def test_the_source_method_patches_a_package_only_where_it_is_what_was_patched(t
 
 
 @pytest.mark.upstream
+@pytest.mark.long
 def test_docker_builds_the_dockerfile_with_its_pins_and_refuses_a_package_that_cannot_be_imported(
     source_toy, docker, python_in_docker
 ):

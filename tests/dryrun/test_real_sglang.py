@@ -91,6 +91,7 @@ def test_the_default_recipe_loads_and_starts(audit, tmp_path):
     assert moe_keys(report) == [(6144, 256, 257, 9), (6144, 512, 257, 9)]
 
 
+@pytest.mark.long
 def test_the_newest_sglang_starts_the_default_model_and_needs_none_of_its_patches(tmp_path, monkeypatch):
     for name, value in dry_runs.settings_for(tmp_path / "newest", releases.NEWEST).items():
         monkeypatch.setenv(name, value)
@@ -127,6 +128,7 @@ def test_ship_stops_at_a_fault_that_the_dry_run_finds(workspace, tmp_path):
     assert (first["status"], second["status"]) == ("fail", "planned") and "--typo" in first["details"][0]
 
 
+@pytest.mark.long
 def test_a_profile_that_upstreams_fix_leaves_greedy_is_reported(audit, workspace, tmp_path):
     tree = "profiles.single-stream.speculation = { steps = 3, topk = 2, draft_tokens = 6 }"
     write_files(workspace, {"manifests/tree.toml": f'extends = "deepseek-r1-mi300x"\n{tree}\n'})
@@ -144,7 +146,9 @@ def test_no_shipped_recipe_is_left_out(workspace):
     assert {path.stem for path in workspace.glob("manifests/*.toml")} == {"glm-5.2-mi355x", *SHIPPED}
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if "qwen" in name else pytest.mark.long) for name in SHIPPED]
+)
 def test_a_shipped_recipe_starts_and_builds(audit, tmp_path, name):
     config, keys = SHIPPED[name]
     report = audit(write_model(tmp_path / "model", config), name, code=3)  # its aiter is out of reach

@@ -107,6 +107,7 @@ def test_the_full_gate_passes_real_speculation_at_depths_4_and_5_and_is_no_pass(
     assert_passes_all_that_needs_no_gpu(scenario.smoke())
 
 
+@pytest.mark.long
 def test_the_image_starts_with_no_network_given_its_weights(scenario):
     assert scenario.ask_with_no_network().startswith(" Paris")
 

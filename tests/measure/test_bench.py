@@ -109,6 +109,7 @@ def test_intervals():
     assert 0.87 < sum(interval.low < 1 < interval.high for interval in intervals) / 500 < 0.95
 
 
+@pytest.mark.long
 def test_eval_runs_the_real_harness_and_compare_sees_lost_accuracy(toy, tmp_path):
     questions = [
         json.dumps({"question": f"What is {n} + 1000?", "answer": f"Add them.\n#### {n + 1000:,}"}) for n in range(100)

@@ -82,6 +82,7 @@ def test_stock_sglang_fails_on_quarks_plain_output_and_loads_ours_and_the_repair
     assert quantize("--repair", plain)["added"] == []
 
 
+@pytest.mark.long
 def test_smollm2_from_the_hub_at_the_locked_revision(shipped, context):
     try:
         hub.listing("HuggingFaceTB/SmolLM2-135M", context)
