@@ -9,7 +9,7 @@ from builder.measure.compare import Comparison
 from builder.recipe.manifest import Manifest
 from builder.recipe.upstreams import UPSTREAMS
 from builder.ship import plan
-from builder.ship.state import ShipStep
+from builder.ship.state import ShipStep, step_that_stopped
 from builder.support.pages import render
 from builder.support.shorten import human_time
 
@@ -84,9 +84,7 @@ def _figures(report: Mapping[str, Any]) -> dict[str, str]:
 def _headline(manifest: Manifest, steps: Sequence[ShipStep]) -> tuple[str, str]:
     if steps[-1].status == "ok":
         return f"{manifest.name} is released", steps[-1].summary
-    reached = [step for step in steps if step.status not in ("planned", "skipped")]
-    if reached and reached[-1].status in ("fail", "not-run"):
-        last = reached[-1]
+    if last := step_that_stopped(steps):
         return (
             f"{manifest.name} is not released",
             f"It stopped at {last.title} ({_in_words(last.status)}): {last.summary}",

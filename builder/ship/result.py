@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from builder.measure.compare import Comparison
-from builder.ship.state import SHIP_FORMAT, ShipStep
+from builder.ship.state import SHIP_FORMAT, ShipStep, step_that_stopped
 from builder.support.files import human_size
 from builder.support.json_records import JsonRecord
 from builder.support.verdicts import Verdict
@@ -48,8 +48,7 @@ class ShipResult(JsonRecord):
 
     @property
     def stopped_at(self) -> ShipStep | None:
-        reached = [step for step in self.steps if step.status not in ("planned", "skipped")]
-        return reached[-1] if reached and reached[-1].status in ("fail", "not-run") else None
+        return step_that_stopped(self.steps)
 
     def to_json(self) -> dict[str, Any]:
         return {"format": SHIP_FORMAT, "kind": "ship-rehearsal" if self.outlook else "ship", **super().to_json()}

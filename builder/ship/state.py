@@ -1,5 +1,6 @@
 """What `ship` has finished, kept so that no GPU work is done twice."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +32,11 @@ class ShipStep(JsonRecord):
     @property
     def title(self) -> str:
         return f"{self.name} ({self.profile})" if self.profile else self.name
+
+
+def step_that_stopped(steps: Sequence[ShipStep]) -> ShipStep | None:
+    reached = [step for step in steps if step.status not in ("planned", "skipped")]
+    return reached[-1] if reached and reached[-1].status in ("fail", "not-run") else None
 
 
 @dataclass(frozen=True)

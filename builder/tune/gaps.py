@@ -1,6 +1,5 @@
 """The keys that have no row, in the order in which they are worth tuning."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -62,14 +61,14 @@ def acceptance_of(kind: TableKind, key: Key, manifest: Manifest) -> str | None:
 
 def accepting(gaps: Sequence[Gap]) -> list[AcceptedShapes]:
     """For gaps that no tuner can fill. A GEMM is looked up with each exact M, so its entry has none."""
-    tokens: dict[str, list[int]] = {}
+    tokens: dict[tuple[tuple[str, Any], ...], list[int]] = {}
     for gap in gaps:
         values = _as_accepted(gap.kind, gap.key)
-        fields = {name: value for name, value in values.items() if name not in ("cu_num", "token", "M")}
-        tokens.setdefault(json.dumps(fields), []).extend([int(values["token"])] if "token" in values else [])
+        fields = tuple((name, value) for name, value in values.items() if name not in ("cu_num", "token", "M"))
+        tokens.setdefault(fields, []).extend([int(values["token"])] if "token" in values else [])
     entries = []
     for shape, sizes in tokens.items():
-        named = {name: (value,) for name, value in json.loads(shape).items()}
+        named = {name: (value,) for name, value in shape}
         entries.append(
             AcceptedShapes(named | ({"token": tuple(sorted(sizes))} if sizes else {}), "its tuner makes no row")
         )

@@ -28,10 +28,6 @@ class RehearsedTuning:
     not_rehearsed: dict[str, str] = field(default_factory=dict)  # by kind of table, why its tuner did not run
 
 
-class _WithoutTheLog(Progress):
-    """A tuner's log has the made-up times."""
-
-
 def _why_no_tuner(kind: TableKind, runner: DryRunner) -> str | None:
     aiter = runner.libraries.aiter
     if aiter is None:
@@ -53,7 +49,8 @@ def rehearse_tuning(inputs: Inputs, gaps: Sequence[Gap], runner: DryRunner, scra
     done = RehearsedTuning(TablesTuning(len(gaps)))
     out = scratch / "tables"
     progress = inputs.context.progress
-    quiet = Inputs(inputs.manifest, inputs.lock, replace(inputs.context, progress=_WithoutTheLog()), inputs.way)
+    # A tuner's log has the made-up times, so it is not shown.
+    quiet = Inputs(inputs.manifest, inputs.lock, replace(inputs.context, progress=Progress()), inputs.way)
     for kind in {gap.kind.name: gap.kind for gap in gaps}.values():
         own = [gap for gap in gaps if gap.kind.name == kind.name]
         if kind == TRITON:

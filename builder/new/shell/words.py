@@ -65,7 +65,7 @@ def _special_in(node: Node) -> Iterator[Node]:
 class Expander(ABC):
     @abstractmethod
     def values_of(self, name: str) -> tuple[Value, ...]:
-        """None if it is unset."""
+        """Empty if it is unset."""
 
     @abstractmethod
     def assign(self, name: str, values: Sequence[Value]) -> None: ...
