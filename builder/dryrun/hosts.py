@@ -15,6 +15,7 @@ from builder.support.errors import BadInput
 from builder.support.files import content_key
 
 if TYPE_CHECKING:
+    from builder.runners.interface import Runner
     from builder.runners.site import ImageToRun
 
 EVENTS = "events.jsonl"
@@ -58,22 +59,27 @@ class Interpreter:
         return process.run(command, cwd=folder, env={"TMPDIR": str(folder)}, timeout=seconds)
 
 
+def runner_without_gpu(wanted: "ImageToRun", context: Context) -> "Runner":
+    """For containers of a built image, in this machine's engine."""
+    from builder.oci.engine.client import Engine
+    from builder.runners.container import ContainerRunner
+    from builder.runners.engine_site import into_engine
+    from builder.runners.nodes import describe_node
+
+    engine = Engine()
+    image, ref = wanted.open(False)
+    node = replace(describe_node(engine.link), gpus=[])
+    return ContainerRunner(engine, node, into_engine(engine, image, ref, wanted.name, context))
+
+
 class InImage:
     """A container with no GPU, of a built image."""
 
     holds_the_sources = True
 
     def __init__(self, wanted: "ImageToRun", context: Context) -> None:
-        from builder.oci.engine.client import Engine
-        from builder.runners.container import ContainerRunner
-        from builder.runners.engine_site import into_engine
-        from builder.runners.nodes import describe_node
-
-        engine = Engine()
-        image, ref = wanted.open(False)
-        node = replace(describe_node(engine.link), gpus=[])
-        self.identity = image.digest
-        self._runner = ContainerRunner(engine, node, into_engine(engine, image, ref, wanted.name, context))
+        self._runner = runner_without_gpu(wanted, context)
+        self.identity = wanted.open(False)[0].digest
 
     def run(self, folder: Path, seconds: float) -> process.Finished:
         from builder.runners.interface import Job

@@ -140,6 +140,11 @@ class DryRunner:
             )
         return DryRun(profile, events)
 
+    def bake(self, model: ModelFiles, profile: Profile) -> DryRun:
+        """In an image, whose compilers leave each kernel in the caches that its variables name."""
+        job = {**self._job(model, profile, "served"), "compiles": True, "bakes": True}
+        return DryRun(profile, self._execute(self._with_places(self._in_full(job), {}), model))
+
     def serve(self, model: ModelFiles, profile: Profile, requests: Mapping[str, Sequence[Request]]) -> DryRun:
         """With these batches of requests, by name. Its log is kept."""
         job = {
@@ -179,6 +184,7 @@ class DryRunner:
         }
         return {
             "compiles": False,
+            "bakes": False,
             "keeps_log": False,
             **job,
             "gpu": gpu,

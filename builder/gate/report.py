@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import msgspec
 
+from builder.gate.cold_start import ColdStart
 from builder.image.requirements.settings import GateSettings
 from builder.recipe.accept import Accept
 from builder.recipe.sources.weights import Weights
@@ -61,6 +62,7 @@ class SmokeReport:
     accept: Accept = field(default_factory=Accept)
     server_ids: dict[str, str] = field(default_factory=dict)  # by the name that this report gives the server
     log_findings: list[dict[str, Any]] = field(default_factory=list)
+    cold_starts: list[ColdStart] = field(default_factory=list)
     started: str = field(default_factory=now)
     finished: str | None = None
     after: list[str] = field(default_factory=list)  # the reports on this image that were known when it began
@@ -86,6 +88,7 @@ class SmokeReport:
             "strength": self.gate_settings and self.gate_settings.to_json(),
             "accepted": self.accept.to_json(),
             "log_findings": self.log_findings,
+            "cold_starts": [start.to_json() for start in self.cold_starts],
             "weights": msgspec.to_builtins(self.weights),
             "release": {**self.release, **self.delivery.to_json()},
         }

@@ -1,17 +1,13 @@
-"""The full level on one server, from its first request to its log."""
+"""The full level on one server, from its first request to the end of its soak."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from builder.gate import full
 from builder.gate.chat import check_chat
 from builder.gate.full import ServerResults
-from builder.gate.logcheck import AllowedFindings, examine_log
-from builder.gate.report import SmokeReport
 from builder.gate.soak import soak
 from builder.image.requirements.servers import GateServer
-from builder.image.requirements.signatures import Signature
 from builder.recipe.manifest import CHAT_CHECK, Limits
 from builder.runners.server.client import Server
 from builder.runners.server.profile import Profile
@@ -34,9 +30,6 @@ def can_be_shared(profile: Profile) -> bool:
 @dataclass(frozen=True)
 class ServerChecker:
     limits: Limits
-    signatures: list[Signature]
-    excuses: AllowedFindings
-    report: SmokeReport
     progress: Progress
     skipped: Sequence[str] = ()  # by the recipe
 
@@ -61,8 +54,3 @@ class ServerChecker:
             with self.progress.lasting(f"soaking {name}", limits.soak_seconds):
                 observed.checks += soak(name, server, limits, observed.decoded)
         return observed
-
-    def check_log(self, name: str, log: Path | None) -> Check:
-        check, log_matches = examine_log(f"{name}/log", log, self.signatures, self.excuses)
-        self.report.log_findings += [{"server": name, **log_match.to_json()} for log_match in log_matches]
-        return check

@@ -1,19 +1,27 @@
 """`dayzero smoke`: which servers run, in which order, and the report on them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from builder.gate import full
+from builder.gate.cold_start import ColdStartWatch
 from builder.gate.full import ServerResults, comparisons
-from builder.gate.logcheck import AllowedFindings
+from builder.gate.logcheck import AllowedFindings, examine_log
 from builder.gate.quick import run_quick
 from builder.gate.release_goal import ReleaseGoal, release_goal_for, release_summary
 from builder.gate.report import SmokeReport, log_name, now
 from builder.gate.server_checker import ServerChecker, can_be_shared, with_full_log
 from builder.image.on_workers import is_loaded_here, open_target
-from builder.image.requirements.record import GATE_EDITION, ReleaseRequirements, requirements_of_recipe
+from builder.image.recorded import ImageRecord
+from builder.image.requirements.record import (
+    BAKED_KERNELS_CHECK,
+    GATE_EDITION,
+    ReleaseRequirements,
+    requirements_of_recipe,
+)
 from builder.image.requirements.servers import (
     SHALLOW,
     GateServer,
@@ -24,7 +32,7 @@ from builder.image.requirements.servers import (
     server_id,
 )
 from builder.image.requirements.settings import ALLOW_UNTUNED, GateSettings
-from builder.image.requirements.signatures import load_signatures, read_signatures
+from builder.image.requirements.signatures import read_signatures
 from builder.image.started_server import StartedServer
 from builder.oci.model import Image
 from builder.recipe.manifest import Limits, Manifest, default_profile
@@ -155,9 +163,14 @@ class _Smoke:
             "allow_untuned": options.allow_untuned,
             **({"lookup_rules": plan.lookup_rules} if plan.keys else {}),
         }
-        excuses = AllowedFindings(plan.accept, frozenset(plan.keys), lambda shape: options.allow_untuned)
-        signatures = [*load_signatures(), *plan.signatures]
-        self._checker = ServerChecker(plan.limits, signatures, excuses, report, context.progress, plan.smoke_skip)
+        self._checker = ServerChecker(plan.limits, context.progress, plan.smoke_skip)
+
+    def _check_log(self, name: str, log: Path | None) -> Check:
+        plan = self._plan
+        allowed = AllowedFindings(plan.accept, frozenset(plan.keys), lambda shape: self._options.allow_untuned)
+        check, matches = examine_log(f"{name}/log", log, plan.all_signatures, allowed)
+        self._report.log_findings += [{"server": name, **match.to_json()} for match in matches]
+        return check
 
     def _require_speculation(self) -> None:
         plain = [profile.name for profile in self._plan.profiles.values() if profile.speculation is None]
@@ -295,7 +308,7 @@ class _Smoke:
             to_score = list(runs[profile.name].values()) if planned.scores_others else []
             has_failed = any(check.result == "fail" for checks in list(results.values()) for check in checks)
             is_shared = planned.depth == own_depth(profile) and can_be_shared(profile) and not has_failed
-            observed = self._serve(profile, planned, worker, to_score, is_shared=is_shared)
+            observed = self._serve(profile, planned, worker, to_score, is_shared=is_shared, is_cold=place in cold)
             advance(1)
             results[place] = observed.checks
             runs[profile.name][planned.depth] = observed
@@ -309,6 +322,11 @@ class _Smoke:
         first = [place for place in range(len(planned_servers)) if place not in last]
         if self._options.share:  # that takes long, so the other depths show their faults before it
             first.sort(key=lambda place: planned_servers[place][1].is_soaked)
+        # Each profile's own server must find its baked kernels. Without any, the first one's serve the others.
+        own_servers = [
+            place for place in first if planned_servers[place][1].depth == own_depth(planned_servers[place][0])
+        ]
+        cold = own_servers if plan.bakes_kernels and own_servers else first[:1]
         try:
             with self._context.progress.counting("the gate's servers", len(planned_servers)) as advance:
                 pool.run([partial(examine, place, advance) for place in first])
@@ -327,6 +345,7 @@ class _Smoke:
         to_score: Sequence[ServerResults],
         *,
         is_shared: bool,
+        is_cold: bool,
     ) -> ServerResults:
         report = self._report
         options = self._options
@@ -338,14 +357,19 @@ class _Smoke:
             raise Unavailable("the image changed while it was being tested", hint="name it by digest with --image")
         progress.say(f"starting {profile.name} ({depth_name(planned.depth)}) on {worker.name}")
         served = with_full_log(at_depth(profile, planned.depth))
-        of_the_log: list[Check] = []
-
-        def check_log() -> None:
-            of_the_log.append(self._checker.check_log(name, log))
+        watch = ColdStartWatch(name, ImageRecord(target.image, self._plan.name) if target.image else None)
+        is_cold = is_cold and target.image is not None  # otherwise the caches are the machine's own
+        at_the_end: list[Check] = []
 
         def before_stop(running: Running) -> None:
-            check_log()
-            if is_shared and options.share and all(each.result != "fail" for each in (*observed.checks, *of_the_log)):
+            at_the_end.append(self._check_log(name, log))
+            if is_cold and observed.decoded:
+                report.cold_starts.append(watch.finish())
+            if self._plan.bakes_kernels and planned.depth == own_depth(profile) and observed.decoded:
+                at_the_end.append(
+                    watch.check(f"{name}/{BAKED_KERNELS_CHECK}", profile.name, self._plan.accept, report.folder)
+                )
+            if is_shared and options.share and all(each.result != "fail" for each in (*observed.checks, *at_the_end)):
                 options.share(StartedServer(server, worker, target, report.weights, running.settle))
 
         try:
@@ -358,13 +382,17 @@ class _Smoke:
                 options.request_timeout,
                 progress,
                 before_stop,
+                start_with="image" if is_cold else "kept",
+                when_ready=watch.when_ready,
             ) as server:
+                if is_cold:
+                    with suppress(RequestFailed):  # the checks that follow say what is wrong
+                        watch.ask_for_a_token(server)
                 report.settings["servers"][name] = {**server.settings(), "worker": worker.name}
                 observed = self._checker.examine(name, server, planned, to_score=to_score)
         except (NeverReady, RequestFailed) as error:
-            check_log()
-            return ServerResults(name, [Check(f"{name}/starts", "fail", error.message), *of_the_log], [])
-        checks = [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, *of_the_log]
+            return ServerResults(name, [Check(f"{name}/starts", "fail", error.message), self._check_log(name, log)], [])
+        checks = [Check(f"{name}/starts", "pass", "it became ready"), *observed.checks, *at_the_end]
         return replace(observed, checks=checks)
 
     def _attach(self) -> None:
@@ -398,6 +426,6 @@ class _Smoke:
         else:
             report.checks += [check for run in (observed, *baselines.values()) for check in run.checks]
             report.checks += comparisons(observed, planned, baselines)
-        report.checks.append(checker.check_log("server", options.log))
+        report.checks.append(self._check_log("server", options.log))
         if options.log:
             write_atomic(report.folder / "server.log", (redact(line).encode() for line in text_lines(options.log)))

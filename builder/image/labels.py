@@ -32,6 +32,11 @@ def tag_for(tag: str, kind: str) -> str:
     return tag if tag.endswith(suffix) else tag + suffix
 
 
+def labels_of_kind(kind: Kind, missing: Sequence[str]) -> dict[str, str]:
+    labels = {KIND_LABEL: kind, "dayzero.missing": ", ".join(missing), _DESCRIPTION_LABEL: _WARNINGS.get(kind)}
+    return {name: value for name, value in labels.items() if value}
+
+
 def labels_for(
     manifest: Manifest,
     *,
@@ -45,7 +50,7 @@ def labels_for(
 ) -> dict[str, str]:
     labels: dict[str, str | None] = {
         "dayzero.format": LABELS_FORMAT,
-        KIND_LABEL: kind,
+        **labels_of_kind(kind, missing),
         "dayzero.method": method,
         "dayzero.manifest": manifest.name,
         "dayzero.model": manifest.model,
@@ -54,8 +59,6 @@ def labels_for(
         "dayzero.tables": canonical_json(tables).decode(),
         "dayzero.profiles": ",".join(manifest.profiles),
         SCRIPTS_LABEL: current_version(),
-        "dayzero.missing": ", ".join(missing),
-        _DESCRIPTION_LABEL: _WARNINGS.get(kind),
         BASE_DIGEST_LABEL: base_digest,
     }
     for name, pin in manifest.pins.items():

@@ -29,6 +29,7 @@ from builder.proofs.gpu_checks import checks_of
 from builder.proofs.runner import Prover
 from builder.recipe.accept import Accept
 from builder.recipe.gpu_models import GpuModel
+from builder.recipe.kernels_section import KERNELS, KernelsSection, kernels_section
 from builder.recipe.lock import fit_lock, lock_path
 from builder.recipe.manifest import GATED_DEPTH, Limits, Manifest, SeriesChoice, TablePin
 from builder.recipe.manifest_writer import manifest_text
@@ -134,6 +135,12 @@ def _without_the_workspaces_package_series(inputs: Inputs, notes: list[str]) -> 
     return inputs.with_manifest(replace(manifest, series=series, sections=sections))
 
 
+def _without_captured_kernels(manifest: Manifest) -> Manifest:
+    if section := kernels_section(manifest.sections):
+        return replace(manifest, sections={**manifest.sections, KERNELS: KernelsSection(section.ahead_of_time)})
+    return manifest
+
+
 def _with_files(manifest: Manifest, files: Sequence[PlainFile]) -> Manifest:
     """Each takes the place of any that goes to the same path."""
     by_place = {each.to: each for each in (*manifest.sections.get("files", ()), *files)}
@@ -213,6 +220,7 @@ def draft_recipe(
     if not options.has_own_aiter:
         inputs = with_its_aiter(inputs, recipe.manifest, notes)
     inputs = inputs.with_manifest(_with_files(inputs.manifest, options.files))
+    inputs = inputs.with_manifest(_without_captured_kernels(inputs.manifest))
     if model != inputs.manifest.model:
         inputs = _without_the_workspaces_package_series(inputs, notes)
     if options.dry and model != inputs.manifest.model:  # the variables were set for another model

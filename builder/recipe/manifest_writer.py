@@ -11,6 +11,7 @@ import msgspec
 import tomlkit
 from tomlkit.items import Item
 
+from builder.recipe.kernels_section import KERNELS, kernels_section
 from builder.recipe.manifest import Limits, Manifest, Pin, TablePin
 from builder.recipe.manifest_format import MANIFEST_FORMAT
 from builder.recipe.manifest_reader import LIMIT_KEYS, PIN_KEYS
@@ -162,4 +163,6 @@ def manifest_text(manifest: Manifest, workspace_root: Path, *, base_is_a_guess: 
     given = _given(document)
     if python_section(manifest.sections).patches == {}:  # unlike none, this keeps the workspace's series out
         given.setdefault("python", {})["patches"] = tomlkit.inline_table()
+    if kernels := kernels_section(manifest.sections):  # an empty list is not the default
+        given.setdefault(KERNELS, {})["ahead_of_time"] = list(kernels.ahead_of_time)
     return tomlkit.dumps(given).encode()

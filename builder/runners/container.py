@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import docker.errors
@@ -19,8 +20,8 @@ from builder.oci.engine.client import Engine
 from builder.oci.engine.connection import SDK_ERRORS
 from builder.runners.file_owners import node_time, return_to_owners
 from builder.runners.gpu_memory import VISIBLE_DEVICES
-from builder.runners.interface import OWN_WARNING, Job, Running, filled, lost_if_unreachable
-from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, with_kernels_in
+from builder.runners.interface import OWN_WARNING, Job, JobLost, Running, filled, lost_if_unreachable
+from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, packing, with_kernels_in
 from builder.runners.kernel_volumes import kernel_volume
 from builder.runners.mounts import locate
 from builder.runners.nodes import Node, shell_of
@@ -33,7 +34,7 @@ _FETCH_SECONDS = 30
 _REMOVAL_SECONDS = 600
 _CREATION_SECONDS = 120
 DEVICES = ("/dev/kfd", "/dev/dri")
-_WORK = "/dayzero-work"
+WORK_FOLDER = "/dayzero-work"
 _MODEL_CACHE = "/dayzero-models"
 _HUB_CACHE = "/dayzero-hub"
 _PORT = 30000
@@ -106,19 +107,22 @@ class ContainerRunner:
         api = self._engine.api
         node = self._node
         mounts, command = self._reads(job)
-        env = {"HF_HOME": _MODEL_CACHE, "PYTHONUNBUFFERED": "1"}
-        env |= {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
-        mounts.append(Mount(_MODEL_CACHE, node.model_cache, "bind"))
-        if node.hub_cache:
+        env = {"PYTHONUNBUFFERED": "1"}
+        if not job.is_isolated:
+            env |= {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
+            mounts.append(Mount(_MODEL_CACHE, node.model_cache, "bind"))
+            env["HF_HOME"] = _MODEL_CACHE
+        if node.hub_cache and not job.is_isolated:
             mounts.append(Mount(_HUB_CACHE, node.hub_cache, "bind"))
             env["HF_HUB_CACHE"] = _HUB_CACHE
         if not self._engine.link:
-            mounts.append(Mount(_WORK, str(job.folder), "bind"))
+            mounts.append(Mount(WORK_FOLDER, str(job.folder), "bind"))
         if volume:
             mounts.append(Mount(KERNELS_AT, volume))
-            command = with_kernels_in(KERNELS_AT, command)
+            command = with_kernels_in(KERNELS_AT, command, job.start_with)
         host_config = api.create_host_config(
-            ipc_mode="host",  # the ranks exchange tensors through shared memory
+            ipc_mode=None if job.is_isolated else "host",  # the ranks exchange tensors through shared memory
+            network_mode="none" if job.is_isolated else None,
             mounts=mounts,
             port_bindings={_PORT: ("127.0.0.1",)} if job.serves else None,
             init=True,
@@ -133,7 +137,7 @@ class ContainerRunner:
             name=name,
             entrypoint=command[:1],
             environment={**env, **job.env},
-            working_dir=_WORK,
+            working_dir=WORK_FOLDER,
             ports=[_PORT] if job.serves else None,
             host_config=host_config,
             labels={"dayzero.job": "1"},
@@ -141,7 +145,7 @@ class ContainerRunner:
         if self._engine.link:
             packed = io.BytesIO()
             with tarfile.open(fileobj=packed, mode="w") as archive:
-                archive.add(job.folder, _WORK.lstrip("/"), recursive=not job.serves)
+                archive.add(job.folder, WORK_FOLDER.lstrip("/"), recursive=not job.serves)
             api.put_archive(name, "/", packed.getvalue())
 
     def _written_folders(self, job: Job) -> list[str]:
@@ -152,7 +156,7 @@ class ContainerRunner:
     def _fetch_outputs(self, job: Job, name: str) -> None:
         for output in job.outputs if self._engine.link else ():
             with suppress(docker.errors.NotFound):
-                packed = b"".join(self._engine.api.get_archive(name, f"{_WORK}/{output}")[0])
+                packed = b"".join(self._engine.api.get_archive(name, f"{WORK_FOLDER}/{output}")[0])
                 with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
                     if (member := archive.next()) and member.isfile() and (content := archive.extractfile(member)):
                         write_atomic(job.folder / output, content.read())
@@ -163,6 +167,17 @@ class ContainerRunner:
             whole = self._engine.api.logs(name)
         with job.log.open("ab") as log:
             log.write(whole[log.tell() :])
+
+    def _compiled(self, name: str, names_only: bool) -> bytes:
+        api = self._engine.api
+        with lost_if_unreachable(), self._engine.failing_as(Unavailable, "read what the server has compiled"):
+            started = api.exec_create(name, packing(KERNELS_AT, names_only))["Id"]
+            pieces = list(api.exec_start(started, stream=True, demux=True))
+            status = api.exec_inspect(started)["ExitCode"]
+        if status:
+            complaint = b"".join(errors or b"" for _, errors in pieces).decode(errors="replace")
+            raise JobLost("what the server has compiled cannot be read", details=complaint.splitlines()[-1:])
+        return b"".join(output or b"" for output, _ in pieces)
 
     def _url(self, name: str) -> str:
         port = int(self._engine.api.port(name, _PORT)[0]["HostPort"])
@@ -239,7 +254,7 @@ class ContainerRunner:
                 engine.api.start(name)
                 url = self._url(name) if job.serves and engine.api.port(name, _PORT) else None
             copier.start()
-            yield Running(exit_code, url, settle)
+            yield Running(exit_code, url, settle, partial(self._compiled, name) if volume else None)
 
 
 if __name__ == "__main__":

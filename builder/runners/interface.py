@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from builder.support.errors import Unavailable
 from builder.support.files import text_lines
@@ -16,6 +16,9 @@ PORT = "{port}"  # in a command: the port that the job is to serve on
 HOST = "{host}"
 OWN_LINE = "dayzero job:"  # starts a line that a runner adds to a job's log
 OWN_WARNING = f"{OWN_LINE} warning:"
+# The kernels that a server finds: those that earlier servers of the image compiled, only the image's own, or only those
+# of the image's that any user can read.
+StartWith = Literal["kept", "image", "capture"]
 
 
 class JobLost(Unavailable):
@@ -42,6 +45,8 @@ class Job:
     outputs: Sequence[str] = ()  # files of its folder that the caller reads afterwards
     gpus: int = 0
     loopback_only: bool = False  # it serves with no key, so no other machine may reach it
+    start_with: StartWith = "kept"
+    is_isolated: bool = False  # it gets no network, and nothing of this machine's but its folder
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Running:
     exit_code: Callable[[], int | None]  # None while it runs; by the time it is known, the log is whole
     url: str | None = None
     settle: Callable[[], None] = lambda: None  # let the log catch up; like `exit_code`, it may raise JobLost
+    # What a running server has compiled, as `kernel_folders.pack` writes it. The argument is its `names_only`.
+    compiled: Callable[[bool], bytes] | None = None
 
     def wait(self, seconds: float | None = None, tick: Callable[[], None] = lambda: None) -> int | None:
         """The exit code, or None if the time ran out."""

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from builder.runners.interface import Job
+from builder.runners.interface import Job, StartWith
 from builder.support.cache import Cache
 from builder.support.errors import Unavailable
 from builder.support.files import content_key, hex_of
@@ -37,6 +37,16 @@ class KernelCaches(NamedTuple):
                 return
 
 
-def with_kernels_in(folder: str, command: Sequence[str]) -> list[str]:
+def _in_the_image(script: str) -> list[str]:
+    return ["python3", "-c", Path(__file__).with_name(script).read_text()]
+
+
+def with_kernels_in(folder: str, command: Sequence[str], start_with: StartWith = "kept") -> list[str]:
     """The command, run inside an image with its kernel caches in that folder, or in a temporary one if it is empty."""
-    return ["python3", "-c", Path(__file__).with_name("in_container.py").read_text(), folder, *command]
+    sets_caches = [*_in_the_image("kernel_folders.py"), "run", folder, start_with]
+    return [*sets_caches, *_in_the_image("cpu_affinity.py"), *command]
+
+
+def packing(folder: str, names_only: bool) -> list[str]:
+    """A command that prints what has been compiled into that folder, as a tar archive."""
+    return [*_in_the_image("kernel_folders.py"), "pack", folder, "names" if names_only else "files"]

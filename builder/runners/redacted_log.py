@@ -69,7 +69,7 @@ class WithRedactedLog:
                         copy.catch_up(to_the_end=True)
 
                     copy.catch_up(to_the_end=False)
-                    yield Running(exit_code, running.url, settle)
+                    yield replace(running, exit_code=exit_code, settle=settle)
             finally:
                 has_ended.set()
                 follower.join()

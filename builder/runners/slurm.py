@@ -250,6 +250,5 @@ class SlurmRunner:
             with self._progress.task(f"Slurm job {number} waits for free GPUs and its container"):
                 if job.serves:
                     submitted.wait_for_start(gpu_wait() + _CONTAINER_PATIENCE)
-            yield Running(
-                submitted.exit_code, submitted.url() if job.serves and submitted.node else None, submitted.settle
-            )
+            url = submitted.url() if job.serves and submitted.node else None
+            yield Running(submitted.exit_code, url, submitted.settle, container.compiled if container.kernels else None)

@@ -1,5 +1,6 @@
 """How a Slurm job enters an image: through pyxis and enroot, or through Apptainer."""
 
+import io
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from builder.oci.reference import DOCKER_HUB, Reference, RegistryReference
 from builder.runners.interface import Job
 from builder.runners.kernel_caches import with_kernels_in
+from builder.runners.kernel_folders import pack
 from builder.runners.mounts import MountedPath, locate
 from builder.runners.nodes import run_here
 from builder.support import process
@@ -32,7 +34,12 @@ class Container:
             return job.command
         real = {str(path): _located(path).path for path in job.reads}
         # A job that keeps no kernels still needs somewhere to write them: Apptainer's image is read-only.
-        return with_kernels_in(str(self.kernels or ""), [real.get(word, word) for word in job.command])
+        return with_kernels_in(str(self.kernels or ""), [real.get(word, word) for word in job.command], job.start_with)
+
+    def compiled(self, names_only: bool) -> bytes:
+        archive = io.BytesIO()
+        pack(str(self.kernels), archive, names_only=names_only)
+        return archive.getvalue()
 
     def prefix(self, job: Job) -> str:
         """Shell text that runs the command after it in the image, with the job's folders at their own paths."""

@@ -49,7 +49,8 @@ def _check(recipe: Recipe, ship_options: ShipOptions, *, rehearse: bool) -> None
             "this runner uses what the machine has installed, so its gate would say nothing about the image",
             hint="use --runner engine, ssh://HOST, or slurm with a container",
         )
-    if not (ship_options.skips(plan.TUNE) or rehearse):
+    edits_the_manifest = not ship_options.skips(plan.TUNE) or plan.captures_kernels(recipe.manifest, ship_options)
+    if edits_the_manifest and not rehearse:
         recipe.workspace.require_writable()
     check_workload(**ship_options.bench)
     if asked := recipe.manifest.evaluation:

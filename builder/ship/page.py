@@ -97,7 +97,7 @@ def ship_page(manifest: Manifest, steps: Sequence[ShipStep], comparisons: Mappin
         return [step for step in steps if step.name in names and step.data]
 
     headline, outcome = _headline(manifest, steps)
-    builds = finished(plan.BUILD, plan.REBUILD, plan.REBUILD_AGAIN)
+    builds = finished(plan.BUILD, plan.REBUILD, plan.BAKE, plan.REBUILD_AGAIN, plan.BAKE_AGAIN)
     benches = finished(plan.BENCH)
     labels = [f"{step.profile} ({manifest.profiles[str(step.profile)].layout})" for step in benches]
     figures = [_figures(step.data) for step in benches]

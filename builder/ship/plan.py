@@ -8,6 +8,7 @@ from typing import Any
 from builder.gate.server_checker import can_be_shared
 from builder.image.requirements.servers import gate_servers_for
 from builder.measure.accuracy import profile_for
+from builder.recipe.kernels_section import kernels_section
 from builder.recipe.manifest import Manifest
 from builder.runners.server.profile import Profile
 from builder.runners.server.timeouts import READY_SECONDS, REQUEST_SECONDS
@@ -23,12 +24,16 @@ QUICK_GATE = "quick gate"
 TUNE = "tune"
 ADD = "add tables"
 REBUILD = "rebuild"
+CAPTURE = "capture kernels"
+BAKE = "bake kernels"
 FULL_GATE = "full gate"
-# These four are added if that gate fails only on shapes that nothing had shown before.
+# These are added if that gate fails only on shapes or kernels that nothing had shown before.
 FIRST_GATE = "first gate"
 TUNE_AGAIN = "tune from the log"
 ADD_AGAIN = "add those tables"
 REBUILD_AGAIN = "rebuild again"
+CAPTURE_AGAIN = "capture again"
+BAKE_AGAIN = "bake again"
 BENCH = "bench"
 BASELINE = "bench untuned"
 EVAL = "eval"
@@ -37,6 +42,7 @@ SKIPPABLE = {
     "audit": (DRY_RUN, REHEARSAL),
     "rehearsal": (REHEARSAL,),
     "tune": (TUNE, ADD, REBUILD),
+    "capture": (CAPTURE, BAKE),
     "bench": (BENCH, BASELINE),
     "untuned": (BASELINE,),
 }
@@ -72,11 +78,16 @@ class ShipOptions:
         return [profile for profile in self.profiles if not profile.on_cpu]
 
 
+def captures_kernels(manifest: Manifest, ship_options: ShipOptions) -> bool:
+    return kernels_section(manifest.sections) is not None and not ship_options.skips(CAPTURE)
+
+
 def server_starts(manifest: Manifest, ship_options: ShipOptions, *, adds_rows: bool) -> int:
     """If no step fails. The bench and the eval take the gate's server at the profile's own depth."""
     count = 0
     for profile in ship_options.profiles:
         count += len(gate_servers_for(profile, manifest.accept))
+        count += captures_kernels(manifest, ship_options)
         count += not (ship_options.skips(BENCH) or can_be_shared(profile))
         count += adds_rows and not ship_options.skips(BASELINE)
     if manifest.evaluation:
@@ -85,16 +96,25 @@ def server_starts(manifest: Manifest, ship_options: ShipOptions, *, adds_rows: b
     return count
 
 
-def with_a_second_round(steps: Sequence[ShipStep]) -> list[ShipStep]:
-    """The full gates become the first, and are planned anew after more tuning."""
+def with_a_second_round(steps: Sequence[ShipStep], *, tunes: bool) -> list[ShipStep]:
+    """The full gates become the first, and are planned anew after more tuning, or with more kernels."""
     gates = [step for step in steps if step.name == FULL_GATE]
     start = steps.index(gates[0])
+    captures = [step for step in steps if step.name == CAPTURE and step.status != "skipped"]
+    more = []
+    if tunes:
+        more += [
+            ShipStep(TUNE_AGAIN, "planned", "the shapes that the gate's servers looked up in vain"),
+            ShipStep(ADD_AGAIN, "planned", "list any new table"),
+            ShipStep(REBUILD_AGAIN, "planned", "with them"),
+            *(ShipStep(CAPTURE_AGAIN, "planned", "with those rows", profile=step.profile) for step in captures),
+        ]
+    if captures:
+        more.append(ShipStep(BAKE_AGAIN, "planned", "with the kernels that were lacking"))
     return [
         *steps[:start],
         *(replace(step, name=FIRST_GATE, status="ok" if step.status == "ok" else "warning") for step in gates),
-        ShipStep(TUNE_AGAIN, "planned", "the shapes that the gate's servers looked up in vain"),
-        ShipStep(ADD_AGAIN, "planned", "list any new table"),
-        ShipStep(REBUILD_AGAIN, "planned", "with them"),
+        *more,
         *(ShipStep(FULL_GATE, "planned", "on the new image", profile=step.profile) for step in gates),
         *steps[start + len(gates) :],
     ]
@@ -103,6 +123,10 @@ def with_a_second_round(steps: Sequence[ShipStep]) -> list[ShipStep]:
 def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
     profiles = ship_options.profiles
     asked = manifest.evaluation
+    of_kernels: list[tuple[str, str | None, str]] = [
+        *((CAPTURE, each.name, "serve it, and keep what it compiles") for each in profiles),
+        (BAKE, None, f"pin them in {manifest.path.name}, and build again"),
+    ]
     limit = f"for at most {ship_options.budget / 60:g} min" if ship_options.budget else "with no limit of time"
     steps: list[tuple[str, str | None, str]] = [
         (DRY_RUN, None, "find what would break the server, with no GPU"),
@@ -113,6 +137,7 @@ def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
         (TUNE, None, f"the shapes that lack a row, those with the most work first, {limit}"),
         (ADD, None, f"list the new tables in {manifest.path.name}"),
         (REBUILD, None, "with them"),
+        *(of_kernels if kernels_section(manifest.sections) else []),
         *((FULL_GATE, each.name, f"{each.layout}, on {each.gpus} GPUs") for each in profiles),
         *((BENCH, each.name, f"a single stream and a sweep at {each.layout}") for each in profiles),
         *((BASELINE, each.name, "the same on the first image, if tuning changed it") for each in profiles),

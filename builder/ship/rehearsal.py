@@ -34,7 +34,7 @@ from builder.tune.shapes import model_here
 from builder.tune.tune import pins_for
 
 _NEEDS_A_GPU = (
-    "all that needs a GPU: the quick gate, answers, speed, memory, the soak, the eval, and which kernel wins",
+    "all that needs a GPU: the quick gate, answers, speed, memory, the soak, the eval, captured kernels, and which kernel wins",
     "chat requests, which need the tokenizer",
 )
 _SHOWN = 10
@@ -56,6 +56,7 @@ class _Rehearsal(StepSequence):
         self._scratch = scratch
         self._inputs = recipe.inputs  # it gains the made-up tables, which the recipe never does
         self._without_a_tuner: set[str] = set()
+        self._ran_aiter = False
 
     @cached_property
     def _model(self) -> ModelFiles:
@@ -65,7 +66,9 @@ class _Rehearsal(StepSequence):
     def _runner(self) -> DryRunner:
         sglang = patched_source(self._inputs, "sglang")
         place = choose_interpreter(sglang, self.recipe.context, self.ship_options.python)
-        return runner_for(self._inputs, sglang, place, self.outlook.not_rehearsed)
+        runner = runner_for(self._inputs, sglang, place, self.outlook.not_rehearsed)
+        self._ran_aiter = runner.runs_aiter
+        return runner
 
     def _servers(self, name: str, profile: str, *, is_tuned: bool) -> ShipStep:
         def excuses(shape: Shape) -> bool:
@@ -146,7 +149,7 @@ class _Rehearsal(StepSequence):
         outlook.server_starts = plan.server_starts(self.recipe.manifest, options, adds_rows=adds_rows)
         if options.skips(plan.TUNE):
             outlook.shapes_to_tune = {}
-        if self._without_a_tuner or not self._runner().runs_aiter:
+        if self._without_a_tuner or not self._ran_aiter:
             self.result.verdict = "not-run"
 
 

@@ -15,7 +15,6 @@ from builder.gate.report import log_name
 from builder.gate.server_checker import with_full_log
 from builder.gate.smoke import requirements_for
 from builder.image.requirements.servers import at_depth, depth_name, gate_servers_for, own_depth
-from builder.image.requirements.signatures import load_signatures
 from builder.recipe.accept import Shape, shape_text
 from builder.recipe.sources.inputs import Inputs
 from builder.runners.server.profile import Profile
@@ -57,7 +56,6 @@ class RehearsedGate:
     ) -> ShipStep:
         """A step with the checks and the log's findings as the gate's report has them."""
         requirements = requirements_for(self.inputs)
-        signatures = [*load_signatures(), *requirements.signatures]
         allowed = AllowedFindings(requirements.accept, frozenset(requirements.keys if is_tuned else ()), excuses)
         checks: list[Check] = []
         findings = []
@@ -77,7 +75,7 @@ class RehearsedGate:
             log = folder / log_name(server)
             write_atomic(log, (kept.text.encode() for kept in run.all(LogKept)))
             if run.all(JobFinished):
-                check, matches = examine_log(f"{server}/log", log, signatures, allowed)
+                check, matches = examine_log(f"{server}/log", log, requirements.all_signatures, allowed)
                 findings += [{"server": server, **match.to_json()} for match in matches]
             else:  # it ends in the traceback of a fault that is named above, or is the simulator's
                 check = Check(f"{server}/log", "not-run", "the server did not get to its last request")

@@ -8,18 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from builder.image.kernels.layer import KernelsRecord
 from builder.image.started_server import StartedServer
 from builder.measure.accuracy import profile_for
 from builder.measure.compare import compare_reports
 from builder.recipe.sources.opened_recipe import Recipe, open_recipe
 from builder.runners.targets import site_of, workers_for
-from builder.ship import plan, steps
+from builder.ship import kernels, plan, steps
 from builder.ship.plan import ShipOptions
 from builder.ship.rehearsal import rehearsal_step
 from builder.ship.result import ShipResult
 from builder.ship.sequence import StepSequence
 from builder.ship.state import BuiltImage, ShipState, ShipStep
-from builder.support.errors import BadInput, DayzeroError
+from builder.support.errors import BadInput, CheckFailed, DayzeroError
 from builder.support.files import content_key, readable_json, sha256_file, write_atomic
 
 
@@ -43,6 +44,8 @@ class ShipRun(StepSequence):
         self._state_file = state_file
         self._state = state
         self._images: list[BuiltImage] = []  # of each build so far
+        self._first: BuiltImage | None = None  # the untuned one
+        self._kernels: KernelsRecord | None = None  # of the latest
         self._measured_in_the_gate: dict[str, ShipStep | DayzeroError] = {}
 
     def _key(self, name: str, image: BuiltImage, profile: str | None = None, settings: object = None) -> str:
@@ -86,6 +89,10 @@ class ShipRun(StepSequence):
         step, built = steps.build(self.recipe, self.ship_options, name, for_nodes=for_nodes)
         self._images.append(built)
         self.result.digest = built.digest
+        self._kernels = kernels.record_of(step)
+        if self._kernels and self._kernels.left_out and self.ship_options.skips(plan.CAPTURE):
+            hint = "leave out --skip capture, or remove `captured` from [kernels]"
+            raise CheckFailed(f"no gate could release it: {self._kernels.left_out}", hint=hint)
         return step
 
     def _untuned(self) -> BuiltImage:
@@ -113,10 +120,31 @@ class ShipRun(StepSequence):
         settings = [self.ship_options.budget, self.recipe.manifest.accept.to_json(), *self._of_some_profiles()]
         rehearsed = self.result.steps[self.place(plan.REHEARSAL, None)].data.get("log")
         also_log = Path(rehearsed) if rehearsed and Path(rehearsed).is_file() else None
-        return self._once(_KeptWork(name, self._untuned(), lambda _: tune(also_log=also_log), None, settings))
+        assert self._first
+        return self._once(_KeptWork(name, self._first, lambda _: tune(also_log=also_log), None, settings))
 
     def add_tables(self, name: str, tuning: Mapping[str, Any]) -> ShipStep:
         return steps.add_tables(self.recipe, tuning, name)
+
+    def capture(self, name: str, profile: str) -> ShipStep:
+        manifest = self.recipe.manifest
+        served = manifest.profiles[profile]
+        if kernels.is_captured(served, manifest, self._kernels):
+            return ShipStep(name, "ok", "the image holds its kernels already", profile=profile)
+        image = self._images[-1]
+        work = partial(kernels.capture, self.recipe, self.ship_options, image.reference, name=name, profile=served)
+        kept = _KeptWork(name, image, work, profile)
+        done = self._state.done.get(self._key_of(kept))
+        if done and not all(pin.file.is_file() for pin in kernels.captures_in(done)):
+            del self._state.done[self._key_of(kept)]
+        return self._once(kept)
+
+    def bake(self, name: str, captures: Sequence[ShipStep]) -> ShipStep:
+        if not (pins := [pin for step in captures for pin in kernels.captures_in(step)]):
+            return ShipStep(name, "ok", "there is nothing new")
+        lines = kernels.add_captures(self.recipe.manifest, pins)
+        step = self.rebuild(name)
+        return replace(step, details=[*lines, *step.details])
 
     def gate(self, profile: str, *, may_be_final: bool) -> ShipStep:
         image = self._images[-1]
@@ -167,7 +195,8 @@ class ShipRun(StepSequence):
         return [_KeptWork(plan.EVAL, image, work, None, questions)]
 
     def _compare(self, profile: str, first: BuiltImage, tuned: ShipStep) -> None:
-        if first.digest == self._images[-1].digest:
+        last = self._images[-1]
+        if first.digest == last.digest or first.top_layer == last.top_layer:
             self.do(
                 plan.BASELINE, lambda: ShipStep(plan.BASELINE, "skipped", "no row was added", profile=profile), profile
             )
@@ -187,7 +216,7 @@ class ShipRun(StepSequence):
         ship_options = self.ship_options
         dry_run = self.do(plan.DRY_RUN, lambda: steps.dry_run(self.recipe, ship_options))
         build = self.do(plan.BUILD, lambda: self.rebuild(plan.BUILD))
-        first = self._untuned()
+        first = self._first = self._untuned()
         rehearse = partial(rehearsal_step, self.recipe, ship_options, [dry_run, build])
         settings = [self.recipe.manifest.accept.to_json(), ship_options.skips(plan.TUNE), *self._of_some_profiles()]
         self._do_once(_KeptWork(plan.REHEARSAL, first, rehearse, None, settings))

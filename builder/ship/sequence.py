@@ -4,11 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from builder.recipe.sources.opened_recipe import Recipe
-from builder.ship import plan, steps
+from builder.ship import kernels, plan, steps
 from builder.ship.plan import ShipOptions
 from builder.ship.result import ShipResult
 from builder.ship.state import ShipStep
@@ -42,6 +43,13 @@ class StepSequence(ABC):
     @abstractmethod
     def gate(self, profile: str, *, may_be_final: bool) -> ShipStep:
         """Of the latest build."""
+
+    def capture(self, name: str, profile: str) -> ShipStep:
+        """Only a run on a GPU has this step, and the next."""
+        raise NotImplementedError
+
+    def bake(self, name: str, captures: Sequence[ShipStep]) -> ShipStep:
+        raise NotImplementedError
 
     def place(self, name: str, profile: str | None) -> int:
         return [(step.name, step.profile) for step in self.result.steps].index((name, profile))
@@ -78,22 +86,40 @@ class StepSequence(ABC):
     def _gate(self, profile: str, *, may_be_final: bool = True) -> None:
         self.do(plan.FULL_GATE, lambda: self.gate(profile, may_be_final=may_be_final), profile)
 
+    def _capture_and_bake(self, capture: str, bake: str, earlier: Sequence[ShipStep] = ()) -> None:
+        """If they are in the plan. `earlier` are gates that have shown kernels too."""
+        captures = list(earlier)
+        for step in list(self.result.steps):
+            if step.name == capture:
+                captures.append(self.do(capture, partial(self.capture, capture, str(step.profile)), step.profile))
+            elif step.name == bake:
+                self.do(bake, lambda: self.bake(bake, captures))
+
     def tune_and_gate(self) -> None:
-        """Shapes that only the gate's servers show are tuned too, once."""
+        """Shapes that only the gate's servers show are tuned too, and kernels that only they compile are baked, once."""
         self._tune_and_rebuild(plan.TUNE, plan.ADD, plan.REBUILD)
+        self._capture_and_bake(plan.CAPTURE, plan.BAKE)
         profiles = [str(step.profile) for step in self.result.steps if step.name == plan.FULL_GATE]
-        logs: list[Path] = []
+        failed: list[ShipStep] = []
         for profile in profiles:
             try:
-                self._gate(profile, may_be_final=not logs)
+                self._gate(profile, may_be_final=not failed)
             except Stopped:
-                shown = steps.logs_to_tune_from(self.result.steps[self.place(plan.FULL_GATE, profile)])
-                if not shown or self.ship_options.skips(plan.TUNE):
+                failed.append(self.result.steps[self.place(plan.FULL_GATE, profile)])
+                if not self._can_be_mended(failed[-1]):
                     raise
-                logs += shown
+        if not failed:
+            return
+        logs = [log for gate in failed for log in steps.logs_to_tune_from(gate)]
+        self.result.verdict = "pass"
+        self.result.steps[:] = plan.with_a_second_round(self.result.steps, tunes=bool(logs))
         if logs:
-            self.result.verdict = "pass"
-            self.result.steps[:] = plan.with_a_second_round(self.result.steps)
             self._tune_and_rebuild(plan.TUNE_AGAIN, plan.ADD_AGAIN, plan.REBUILD_AGAIN, logs)
-            for profile in profiles:
-                self._gate(profile)
+        self._capture_and_bake(plan.CAPTURE_AGAIN, plan.BAKE_AGAIN, failed)
+        for profile in profiles:
+            self._gate(profile)
+
+    def _can_be_mended(self, gate: ShipStep) -> bool:
+        if steps.logs_to_tune_from(gate):
+            return not self.ship_options.skips(plan.TUNE)
+        return kernels.lacks_only_kernels(gate) and not self.ship_options.skips(plan.CAPTURE)

@@ -43,7 +43,8 @@ def step_that_stopped(steps: Sequence[ShipStep]) -> ShipStep | None:
 class BuiltImage:
     digest: str
     reference: str
-    apart_from_tables: str  # equal for two builds that differ only in their tuned rows and what they accept
+    apart_from_tables: str  # equal for two builds that differ only in their tuned rows, kernels and what they accept
+    top_layer: str | None = None  # it holds the rows
 
 
 @dataclass

@@ -11,11 +11,14 @@ from builder.gate.report import log_name
 from builder.image.build.entry import build_recipe
 from builder.image.build.results import BuildOptions
 from builder.image.config_label import CONFIG_LABEL
+from builder.image.lower_layers import RECORDS_LABEL
 from builder.image.on_workers import open_target
-from builder.image.requirements.record import REQUIREMENTS_LABEL
+from builder.image.requirements.record import BAKED_KERNELS_CHECK, REQUIREMENTS_LABEL
 from builder.image.started_server import StartedServer
 from builder.measure.accuracy import measure_accuracy
 from builder.measure.speed import bench as measure_speed
+from builder.recipe.kernels_section import KERNELS
+from builder.recipe.sources.image_files import LOWER_LAYERS_LABEL
 from builder.recipe.sources.node_weights import fetch_onto, hub_models_of
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.weights import identify_weights
@@ -24,6 +27,7 @@ from builder.runners.interface import Runner
 from builder.runners.targets import workers_for
 from builder.runners.workers import Pool, Worker
 from builder.ship import plan
+from builder.ship.kernels import captures_in
 from builder.ship.plan import ShipOptions
 from builder.ship.state import BuiltImage, ShipStep, Status
 from builder.support.errors import BadInput, CheckFailed, Unavailable
@@ -33,7 +37,7 @@ from builder.tune.shapes import model_here
 from builder.tune.tune import TablesTuning, tables_add, tables_tune
 
 _TUNED_LATER = ("moe-untuned", "gemm-untuned")
-_CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL)
+_CHANGED_BY_TUNING = ("dayzero.tables", REQUIREMENTS_LABEL, CONFIG_LABEL, RECORDS_LABEL, LOWER_LAYERS_LABEL)
 _NOTHING_TO_TUNE = "every shape has a row"
 _SHOWN = 10
 JOINED_LOG = "servers.log"
@@ -115,7 +119,9 @@ def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bo
     size = sum(layer.size for layer in made.image.layers)
     data = {**made.to_json(), "labels": dict(made.image.labels), "bytes": size}
     step = ShipStep(name, "ok", made.digest, details, data=data)
-    return step, BuiltImage(made.digest, reference, content_key(labels, repr(manifest.profiles), dict(manifest.env)))
+    lower_layers = {name: record for name, record in made.facts.get("contents", {}).items() if name != KERNELS}
+    apart_from_tables = content_key(labels, repr(manifest.profiles), dict(manifest.env), *lower_layers.items())
+    return step, BuiltImage(made.digest, reference, apart_from_tables, made.image.layers[-1].digest)
 
 
 def gate(
@@ -133,8 +139,9 @@ def gate(
     others = [c for c in report.checks if c.result != "pass"]
     others.sort(key=lambda check: check.result != "fail")
     details = _some([f"{check.name}: {check.detail}" for check in others])
+    starts = [f"cold start of {start.server}: {start.summary()}" for start in report.cold_starts]
     step = ShipStep(
-        name, "ok", f"{len(report.checks)} checks pass", [], profile, str(folder / "smoke.json"), report.to_json()
+        name, "ok", f"{len(report.checks)} checks pass", starts, profile, str(folder / "smoke.json"), report.to_json()
     )
     if report.verdict == "fail":
         step = replace(step, details=[*details, *report.delivery.lines()], not_attached=report.delivery.not_attached)
@@ -159,7 +166,8 @@ def logs_to_tune_from(gate_step: ShipStep) -> list[Path]:
     if gate_step.status != "fail" or not gate_step.report:
         return []
     failing = [each for each in report["log_findings"] if each["fails"]]
-    others = [each for each in report["checks"] if each["result"] != "pass" and not each["name"].endswith("/log")]
+    mended = ("/log", f"/{BAKED_KERNELS_CHECK}") if captures_in(gate_step) else ("/log",)
+    others = [each for each in report["checks"] if each["result"] != "pass" and not each["name"].endswith(mended)]
     if others or not all(each["shape"] for each in failing):
         return []
     return list(dict.fromkeys(Path(gate_step.report).with_name(log_name(each["server"])) for each in failing))

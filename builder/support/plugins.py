@@ -15,6 +15,7 @@ CONTENT_KINDS = {
     "aiter-overlay": "builder.image.contents.overlay:Overlay",
     "sglang-overlay": "builder.image.contents.overlay:Overlay",
     "files": "builder.image.contents.files:PlainFiles",
+    "kernels": "builder.image.kernels.kind:Kernels",
 }
 
 # A subclass of builder.runners.site.Site, under the word that --runner takes.

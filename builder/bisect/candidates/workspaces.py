@@ -23,6 +23,7 @@ from builder.oci.stores import open_image
 from builder.patches.patched_tree import PatchedTree
 from builder.patches.refresh import file_bytes
 from builder.patches.series import write_series
+from builder.recipe.kernels_section import KERNELS
 from builder.recipe.lock import Lock, fit_lock
 from builder.recipe.manifest import Manifest, Pin, SeriesChoice, TablePin
 from builder.recipe.python_section import PythonSection
@@ -75,7 +76,7 @@ def _write_every_series(
 
 
 def _adds_nothing(manifest: Manifest, sources: Mapping[str, CarriedSource], leading: Mapping[str, bytes]) -> bool:
-    if manifest.tables or manifest.env or manifest.sections or wanted_layers(manifest):
+    if manifest.tables or manifest.env or manifest.sections.keys() - {KERNELS} or wanted_layers(manifest):
         return False
     return not any(leading.values()) and not any(source.patches for source in sources.values())
 
@@ -128,6 +129,9 @@ class CandidateBuilder:
             for name, pin in inputs.manifest.pins.items()
         ]
         inputs = inputs.varied(*pins)
+        if method == "source":  # it cannot hold kernels
+            sections = {name: value for name, value in inputs.manifest.sections.items() if name != KERNELS}
+            inputs = inputs.with_manifest(replace(inputs.manifest, sections=sections))
         trees = {name: source.tree for name, source in sources.items() if name in inputs.manifest.pins}
         return PreparedCandidate(inputs, self._with_table(trees, inputs), method, tuple(notes))
 

@@ -10,6 +10,7 @@ from builder.bisect.search.noise import Noise
 from builder.bisect.trials.judges import FAIL, PASS, Reading, measured
 from builder.gate.smoke import SmokeOptions, run_smoke
 from builder.image.on_workers import open_target
+from builder.image.requirements.record import BAKED_KERNELS_CHECK
 from builder.measure import load
 from builder.measure.load import SINGLE_STREAM, SWEEP
 from builder.measure.prompts import TextPrompts, read_text
@@ -18,6 +19,7 @@ from builder.runners.server.client import RequestFailed
 from builder.runners.server.launch import NeverReady, launched
 from builder.runners.workers import Worker
 from builder.support.files import readable_json, write_atomic
+from builder.support.verdicts import overall
 
 
 class BenchMetric(NamedTuple):
@@ -58,10 +60,13 @@ class SmokeJudge:
         report = run_smoke(prepared.inputs.with_manifest(replace(manifest, required_tokens=required)), options)
         if report.obstacle:  # the machine's fault, not the candidate's
             raise report.obstacle
-        if report.verdict == "pass":
-            return PASS, f"{len(report.checks)} checks pass"
-        first = next(check for check in report.checks if check.result == report.verdict)
-        return FAIL if report.verdict == "fail" else None, f"{first.name}: {first.detail}"
+        # Captured kernels fit few candidates, and the others are no worse for that.
+        checks = [c for c in report.checks if c.result != "not-run" or not c.name.endswith(BAKED_KERNELS_CHECK)]
+        verdict = overall({check.result for check in checks})
+        if verdict == "pass":
+            return PASS, f"{len(checks)} checks pass"
+        first = next(check for check in checks if check.result == verdict)
+        return FAIL if verdict == "fail" else None, f"{first.name}: {first.detail}"
 
 
 @dataclass(frozen=True)

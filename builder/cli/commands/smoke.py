@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> Outcome:
     lines += [
         "",
         *report.accept.lines(),
+        *(f"cold start of {start.server}: {start.summary()}" for start in report.cold_starts),
         *_slow_paths(report),
         *_notes(report),
         f"image: {report.image_digest or 'not known'}",

@@ -244,6 +244,12 @@ class JitKernelLoaded(Event):
 
 
 @dataclass(frozen=True)
+class JitKernelCompiled(Event):
+    module: str
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class TritonConfigLookedUp(Event):
     role: str
     file: str

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import device, layers, processes, requests, switches, weights
+from . import device, jit_kernels, layers, processes, requests, switches, weights
 from .events import (
     AttentionBackendBuilt,
     ChatTemplateNamed,
@@ -18,7 +18,6 @@ from .events import (
     FilesFound,
     FlagsListed,
     ImportFailed,
-    JitKernelLoaded,
     JobFinished,
     ServerStarted,
     SettingsResolved,
@@ -26,10 +25,8 @@ from .events import (
     WeightsSized,
 )
 from .hooks import hooks
-from .recorder import Unknown
 from .reporting import call_site, emit, frames_of, here
 from .state import enter, state
-from .statements import sglang_survives
 from .tensors import bytes_of
 
 _watched: list[layers.Watched] = []
@@ -213,20 +210,6 @@ def _conclude() -> None:
     switches.describe()
 
 
-def _load_jit(_: Any) -> Callable[..., Any]:
-    def load_jit(*_: Any, **options: Any) -> Any:
-        wrappers = [pair[-1] for pair in options.get("cuda_wrappers") or ()]
-        emit(JitKernelLoaded(list(options.get("cuda_files") or ()), wrappers, here(), sglang_survives(RuntimeError())))
-        return Unknown()
-
-    return load_jit
-
-
-def _make_cpp_args(make: Callable[..., Any]) -> Callable[..., Any]:
-    """Nothing is compiled, so any value serves for a template's argument that is not known."""
-    return lambda *args: make(*(1 if isinstance(value, Unknown) else value for value in args))
-
-
 def _get_moe_configs(find: Callable[..., Any]) -> Callable[..., Any]:
     def get_moe_configs(*args: Any, **kwargs: Any) -> Any:
         found = find(*args, **kwargs)
@@ -288,8 +271,8 @@ def install() -> None:
         AttentionBackend=_attention_backend,
         GroupCoordinator=device.group_coordinator,
         QuarkConfig=_quark_config,
-        load_jit=_load_jit,
-        make_cpp_args=_make_cpp_args,
+        load_jit=jit_kernels.loading_nothing,
+        make_cpp_args=jit_kernels.with_any_value,
         get_moe_configs=_get_moe_configs,
         get_config_file_name=_get_config_file_name,
         get_batch_sizes_to_capture=_smallest_and_largest,

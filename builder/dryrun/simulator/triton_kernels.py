@@ -120,7 +120,8 @@ def _first_config_that_compiles(tuner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(state.job["kernel_cache"] or os.getcwd(), "triton")
+    if not state.job["bakes"]:
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(state.job["kernel_cache"] or os.getcwd(), "triton")
     triton.runtime.driver.set_active(_Driver(GPUTarget("hip", state.job["gpu"]["arch"], 64)))
     triton.JITFunction.run = _launching_nothing(triton.JITFunction.run)
     triton.compiler.CompiledKernel.__getitem__ = _launcher_of

@@ -5,10 +5,11 @@ from dataclasses import replace
 from builder.image.aiter_modules import StaleBuilds, first_start_line
 from builder.image.assembly import assemble
 from builder.image.build import stages
-from builder.image.build.lower_layers import LowerLayers, build_lower_layers, wanted_layers
+from builder.image.build.lower_layers import LowerLayers, build_lower_layers, wanted_layers, with_layer_of
 from builder.image.build.results import Build, BuildOptions, Missing
 from builder.image.build.table_stage import bake_tables
 from builder.image.contents.kind import BuildInputs, items_of
+from builder.image.labels import labels_of_kind
 from builder.image.layer_files import ContentItem, survey_query_for, swaps_in
 from builder.image.lower_layers import label_of_records
 from builder.image.safety import check_base, refuse_compiled_changes, refuse_own_image_as_base
@@ -191,5 +192,14 @@ def build_layer(inputs: Inputs, options: BuildOptions, build: Build, patched: di
         labels = _labels(build, build_inputs, contents)
         return assemble(None, contents, survey or assumed_survey(query), labels, env)
     _report_base(build, base, survey, check_pins(survey, contents, inputs))  # now with the tables' places too
-    labels = _labels(build, build_inputs, contents) | label_of_records(lower.records)
-    return assemble(lower.image, contents, survey, labels, env)
+    labels = _labels(build, build_inputs, contents)
+    image = assemble(lower.image, contents, survey, labels | label_of_records(lower.records), env)
+    for kind in wanted_layers(manifest):
+        if kind.is_made_from_the_image:
+            with stages.optional(build, f"the layer of {kind.name}", options.partial):
+                lower = with_layer_of(kind, image, lower, inputs, build)
+            if build.missing:
+                build.kind = "partial"
+                labels |= labels_of_kind(build.kind, sorted({entry.what for entry in build.missing}))
+            image = assemble(lower.image, contents, survey, labels | label_of_records(lower.records), env)
+    return image

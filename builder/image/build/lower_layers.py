@@ -1,4 +1,4 @@
-"""The build's stage that lays packages, overlays and files on the base."""
+"""The build's stage that lays packages, overlays, files and kernels on the base."""
 
 from typing import Any, NamedTuple
 
@@ -43,17 +43,22 @@ def _layer(kind: LayerKind, below: Image, inputs: Inputs) -> tuple[LowerLayer, P
     return layer, packed
 
 
-def build_lower_layers(inputs: Inputs, build: Build) -> LowerLayers:
-    image = inputs.image()
-    records = {}
-    for kind in wanted_layers(inputs.manifest):
-        layer, packed = _layer(kind, image, inputs)
-        records[kind.name] = layer.record
-        summary = layer.summary
-        if packed:
-            image = with_lower_layer(image, kind.name, packed)
-            summary += f"; a layer of {human_size(len(packed.blob))}"
-        build.add(kind.title, "warning" if layer.warnings else "ok", summary, *layer.details, *layer.warnings)
-    if records:
-        build.facts["contents"] = records
+def with_layer_of(kind: LayerKind, made_from: Image, lower: LowerLayers, inputs: Inputs, build: Build) -> LowerLayers:
+    layer, packed = _layer(kind, made_from, inputs)
+    image = lower.image
+    summary = layer.summary
+    if packed:
+        image = with_lower_layer(image, kind.name, packed)
+        summary += f"; a layer of {human_size(len(packed.blob))}"
+    build.add(kind.title, "warning" if layer.warnings else "ok", summary, *layer.details, *layer.warnings)
+    records = {**lower.records, kind.name: layer.record}
+    build.facts["contents"] = records
     return LowerLayers(image, records)
+
+
+def build_lower_layers(inputs: Inputs, build: Build) -> LowerLayers:
+    lower = LowerLayers(inputs.image(), {})
+    for kind in wanted_layers(inputs.manifest):
+        if not kind.is_made_from_the_image:
+            lower = with_layer_of(kind, lower.image, lower, inputs, build)
+    return lower

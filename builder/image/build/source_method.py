@@ -19,6 +19,7 @@ from builder.oci.reference import LocalReference
 from builder.oci.stores import open_image
 from builder.patches.patched_tree import PatchedTree
 from builder.recipe.constraints import Constraints, constraints_for, constraints_path
+from builder.recipe.kernels_section import bakes_kernels
 from builder.recipe.python_section import requirement_of
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.plain_files import files_of
@@ -55,6 +56,12 @@ def patch_for_source(inputs: Inputs, build: Build) -> dict[str, PatchedTree]:
         raise BadInput(
             f"{manifest.path}: source_build.base is missing",
             hint="name a ROCm base image there, or pass --base",
+        )
+    if bakes_kernels(manifest.sections):
+        raise BadInput(
+            f"{manifest.path}: --method source cannot hold [kernels]",
+            details=["kernels are made for one image, and no two source builds are the same"],
+            hint="build with `ahead_of_time = []` and no `captured` there",
         )
     patched = {}
     for name in manifest.pins:

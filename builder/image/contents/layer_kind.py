@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from builder.image.contents.kind import BuildInputs, ContentKind, content_kinds
 from builder.image.layer_files import ContentItem
@@ -19,6 +19,8 @@ LayerRecord = Mapping[str, Any]
 
 class LayerKind(ContentKind[LayerRecord]):
     title: str  # of its row in a build's report
+    # `make_layer` then gets the image with its patches. Its layer still goes under them, above the other kinds'.
+    is_made_from_the_image: ClassVar[bool] = False
 
     @abstractmethod
     def is_wanted(self, manifest: Manifest) -> bool: ...
@@ -31,7 +33,7 @@ class LayerKind(ContentKind[LayerRecord]):
         return files_among(layer.entries)
 
     def cache_key(self, inputs: Inputs) -> object:
-        """All that `lay` depends on but the image below, so that its result can be kept. None if that is not known."""
+        """All that `make_layer` depends on but the image below, so that its result can be kept. None if that is not known."""
         return None
 
     @abstractmethod

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from builder.image.requirements.accuracy import AccuracyFloor, floors_of
-from builder.image.requirements.servers import gate_servers_for, server_id
+from builder.image.requirements.servers import gate_servers_for, own_depth, server_id
 from builder.image.requirements.settings import GateSettings
 from builder.image.requirements.signatures import (
     Signature,
@@ -20,6 +20,7 @@ from builder.image.requirements.signatures import (
 )
 from builder.proofs.gpu_checks import own_checks_of
 from builder.recipe.accept import SECRET, Accept, accept_from, shape_text
+from builder.recipe.kernels_section import bakes_kernels
 from builder.recipe.manifest import CHAT_CHECK, Limits, Manifest
 from builder.recipe.shipped import check_files
 from builder.runners.server.profile import Profile
@@ -32,13 +33,15 @@ REQUIREMENTS_FORMAT = 1
 REQUIREMENTS_LABEL = "dayzero.needs"
 # Raised when a check that keeps its name comes to see more. Reports without an edition are of the first.
 GATE_EDITION = 3
+BAKED_KERNELS_CHECK = "baked-kernels"
+COMPILED_KERNEL = "compiled-kernel"  # the kind of finding that this check makes
 AUDIT_KINDS = (
     *("quant-prefix", "cuda-only-kernel", "moe-untuned", "unknown-architecture"),
     *("launch-args", "start-up", "memory", "gemm-untuned", "cuda-only-import", "skipped-weights"),
-    "triton-kernel",
+    *("triton-kernel", COMPILED_KERNEL),
     *("compiled-code", "replaces-rocm", SECRET),  # these are the build's
 )
-_IF_ANY = ("own_checks", "accuracy", "weights_sha256")
+_IF_ANY = ("own_checks", "accuracy", "weights_sha256", "bakes_kernels")
 
 
 class OwnCheck(Struct, frozen=True):
@@ -92,6 +95,7 @@ class _Label(Struct):
     own_checks: dict[str, OwnCheck] = msgspec.field(default_factory=dict)
     accuracy: tuple[AccuracyFloor, ...] = ()
     weights_sha256: str | None = None
+    bakes_kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,12 +117,17 @@ class ReleaseRequirements:
     own_checks: Mapping[str, OwnCheck] = field(default_factory=dict)
     accuracy: tuple[AccuracyFloor, ...] = ()
     weights_sha256: str | None = None  # of the model's files, where the recipe pins them
+    bakes_kernels: bool = False
 
     @property
     def gated_profiles(self) -> list[Profile]:
         """Those for the GPU. The ones that speculate come first, since they are likelier to fail."""
         on_gpu = [profile for profile in self.profiles.values() if not profile.on_cpu]
         return sorted(on_gpu, key=lambda profile: profile.speculation is None)
+
+    @property
+    def all_signatures(self) -> list[Signature]:
+        return [*load_signatures(), *self.signatures]
 
     @property
     def gate_settings(self) -> GateSettings:
@@ -170,13 +179,17 @@ def requirements_of_recipe(
 ) -> ReleaseRequirements:
     check_accepted_kinds(manifest)
     own = {name: OwnCheck(check.sha256, check.needs_gpu) for name, check in own_checks_of(manifest).items()}
+    checks = checks_for(manifest.profiles.values(), manifest.accept, manifest.smoke_skip, bool(keys), own)
+    if bakes_kernels(manifest.sections):
+        on_gpu = [profile for profile in manifest.profiles.values() if not profile.on_cpu]
+        checks += tuple(f"{server_id(each.name, own_depth(each))}/{BAKED_KERNELS_CHECK}" for each in on_gpu)
     return ReleaseRequirements(
         manifest.name,
         manifest.model,
         manifest.gpu,
         manifest.compute_units,
         manifest.profiles,
-        checks_for(manifest.profiles.values(), manifest.accept, manifest.smoke_skip, bool(keys), own),
+        checks,
         manifest.smoke_skip,
         tuple(keys),
         lookup_rules if keys else None,
@@ -186,6 +199,7 @@ def requirements_of_recipe(
         own_checks=own,
         accuracy=floors_of(manifest),
         weights_sha256=manifest.weights_sha256,
+        bakes_kernels=bakes_kernels(manifest.sections),
     )
 
 

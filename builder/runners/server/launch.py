@@ -7,10 +7,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, Runner, Running, last_lines, own_lines
+from builder.runners.interface import (
+    HOST,
+    OWN_LINE,
+    OWN_WARNING,
+    PORT,
+    Job,
+    Runner,
+    Running,
+    StartWith,
+    last_lines,
+    own_lines,
+)
 from builder.runners.server.benchmark_switches import refuse_switches, switches_in
 from builder.runners.server.client import Server
 from builder.runners.server.profile import Profile
@@ -87,8 +99,14 @@ def launched(
     request_timeout: float,
     progress: Progress,
     before_stop: Callable[[Running], object] = lambda running: None,
+    *,
+    start_with: StartWith = "kept",
+    when_ready: Callable[[Running, float], object] = lambda running, seconds: None,
 ) -> Iterator[Server]:
-    """`before_stop` sees the whole log, without what sglang says when it is stopped."""
+    """`before_stop` sees the whole log, without what sglang says when it is stopped.
+
+    `when_ready` gets the seconds since the job began, without its wait for a node.
+    """
     profile.require_one_server()
     refuse_switches(switches_in(profile), f"the profile {profile.name}")
     arguments, reads = _with_absolute_models(profile.server_args(model))
@@ -101,7 +119,8 @@ def launched(
     env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
     gpus = 0 if profile.on_cpu else profile.gpus
     job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=gpus, loopback_only=key is None)
-    with runner.start(job) as running:
+    with runner.start(replace(job, start_with=start_with)) as running:
+        began = time.monotonic()
         try:
             if running.url is None:
                 raise NeverReady(f"the server stopped with status {running.exit_code()} before it was ready")
@@ -115,6 +134,7 @@ def launched(
                 if line.startswith(OWN_WARNING):
                     progress.say(line.removeprefix(OWN_LINE).strip())
         try:
+            when_ready(running, time.monotonic() - began)
             yield server
         except DayzeroError:
             running.settle()  # a request to a lost job is not the server's failure

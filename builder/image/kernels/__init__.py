@@ -1,0 +1,1 @@
+"""Compiled kernels in an image: compiling them with no GPU, captures from a node, and their layer."""
