@@ -47,8 +47,10 @@ def runnable_layout(folder, python_rootfs, layers, labels, **env):
     return make_layout(folder, [python_rootfs, *layers], settings=settings, compress=_packed)
 
 
-def scripted_base(folder, python_rootfs, labels, top=None):
+def scripted_base(folder, python_rootfs, labels, top=None, more_layers=(), more_path=None):
     files = {f"{_HOME}/{name}": (PROJECT / name).read_bytes() for name in _SOURCES}
     files[f"{_HOME}/bin/python3"] = Program(python_in_image("/usr/bin/python3", f"/{_HOME}"))
     env = {"PATH": f"/{_HOME}/bin:/usr/bin:/bin", "PYTHONPATH": "/sgl-workspace/sglang/python:/sgl-workspace/aiter"}
-    return runnable_layout(folder, python_rootfs, [files, top or base_layer()], labels, **env)
+    if more_path:
+        env["PYTHONPATH"] += f":{more_path}"
+    return runnable_layout(folder, python_rootfs, [*more_layers, files, top or base_layer()], labels, **env)

@@ -123,8 +123,8 @@ def in_image(tmp_path, code, **env):
 
 
 def test_a_stopped_servers_locks_are_cleared_and_a_profiles_own_cache_stands(tmp_path):
-    left = ["AITER_JIT_DIR/build/lock_module_moe", "AITER_JIT_DIR/build/m/build/lock", "AITER_ROOT_DIR/build/g/f.lock"]
-    write_files(tmp_path / "kept", {**dict.fromkeys(left, ""), "AITER_JIT_DIR/build/m/lock_free.h": "code"})
+    left = ["aiter/build/lock_module_moe", "aiter/build/m/build/lock", "aiter-templates/build/g/f.lock"]
+    write_files(tmp_path / "kept", {**dict.fromkeys(left, ""), "aiter/build/m/lock_free.h": "code"})
     assert in_image(tmp_path, "print(os.environ['TRITON_CACHE_DIR'])", TRITON_CACHE_DIR="/mine") == "/mine\n"
     assert [path.name for path in (tmp_path / "kept").rglob("*lock*")] == ["lock_free.h"]
 

@@ -191,17 +191,17 @@ def test_under_apptainer_caches_can_be_written_and_tmp_is_the_jobs_own(toy, slur
     monkeypatch.setenv("APPTAINER_CACHEDIR", str(toy.folder / "apptainer"))
     monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # as for a user of a cluster
     monkeypatch.setenv("BEFORE", WRITES_AS_AITER_DOES)
-    aiter = {**AITER, "jit/module_ahead.so": "", "jit/flydsl_cache/ahead.pkl": ""}
+    aiter = {**AITER, "jit/module_ahead.so": "", "jit/flydsl_cache/ahead/0.pkl": ""}
     base = scripted_base(toy.folder / "scripted", python_rootfs, {}, base_layer(aiter=aiter))
     toy.set(base={"image": base}, profiles={"plain": {}})
     toy.build("--out", "layout")
     options = ["--runner", "slurm", "--model-path", hub_snapshot(toy.folder / "hub"), "--out", "out"]
     assert toy.run("smoke", *options, "--json").json["verdict"] == "pass"
     first = Path("out/no-speculation.log").read_text()
-    assert "DIR holds ['ahead.pkl']" in first and "DIR holds ['module_ahead.so']" in first and "weights: real" in first
+    assert "DIR holds ['ahead']" in first and "DIR holds ['module_ahead.so']" in first and "weights: real" in first
     toy.run("bench", "--workload=single-stream", "--requests=1", *options)
     second = Path("out/plain.log").read_text()
-    assert "DIR holds ['ahead.pkl', 'compiled']" in second and "aiter_configs" not in second
+    assert "DIR holds ['ahead', 'compiled']" in second and "aiter_configs" not in second
 
 
 def test_a_container_that_cannot_start_is_not_a_failed_gate(toy, slurm):

@@ -125,5 +125,5 @@ def test_the_default_recipe_has_nothing_that_would_stop_it(with_a_dry_run, tmp_p
     report = dayzero("ship", "--rehearse", *options, code=3).json
     servers = [step for step in report["steps"] if step["name"] in ("untuned servers", "full gate")]
     assert [step["status"] for step in servers] == ["ok"] * 4 and "fail" not in dict(statuses(report)).values()
-    assert report["outlook"]["server_starts"] == 7
+    assert report["outlook"]["server_starts"] == 9
     assert any(line.startswith("the tuner of tuned_fmoe: ") for line in report["outlook"]["not_rehearsed"])

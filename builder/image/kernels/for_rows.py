@@ -22,7 +22,7 @@ _SHOWN = 5
 # The modules of aiter.aot.flydsl that read such a table. An aiter need not have them all.
 _FOR_MOE = ("moe", "mxfp4_moe")
 _FOR_GEMMS = ("gemm",)
-_ADVICE = 'correct or drop those rows, or take "rows" out of `ahead_of_time` under [kernels]'
+_ADVICE = 'fix that cause, or take "rows" out of `ahead_of_time` under [kernels]'
 
 
 def _failed(doing: str, code: int | None, folder: Path) -> CheckFailed:

@@ -104,7 +104,7 @@ class Kernels(LayerKind):
     ) -> Sequence[LayerEntry]:
         stored = KernelsRecord.from_json(record)
         if changed := stored.made_for.differences(made_for(recorded)):
-            raise CheckFailed(f"its kernels were made for an image with another {', '.join(changed)}")
+            raise CheckFailed(f"its kernels were made for another image: its {', '.join(changed)} differ")
         entries = record["entries"]()
         files = moved_to(BAKED, layer.files_among(entries))
         if layer.hashes_of(files) != stored.hashes:

@@ -26,7 +26,7 @@ from builder.support.formats import as_stored
 
 KERNELS_FORMAT = 1
 # The hash of each kernel_folders.py that was released. None is ever removed: published images hold it.
-RELEASED_SCRIPTS = ("",)
+RELEASED_SCRIPTS = ("X",)
 _PTH = f"import {MODULE}; {MODULE}.install()\n".encode()
 
 
