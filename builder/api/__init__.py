@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from builder.release.entry import publish_image as publish
     from builder.release.verify import verify_image as verify
     from builder.runners.workers import Where
+    from builder.search.entry import search
     from builder.ship.entry import ship
     from builder.support.cache_trim import clean
     from builder.support.context import Context
@@ -82,6 +83,7 @@ _HOMES = {
     "tables_tune": "tune.tune:tables_tune",
     "smoke": "gate.entry:smoke",
     "bench": "measure.speed:bench",
+    "search": "search.entry:search",
     "evaluate": "measure.accuracy:measure_accuracy",
     "compare": "measure.compare:compare_reports",
     "publish": "release.entry:publish_image",
@@ -140,6 +142,7 @@ __all__ = [
     "rebase_continue",
     "rebase_forget",
     "recover",
+    "search",
     "ship",
     "smoke",
     "tables_add",

@@ -33,6 +33,7 @@ COMMANDS = {
     "tables": "check, merge, find and tune every kind of tuned table, and show what they cover",
     "smoke": "the GPU gate: speculation at depth 4 and more works, and is fast",
     "bench": "measure a single stream and a rate sweep",
+    "search": "find the fastest layout, draft depth and flags for a workload",
     "eval": "measure accuracy: GSM8K, GPQA-Diamond, tau2",
     "compare": "put two bench or eval reports side by side",
     "publish": "push a build, with its evidence, to a registry",

@@ -1,4 +1,4 @@
-"""What `bench` and `ship` measure."""
+"""What `bench`, `search` and `ship` measure."""
 
 import argparse
 from typing import Any
@@ -10,7 +10,8 @@ from builder.measure.load import SWEEP
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the workload").add_argument
+    workload = parser.add_argument_group("the workload")
+    add = workload.add_argument
     add("--workload", choices=["all", "single-stream", "sweep"], default="all")
     add(
         "--rates",
@@ -25,6 +26,11 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
         help="how long requests arrive at each rate (default: 180)",
     )
     add("--requests", type=count, default=load.SINGLE_STREAM_REQUESTS, help="for the single stream (default: 8)")
+    add_request_options(workload)
+
+
+def add_request_options(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
     add("--input-tokens", type=count, help="default: 10,000 for the single stream, 20,000 for the sweep")
     add("--output-tokens", type=count, help="default: 1,500 and 1,000")
     add("--cache-hit-rate", type=float, default=SWEEP.cache_hit_rate, help="of the sweep's prompts (default: 0.6)")
@@ -34,5 +40,8 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
 
 
 def workload_of(args: argparse.Namespace) -> dict[str, Any]:
-    sizes = given(args, "rates", "seconds", "requests", "input_tokens", "output_tokens", "cache_hit_rate")
-    return {**given(args, "workload", "price", "prompts", "data"), **sizes}
+    return {**given(args, "workload", "rates", "seconds", "requests"), **requests_of(args)}
+
+
+def requests_of(args: argparse.Namespace) -> dict[str, Any]:
+    return given(args, "input_tokens", "output_tokens", "cache_hit_rate", "prompts", "data", "price")

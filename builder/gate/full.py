@@ -132,6 +132,12 @@ def _known_answers(name: str, server: Server) -> Check:
     return judged(name, not wrong, "; ".join(wrong) or f"{len(replies)} of {len(replies)} right")
 
 
+def wrong_answers(server: Server) -> str | None:
+    """What a few short requests show of a broken model."""
+    checks = (_known_answers("", server), _whole_replies("", decode_round(server)))
+    return next((check.detail for check in checks if check.result == "fail"), None)
+
+
 def _responds(name: str, server: Server, decoded: list[Reply]) -> Check:
     asked = workload_for(server).timed_tokens
     # These are free to stop. No model stops counting after a few numbers.

@@ -75,8 +75,9 @@ def single_stream(
     count: int,
     prompts: Prompts = RANDOM,
     advance: Callable[[int], None] = lambda count: None,
+    seed: int | str = 0,
 ) -> dict[str, Any]:
-    bodies = _prepare(server, workload, count, random.Random(0), prompts)
+    bodies = _prepare(server, workload, count, random.Random(seed), prompts)
     started = time.perf_counter()
     results = []
     for body in bodies:
@@ -162,7 +163,11 @@ def _summary(results: Sequence[Reply | str], workload: Workload, started: float,
         "cache_hit_rate": hit_rate,
         "tokens_a_step": tokens / steps if steps else None,
         "problems": _problems(results, hit_rate, workload),
-        "samples": {"ttft": first_tokens, "decode_rate": rates},
+        "samples": {
+            "ttft": first_tokens,
+            "decode_rate": rates,
+            "seconds": [r.time_to_first_token + r.decode_seconds for r in replies],
+        },
     }
 
 

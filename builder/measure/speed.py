@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from builder.image.started_server import StartedServer
 from builder.measure import load
-from builder.measure.load import SINGLE_STREAM, SWEEP
+from builder.measure.load import SINGLE_STREAM, SWEEP, Workload
 from builder.measure.measured_server import Measurement, new_report, ready_server, save_report
 from builder.measure.power import sampling_watts
 from builder.measure.prompts import Prompts, TextPrompts, read_text
@@ -28,7 +28,7 @@ from builder.support.reports import report_folder
 from builder.support.secrets import redact_document
 from builder.support.verdicts import Verdict
 
-_MAX_REQUESTS_A_RATE = 20_000
+MAX_REQUESTS_A_RATE = 20_000
 
 
 def _measured(measure: Callable[[], dict[str, Any]], server: ServerChoice, price: float | None) -> dict[str, Any]:
@@ -36,10 +36,26 @@ def _measured(measure: Callable[[], dict[str, Any]], server: ServerChoice, price
     is_here = is_loopback(host_of(server.url)) if server.url else site_of(workers_for(server.where)[0]).is_this_machine
     with sampling_watts(is_here) as watts:
         point = measure()
+    return with_costs(point, price, watts)
+
+
+def with_costs(point: Mapping[str, Any], price: float | None, watts: Sequence[float] = ()) -> dict[str, Any]:
     rate = point["tokens_per_second"]
-    point["tokens_per_dollar"] = rate * 3600 / price if price else None
-    point["tokens_per_joule"] = rate / statistics.fmean(watts) if any(watts) else None
-    return point
+    return {
+        **point,
+        "tokens_per_dollar": rate * 3600 / price if price else None,
+        "tokens_per_joule": rate / statistics.fmean(watts) if any(watts) else None,
+    }
+
+
+def new_bench_report(
+    recipe: Recipe, single: Workload, sweep: Workload, seconds: float, text: str | None
+) -> dict[str, Any]:
+    settings: dict[str, object] = {"single_stream": vars(single), "sweep": vars(sweep), "seconds": seconds}
+    if text:
+        settings["text"] = sha256(text.encode())[:16]
+    nothing_yet: dict[str, Any] = {"single_stream": None, "sweep": [], "knee": None, "stopped": None}
+    return {**new_report("bench", recipe), "settings": settings, **nothing_yet}
 
 
 def points_of(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -60,10 +76,10 @@ def check_workload(
     **others: object,
 ) -> str | None:
     """Takes the arguments of `bench`. Returns the text of its prompts, if they are of text."""
-    if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= _MAX_REQUESTS_A_RATE):
+    if not (0 <= cache_hit_rate < 1 and requests > 0 and 0 < max(rates, default=0) * seconds <= MAX_REQUESTS_A_RATE):
         raise BadInput(
             "the workload is out of range",
-            hint=f"use a hit rate from 0 to below 1, and 1 to {_MAX_REQUESTS_A_RATE} requests a rate",
+            hint=f"use a hit rate from 0 to below 1, and 1 to {MAX_REQUESTS_A_RATE} requests a rate",
         )
     longest = input_tokens or (SINGLE_STREAM if workload == "single-stream" else SWEEP).input_tokens
     return read_text(data, longest) if data or prompts == "text" else None
@@ -136,16 +152,7 @@ def bench(
     single, sweep = load.workloads(input_tokens, output_tokens, cache_hit_rate)
     references = references_for(manifest.model, recipe.workspace) if (single, sweep) == (SINGLE_STREAM, SWEEP) else []
     folder = report_folder(Path(out) if out else None, "bench")
-    report = new_report("bench", recipe)
-    report |= {
-        "settings": {"single_stream": vars(single), "sweep": vars(sweep), "seconds": seconds},
-        "single_stream": None,
-        "sweep": [],
-        "knee": None,
-        "stopped": None,
-    }
-    if text:
-        report["settings"]["text"] = sha256(text.encode())[:16]
+    report = new_bench_report(recipe, single, sweep, seconds, text)
 
     def save_so_far() -> None:
         write_atomic(folder / "bench.json", readable_json(redact_document(report | {"stopped": "it has not ended"})))

@@ -8,7 +8,7 @@ from builder.dryrun.findings import Finding
 from builder.dryrun.model_files import ModelFiles
 from builder.dryrun.record import DryRun
 from builder.dryrun.runner import DryRunner
-from builder.dryrun.simulator.events import Error
+from builder.dryrun.simulator.events import Error, ServerStarted
 from builder.runners.server.profile import GPUS_IN_A_NODE, Profile, Speculation
 from builder.support.errors import CheckFailed
 
@@ -29,7 +29,7 @@ class LayoutSearch:
         self._notes = notes
 
     def profiles(self) -> list[Profile]:
-        """One for a single stream on the whole node, and one of replicas where the weights leave room for them."""
+        """One for a single stream on the fewest GPUs that hold the model, and one of replicas that fill the node."""
         checkpoint = self._model.checkpoint
         args = (*_WATCHDOG, *(("--revision", checkpoint.revision) if checkpoint.revision else ()))
         if "auto_map" in checkpoint.config:
@@ -45,7 +45,14 @@ class LayoutSearch:
         first = Profile("single-stream", GPUS_IN_A_NODE, args=args)
         first = replace(first, args=(*self._parsers(first), *args), speculation=self._speculation(first))
         run = self._first_that_starts(first)
-        return [run.profile, *self._replicas(run)]
+        alone = self._smallest(run, run.profile) or run.profile
+        plain = Profile("throughput", run.profile.tp, ep=run.profile.ep, args=run.profile.args, env=run.profile.env)
+        replicas = self._smallest(run, plain, fills_the_node=True)
+        if alone.tp < run.profile.tp:
+            self._notes.append(
+                f"{alone.name} is {alone.layout}, the smallest that fits; `dayzero search` finds the fastest"
+            )
+        return [alone, *filter(None, [replicas])]
 
     def _resolved(self, profile: Profile, *args: str) -> DryRun:
         """sglang may refuse the plain profile for another cause, which is the search's to fix."""
@@ -126,17 +133,20 @@ class LayoutSearch:
             hint="adopt a published command with --from-command, or try another --sglang or --gpu",
         )
 
-    def _replicas(self, first: DryRun) -> list[Profile]:
+    def _has_room_for_the_context(self, run: DryRun) -> bool:
+        started = run.last(ServerStarted)
+        context = run.settings.get("context_length") or self._model.checkpoint.number("max_position_embeddings") or 0
+        return started is not None and (started.kv_tokens is None or started.kv_tokens >= context)
+
+    def _smallest(self, first: DryRun, wanted: Profile, *, fills_the_node: bool = False) -> Profile | None:
+        """On part of the node. `first` is a run that starts, and shows the size of the weights."""
         room = self._runner.manifest.gpu_model.memory * _MOST_FOR_WEIGHTS
         whole = first.weight_bytes_of("target") * first.profile.tp
         for tp in (1, 2, 4):
             if not whole or tp > first.profile.tp or whole / tp > room:
                 continue
-            ep = min(first.profile.ep, tp)
-            profile = Profile(
-                "throughput", tp, GPUS_IN_A_NODE // tp, ep, args=first.profile.args, env=first.profile.env
-            )
+            profile = replace(wanted, tp=tp, dp=GPUS_IN_A_NODE // tp if fills_the_node else 1, ep=min(wanted.ep, tp))
             (run,) = self._runner.run_all(self._model, [profile])
-            if run.has_started and self._fault_of(run) is None and run.weight_bytes <= room:
-                return [profile]
-        return []
+            if self._has_room_for_the_context(run) and self._fault_of(run) is None and run.weight_bytes <= room:
+                return profile
+        return None

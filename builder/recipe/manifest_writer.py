@@ -55,6 +55,8 @@ def _set(table: Any, values: Mapping[str, Any]) -> None:
                     items.insert(end, item)
                 for place in reversed(range(start + last - first, end)):
                     del items[place]
+        elif isinstance(value, Mapping) and isinstance(table.get(key), Mapping):
+            _set(table[key], value)
         elif table.get(key) != value:
             table[key] = value
             item = table.item(key) if hasattr(table, "item") else None
@@ -65,7 +67,7 @@ def _set(table: Any, values: Mapping[str, Any]) -> None:
 def edited_manifest(path: Path, changes: Mapping[str, Mapping[str, Any]]) -> bytes:
     document, line_end = _opened(path)
     for section, values in changes.items():
-        if section == "profiles":
+        if section in ("profiles", "moe"):  # their values are tables
             for name, keys in values.items():
                 _set(document.setdefault(section, tomlkit.table(True)).setdefault(name, tomlkit.table()), keys)
         else:

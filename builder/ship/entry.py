@@ -50,7 +50,9 @@ def _check(recipe: Recipe, ship_options: ShipOptions, *, rehearse: bool) -> None
             hint="use --runner engine, ssh://HOST, or slurm with a container",
         )
     edits_the_manifest = not ship_options.skips(plan.TUNE) or plan.captures_kernels(recipe.manifest, ship_options)
-    if edits_the_manifest and not rehearse:
+    if ship_options.search_budget and not ship_options.search:
+        raise BadInput("--search-budget goes with --search", hint="add it")
+    if (edits_the_manifest or ship_options.search) and not rehearse:
         recipe.workspace.require_writable()
     check_workload(**ship_options.bench)
     if asked := recipe.manifest.evaluation:
@@ -74,6 +76,8 @@ def ship(
     restart: bool = False,
     skip: Sequence[str] = (),
     budget: float | None = None,
+    search: bool = False,
+    search_budget: float | None = None,
     bench: Mapping[str, Any] | None = None,
     model_path: str | None = None,
     python: str | Path | None = None,
@@ -90,6 +94,7 @@ def ship(
     """From a recipe to a release. It goes on where an earlier call stopped, and `dry_run` only gives the plan.
 
     `budget` is the tuning's, in seconds, and `bench` has arguments of `bench`. A step that fails is not raised.
+    `search` first puts the fastest variant of each profile into the manifest, within `search_budget` seconds of a node.
     `rehearse` takes the steps on the simulated GPU, and publishes nothing.
     """
     release = {
@@ -104,7 +109,19 @@ def ship(
     for_a_gpu = [profile for profile in manifest.profiles.values() if not profile.on_cpu]
     chosen = profiles_named(manifest, list(dict.fromkeys(profiles))) or for_a_gpu
     ship_options = ShipOptions(
-        target, chosen, skip, budget, model_path, python, timeout, request_timeout, where, workload, release
+        target,
+        chosen,
+        skip,
+        budget,
+        model_path,
+        python,
+        timeout,
+        request_timeout,
+        where,
+        workload,
+        release,
+        search,
+        search_budget,
     )
     _check(recipe, ship_options, rehearse=rehearse)
     state_file = recipe.work_folder / "ship.json"
@@ -125,11 +142,12 @@ def ship(
         state.out = str(folder)
         state.save(state_file)
         recipe.context.progress.say(f"plan: {', '.join(s.title for s in result.steps if s.status == 'planned')}")
+        run = ShipRun(recipe, ship_options, result, state_file, state)
         try:
             with suppress(Stopped):
-                ShipRun(recipe, ship_options, result, state_file, state).all_steps()
+                run.all_steps()
         finally:
             result.page = folder / "ship.html"
-            write_atomic(result.page, ship_page(manifest, result.steps, result.comparisons).encode())
+            write_atomic(result.page, ship_page(run.recipe.manifest, result.steps, result.comparisons).encode())
             write_atomic(folder / "ship.json", readable_json(result.to_json()))
     return result

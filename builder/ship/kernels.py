@@ -22,7 +22,6 @@ from builder.runners.targets import workers_for
 from builder.runners.workers import Pool
 from builder.ship.plan import ShipOptions
 from builder.ship.state import ShipStep
-from builder.support.files import write_atomic
 
 
 def record_of(build: ShipStep) -> KernelsRecord | None:
@@ -61,8 +60,9 @@ def lacks_only_kernels(gate: ShipStep) -> bool:
     return bool(captures_in(gate)) and all(name.endswith(f"/{BAKED_KERNELS_CHECK}") for name in others)
 
 
-def add_captures(manifest: Manifest, pins: Sequence[CapturePin]) -> list[str]:
+def add_captures(recipe: Recipe, pins: Sequence[CapturePin]) -> list[str]:
     """Joins them with the manifest's own, if that still fits. Returns what a user should know."""
+    manifest = recipe.manifest
     section = kernels_section(manifest.sections)
     assert section
     earlier = section.captured
@@ -72,7 +72,7 @@ def add_captures(manifest: Manifest, pins: Sequence[CapturePin]) -> list[str]:
     entry.update({"file": os.path.relpath(pin.file, manifest.path.parent), "sha256": pin.sha256})
     # A section of its own hides the one that it inherits.
     inherited = {} if KERNELS in read_toml(manifest.path) else {"ahead_of_time": list(section.ahead_of_time)}
-    write_atomic(manifest.path, edited_manifest(manifest.path, {KERNELS: {**inherited, "captured": entry}}))
+    recipe.commit({manifest.path: edited_manifest(manifest.path, {KERNELS: {**inherited, "captured": entry}})})
     lines = [f"{manifest.path.name} pins {entry['file']}"]
     if earlier and earlier.sha256 != pin.sha256:
         lines.append(f"it no longer uses {earlier.file.name}")

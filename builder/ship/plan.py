@@ -21,6 +21,7 @@ REHEARSAL = "rehearsal"
 WEIGHTS = "weights"
 UNTUNED_LOG = "untuned servers"  # a rehearsal has this in the quick gate's place
 QUICK_GATE = "quick gate"
+SEARCH = "search"
 TUNE = "tune"
 ADD = "add tables"
 REBUILD = "rebuild"
@@ -62,6 +63,8 @@ class ShipOptions:
     where: Where = HERE
     bench: Mapping[str, Any] = field(default_factory=dict)  # arguments of api.bench
     release: Mapping[str, Any] = field(default_factory=dict)  # and of api.publish
+    search: bool = False
+    search_budget: float | None = None
 
     def skips(self, name: str) -> bool:
         return self.why_skipped(name) is not None
@@ -83,7 +86,7 @@ def captures_kernels(manifest: Manifest, ship_options: ShipOptions) -> bool:
 
 
 def server_starts(manifest: Manifest, ship_options: ShipOptions, *, adds_rows: bool) -> int:
-    """If no step fails. The bench and the eval take the gate's server at the profile's own depth."""
+    """If no step fails, and without those of a search. The bench and the eval take the gate's server at the profile's own depth."""
     count = 0
     for profile in ship_options.profiles:
         count += len(gate_servers_for(profile, manifest.accept))
@@ -134,6 +137,7 @@ def plan_of(manifest: Manifest, ship_options: ShipOptions) -> list[ShipStep]:
         (REHEARSAL, None, "the tuners and the servers' logs, on the simulated GPU"),
         (WEIGHTS, None, "onto each node, in a job with no GPU"),
         (QUICK_GATE, None, "one GPU and no weights"),
+        *((SEARCH, each.name, "for a faster layout or depth") for each in profiles if ship_options.search),
         (TUNE, None, f"the shapes that lack a row, those with the most work first, {limit}"),
         (ADD, None, f"list the new tables in {manifest.path.name}"),
         (REBUILD, None, "with them"),

@@ -12,8 +12,10 @@ from builder.image.kernels.layer import KernelsRecord
 from builder.image.started_server import StartedServer
 from builder.measure.accuracy import profile_for
 from builder.measure.compare import compare_reports
-from builder.recipe.sources.opened_recipe import Recipe, open_recipe
+from builder.recipe.sources.opened_recipe import Recipe
+from builder.runners.server.profile import Profile
 from builder.runners.targets import site_of, workers_for
+from builder.search.writing import write_winner
 from builder.ship import kernels, plan, steps
 from builder.ship.plan import ShipOptions
 from builder.ship.rehearsal import rehearsal_step
@@ -83,8 +85,7 @@ class ShipRun(StepSequence):
         return self.do(kept.name, lambda: self._once(kept), kept.profile)
 
     def rebuild(self, name: str) -> ShipStep:
-        recipe = self.recipe  # opened again, since its manifest may have gained tables
-        self.recipe = open_recipe(recipe.manifest.path, workspace=recipe.workspace.root, context=recipe.context)
+        self.recipe = self.recipe.reopened()  # its manifest may have gained tables or kernels
         for_nodes = site_of(workers_for(self.ship_options.where)[0]).queues_jobs
         step, built = steps.build(self.recipe, self.ship_options, name, for_nodes=for_nodes)
         self._images.append(built)
@@ -142,7 +143,7 @@ class ShipRun(StepSequence):
     def bake(self, name: str, captures: Sequence[ShipStep]) -> ShipStep:
         if not (pins := [pin for step in captures for pin in kernels.captures_in(step)]):
             return ShipStep(name, "ok", "there is nothing new")
-        lines = kernels.add_captures(self.recipe.manifest, pins)
+        lines = kernels.add_captures(self.recipe, pins)
         step = self.rebuild(name)
         return replace(step, details=[*lines, *step.details])
 
@@ -212,7 +213,28 @@ class ShipRun(StepSequence):
                 not_compared = replace(untuned, status="warning", summary=f"not compared: {error.message}")
                 self.result.steps[self.place(plan.BASELINE, profile)] = not_compared
 
-    def all_steps(self) -> None:
+    def _search(self, profile: Profile, build: ShipStep) -> ShipStep:
+        """It is kept under the profile that it leaves, so that no later run searches from its winner again."""
+        options = self.ship_options
+
+        def key_of(served: Profile) -> str:
+            settings = [repr(served), steps.lasting_labels(build.data["labels"]), dict(options.bench)]
+            return content_key(plan.SEARCH, options.model_path, settings)
+
+        if step := self._state.done.get(key_of(profile)):
+            return replace(step, resumed=True)
+        folder = Path(str(self._state.out)) / f"search-{profile.name}"
+        step, winner = steps.search(self.recipe, options, self._images[-1].reference, folder, profile)
+        if step.status == "ok":
+            self._state.done[key_of(winner or profile)] = step
+            self._state.save(self._state_file)
+        if winner:
+            step = replace(step, details=[*step.details, *write_winner(self.recipe, winner)])
+            self.recipe = self.recipe.reopened()
+        return step
+
+    def _to_the_quick_gate(self) -> ShipStep:
+        """Returns the build."""
         ship_options = self.ship_options
         dry_run = self.do(plan.DRY_RUN, lambda: steps.dry_run(self.recipe, ship_options))
         build = self.do(plan.BUILD, lambda: self.rebuild(plan.BUILD))
@@ -223,6 +245,21 @@ class ShipRun(StepSequence):
         self.do(plan.WEIGHTS, lambda: steps.weights(self.recipe, ship_options, self._images[0].reference))
         quick_gate = partial(steps.gate, self.recipe, ship_options, first.reference, profile=None)
         self._do_once(_KeptWork(plan.QUICK_GATE, first, quick_gate))
+        return build
+
+    def all_steps(self) -> None:
+        build = self._to_the_quick_gate()
+        before = self.ship_options.profiles
+        for profile in before if self.ship_options.search else ():
+            self.do(plan.SEARCH, partial(self._search, profile, build), profile.name)
+        after = [self.recipe.manifest.profiles[profile.name] for profile in before]
+        if after != list(before):  # the winners get what the profiles had: a dry run, a build and a rehearsal
+            self.ship_options = replace(self.ship_options, profiles=after)
+            self._images.clear()
+            self._to_the_quick_gate()
+        ship_options = self.ship_options
+        first = self._first
+        assert first
         self.tune_and_gate()
         tuned = {profile.name: self._do_once(self._bench(profile.name)) for profile in ship_options.profiles}
         for name, step in tuned.items():

@@ -24,8 +24,11 @@ from builder.recipe.sources.opened_recipe import Recipe
 from builder.recipe.sources.weights import identify_weights
 from builder.release.entry import publish_check, publish_image
 from builder.runners.interface import Runner
+from builder.runners.server.profile import Profile
 from builder.runners.targets import workers_for
 from builder.runners.workers import Pool, Worker
+from builder.search.entry import SECONDS_A_RATE
+from builder.search.entry import search as search_profiles
 from builder.ship import plan
 from builder.ship.kernels import captures_in
 from builder.ship.plan import ShipOptions
@@ -99,12 +102,16 @@ def weights(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
     return ShipStep(plan.WEIGHTS, "ok", "; ".join(lines) or f"the node is to have {manifest.model}")
 
 
+def lasting_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if key not in _CHANGED_BY_TUNING}
+
+
 def build(recipe: Recipe, ship_options: ShipOptions, name: str, *, for_nodes: bool) -> tuple[ShipStep, BuiltImage]:
     """`for_nodes` publishes it as a candidate, since a cluster's nodes cannot read this machine's cache."""
     made = build_recipe(recipe, BuildOptions(dry_run=False))[0]
     manifest = recipe.manifest
     assert made.image and made.digest
-    labels = {key: value for key, value in made.image.labels.items() if key not in _CHANGED_BY_TUNING}
+    labels = lasting_labels(made.image.labels)
     reference = f"oci:{made.layout}:{made.tag}"
     warned = [stage for stage in made.stages if stage.status == "warning"]
     details = _some([f"{stage.name}: {line}" for stage in warned for line in (stage.summary, *stage.details)])
@@ -158,6 +165,33 @@ def gate(
             step, status="fail", summary="it does not qualify for a release", details=report.release["why_not"]
         )
     return step
+
+
+def search(
+    recipe: Recipe, ship_options: ShipOptions, image: str, folder: Path, profile: Profile
+) -> tuple[ShipStep, Profile | None]:
+    """With the winner. A search that its budget cuts short stops nothing: the profile stays as it is."""
+    workload = {
+        name: value for name, value in ship_options.bench.items() if name not in ("workload", "rates", "seconds")
+    }
+    seconds = min(ship_options.bench.get("seconds", SECONDS_A_RATE), SECONDS_A_RATE)
+    budget = ship_options.search_budget and ship_options.search_budget / len(ship_options.profiles)
+    result = search_profiles(
+        recipe,
+        profile=profile.name,
+        seconds=seconds,
+        budget=budget,
+        python=ship_options.python,
+        **workload,
+        **_server(ship_options, image, folder),
+    )
+    statuses: dict[str, Status] = {"pass": "ok", "not-run": "warning", "fail": "fail"}
+    details = (
+        [f"its page: {result.page}"]
+        if result.page
+        else _some([f"{each.name}: {each.status}" for each in result.candidates])
+    )
+    return ShipStep(plan.SEARCH, statuses[result.verdict], result.summary, details, profile.name), result.winner
 
 
 def logs_to_tune_from(gate_step: ShipStep) -> list[Path]:

@@ -12,7 +12,6 @@ ORANGE = "#c2570c"
 GREY = "#666"
 _TOP = 36
 _RIGHT = 16
-_HEIGHT = 230
 Point = tuple[float, float]
 
 
@@ -41,12 +40,14 @@ class Chart:
     width: int
     left: int  # the room for labels, in pixels
     below: int
+    plot_height: int = 230
     limit: float = 0  # a level with a dashed rule
     caption: str = ""
     has_slanted_labels: bool = False
     labels: list[tuple[float, str]] = field(default_factory=list)
     lines: list[PointSeries] = field(default_factory=list)
     dots: list[PointSeries] = field(default_factory=list)
+    names: list[tuple[Point, str]] = field(default_factory=list)  # each is written beside its point
 
     @property
     def right(self) -> int:
@@ -54,7 +55,7 @@ class Chart:
 
     @property
     def bottom(self) -> int:
-        return _TOP + _HEIGHT
+        return _TOP + self.plot_height
 
     @property
     def height(self) -> int:
@@ -66,7 +67,7 @@ class Chart:
     def y(self, value: float) -> float:
         low = self.levels[0]
         high = self.levels[-1]
-        return round(_TOP + _HEIGHT * (high - value) / (high - low), 1)
+        return round(_TOP + self.plot_height * (high - value) / (high - low), 1)
 
     def svg(self) -> str:
         return render("support/templates/chart.svg", chart=self)

@@ -30,6 +30,7 @@ NAMES = (
     "noise",
     "publish",
     "bisect",
+    "search",
     "long",
 )
 

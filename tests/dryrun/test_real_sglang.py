@@ -260,3 +260,22 @@ def test_the_commands_of_the_new_model_page(workspace):
     drafted = (workspace / "manifests/qwen3-235b-mi355x.toml").read_text()
     assert "inter_dim = 1536" in drafted and "pad_to = 128" in drafted
     assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
+
+
+def test_new_starts_from_the_smallest_layout_with_room_for_the_context(tmp_path):
+    dry_runs.make_environment("0.5.14")
+    config = {**SMALL_LLAMA, "max_position_embeddings": 50_000_000}  # one GPU has room for 32 million tokens
+    dayzero("new", write_model(tmp_path / "small", config), "--offline")
+    profiles = find_workspace().load("small-mi355x").profiles
+    assert [profile.layout for profile in profiles.values()] == ["TP2", "TP2xDP4"]
+
+
+@pytest.mark.long
+def test_the_plan_of_a_search_for_glm_has_the_layouts_that_fit(tmp_path):
+    dry_runs.make_environment("0.5.14")
+    model = checkpoints.write_glm(tmp_path / "glm", layers=78)
+    plan = dayzero("search", "--dry-run", "--depths=0", "--model-path", model, "--offline", "--json").json
+    left_out = {each["name"].removesuffix(", no speculation"): each["left_out"] for each in plan["candidates"]}
+    print(left_out, plan["not_checked"])
+    assert left_out["TP4xDP2"] is None and left_out["TP8"] is None
+    assert left_out["TP1xDP8"].startswith("memory: the weights take")

@@ -48,7 +48,7 @@ profiles.deep = {{ tp = 8, speculation = {{ steps = 5, topk = 1, draft_tokens = 
 """)
     report = dayzero("build", docker.name, "--no-proofs", "--no-dry-run", "--load", "--json").json
     counts = report["contents"]["kernels"]["counts"]
-    assert counts["triton"] >= 5 and counts["tvm-ffi"] >= 1
+    assert counts["triton"] >= 5 and counts.get("tvm-ffi"), "\n".join(line for row in report["stages"] for line in row["details"])
     (folder,) = docker.run(
         report["loaded"],
         "sh",

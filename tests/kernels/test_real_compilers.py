@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import tables
 from tests.helpers.compilers import AT, compilers_layer
-from tests.helpers.images import AITER_AT
+from tests.helpers.images import AITER_AT, Folder
 from tests.helpers.kernels import aiter_entry_point
 from tests.helpers.scripted_image import scripted_base
 from tests.helpers.tools import sh, tool
@@ -26,6 +26,7 @@ ALL_HIT = "hits: [True, True, True]"
 def compiling_toy(toy, docker, python_in_docker, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
     top = base_layer() | {f"{AITER_AT}/aot/flydsl/moe.py": aiter_entry_point(COMPILES_A_ROW)}
+    top["root"] = Folder(0o755)  # this machine's Python, which the image copies, may lie there
     compilers = compilers_layer(toy.folder / "compilers")
     shutil.rmtree(toy.folder / "compilers")
     base = scripted_base(toy.folder / "scripted", python_in_docker, docker.labels, top, [compilers], f"/{AT}")
@@ -65,5 +66,5 @@ def test_two_machines_compile_the_same_image_and_apptainer_finds_its_kernels(com
     assert compiling_toy.build("--out", "layout").digest == first.digest
     real = Path(tool("apptainer")).resolve()  # its helpers are beside it
     env = {"PATH": f"{os.environ['PATH']}:{real.parent}", "APPTAINER_CACHEDIR": str(Path.cwd() / "apptainer")}
-    said = sh(real, "exec", "--no-privs", "--containall", "oci:layout", "python3", "-c", HITS, env=os.environ | env)
+    said = sh(real, "exec", "--no-privs", f"--home={Path.cwd()}:/home/user", "oci:layout", "python3", "-c", HITS, env=os.environ | env)
     assert "hits: [True, False, False]" in said  # those that the image lacks can be compiled too

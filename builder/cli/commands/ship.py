@@ -29,6 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--restart", action="store_true", help="forget what earlier runs finished")
     add("--skip", action="append", default=[], choices=list(SKIPPABLE), help="leave a step out; no gate can be")
     add("--budget", type=duration, metavar="TIME", help="for tuning, such as 90m or 2h")
+    add("--search", action="store_true", help="before tuning, put each profile's fastest variant into the manifest")
+    add("--search-budget", type=duration, metavar="TIME", help="of a node's time, for all profiles")
     add("--python", metavar="PATH", help="dry-run with this Python, instead of an environment of dayzero's")
     add("--out", type=Path, metavar="DIR", help="for the page and the reports (default: the last run's, or a new one)")
     add_model_options(parser)
@@ -65,6 +67,7 @@ def run(args: argparse.Namespace) -> Outcome:
             "model_path",
             "timeout",
         ),
+        **given(args, "search", "search_budget"),
         **given(args, "request_timeout", "tag_template", "force", "sign", "key", "transparency_log"),
     )
     rows = []

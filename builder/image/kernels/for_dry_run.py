@@ -109,7 +109,7 @@ def kernels_for_dry_runs(compiler: ImageCompiler, warnings: list[str]) -> list[K
     profiles = [profile for profile in compiler.inputs.manifest.profiles.values() if not profile.on_cpu]
     progress = compiler.context.progress
     with progress.task("compiling the kernels of the dry run"):
-        results = Pool([Worker()] * _AT_ONCE, progress).run(
+        results = Pool([Worker()] * min(len(profiles), _AT_ONCE), progress).run(
             [partial(_for_profile, each, compiler) for each in profiles]
         )
     warnings += [line for _, lines in results for line in lines]

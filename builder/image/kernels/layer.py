@@ -26,7 +26,7 @@ from builder.support.formats import as_stored
 
 KERNELS_FORMAT = 1
 # The hash of each kernel_folders.py that was released. None is ever removed: published images hold it.
-RELEASED_SCRIPTS = ("X",)
+RELEASED_SCRIPTS = ("eae375f099070ee9b444030d277b1499ca92ecc4d61919f55607c21d122159e9",)
 _PTH = f"import {MODULE}; {MODULE}.install()\n".encode()
 
 

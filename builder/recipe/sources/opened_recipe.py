@@ -37,6 +37,10 @@ class Recipe(NamedTuple):
         if files:
             commit_files(journal_of(self.workspace, self.context), files)
 
+    def reopened(self) -> "Recipe":
+        """As its files are now."""
+        return open_recipe(self.manifest.path, workspace=self.workspace.root, context=self.context)
+
     def at(self, **refs: str | None) -> Inputs:
         """The recipe with some upstreams at the REFs of the command line."""
         return self.inputs.varied(

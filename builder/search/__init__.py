@@ -1,0 +1,1 @@
+"""`dayzero search`: the fastest profile for a workload."""
