@@ -43,7 +43,9 @@ def _between(met: Point, missed: Point, limit: LatencyLimit) -> Knee:
     return Knee(met["tokens_per_second"] + part * more, met["rate"] + part * (missed["rate"] - met["rate"]))
 
 
-def _bracket(run: Callable[[float], Point], limit: LatencyLimit, rate: float, rates: tuple[float, float]) -> tuple[Point | None, Point | None]:
+def _bracket(
+    run: Callable[[float], Point], limit: LatencyLimit, rate: float, rates: tuple[float, float]
+) -> tuple[Point | None, Point | None]:
     """The runs just below and just above the limit, by steps that grow and then by bisection."""
     met: Point | None = None
     missed: Point | None = None
@@ -65,7 +67,9 @@ def _bracket(run: Callable[[float], Point], limit: LatencyLimit, rate: float, ra
             step = min(step * step, _LARGEST_STEP)
 
 
-def knees(run: Callable[[float], Point], limit: LatencyLimit, rate: float, count: int, rates: tuple[float, float]) -> list[Knee]:
+def knees(
+    run: Callable[[float], Point], limit: LatencyLimit, rate: float, count: int, rates: tuple[float, float]
+) -> list[Knee]:
     """Up to `count`: one each time that two runs in a row lie on both sides of the limit.
 
     `rates` are the lowest and the highest that can be run. There are none if no run meets the limit.

@@ -1,5 +1,6 @@
 """The plan of a search: which candidates the dry run leaves, and which of those have untuned shapes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from builder.runners.server.profile import Profile
 from builder.search.candidates import Candidate, ModelTraits
 from builder.support.errors import Unavailable
 from builder.tune.shapes import model_here
+
+_SUBJECT = re.compile(r"^(candidate-\d+)(?: \([^)]*\))?")  # of a line of the audit's
 
 
 @dataclass(frozen=True)
@@ -107,10 +110,7 @@ def plan_for(
     except Unavailable as error:
         return SearchPlan(planned, [f"the dry run: {error.message}"])
     names = {each.profile.name: each.name for each in planned}
-    not_checked = []
-    for line in found.unchecked:
-        subject, colon, rest = line.partition(": ")
-        not_checked.append(f"{names.get(subject, subject)}{colon}{rest}")
+    not_checked = [_SUBJECT.sub(lambda subject: names[subject[1]], line) for line in found.unchecked]
     planned = [
         replace(
             each,

@@ -30,15 +30,33 @@ def in_simulation():
         runs = [simulated.searched(speeds, seed) for seed in SEEDS]
         near = share(run.is_near_the_best(run.conclusion.leader) for run in runs)
         show(f"{speeds.__name__}: the leader is within 2% of the best", f"{near:.1%}", "95%", near >= 0.95)
-        show("  and so is the profile that --write leaves", f"{share(run.is_near_the_best(run.chosen) for run in runs):.1%}")
+        show(
+            "  and so is the profile that --write leaves",
+            f"{share(run.is_near_the_best(run.chosen) for run in runs):.1%}",
+        )
         cost = share(run.share_of_a_grid() for run in runs)
-        show(f"  node time, of a grid with {simulated.GRID_MEASUREMENTS} measurements each", f"{cost:.0%}", "a third", cost <= 1 / 3)
+        show(
+            f"  node time, of a grid with {simulated.GRID_MEASUREMENTS} measurements each",
+            f"{cost:.0%}",
+            "a third",
+            cost <= 1 / 3,
+        )
         chance = random.Random(0)
         enough = next(n for n in range(4, 1000, 4) if share(grid_is_near(run, n, chance) for run in runs) >= near)
-        show(f"  of the shortest grid that is as often near ({enough} each)", f"{share(run.share_of_a_grid(enough) for run in runs):.0%}")
+        show(
+            f"  of the shortest grid that is as often near ({enough} each)",
+            f"{share(run.share_of_a_grid(enough) for run in runs):.0%}",
+        )
     for start_noise in (0, 0.04):
-        claims = share(simulated.searched(simulated.all_alike, seed, start_noise).conclusion.is_winner for seed in SEEDS)
-        show(f"all alike, {start_noise:.0%} more noise for each start: a gain is claimed", f"{claims:.1%}", "under 5%", claims < 0.05)
+        claims = share(
+            simulated.searched(simulated.all_alike, seed, start_noise).conclusion.is_winner for seed in SEEDS
+        )
+        show(
+            f"all alike, {start_noise:.0%} more noise for each start: a gain is claimed",
+            f"{claims:.1%}",
+            "under 5%",
+            claims < 0.05,
+        )
 
 
 def swept(scenario, depth):
@@ -48,7 +66,9 @@ def swept(scenario, depth):
     manifest = scenario.folder / f"manifests/{name}.toml"
     manifest.write_text(f'extends = "{scenario.docker.name}"\nprofiles.cpu-speculation.speculation = {speculation}\n')
     options = ["--workload=single-stream", f"--requests={REQUESTS_IN_THE_SWEEP}", *WORKLOAD, f"--out={name}"]
-    scenario.run("dayzero", "bench", name, "--profile=cpu-speculation", f"--image=docker-daemon:{scenario.image}", *options)
+    scenario.run(
+        "dayzero", "bench", name, "--profile=cpu-speculation", f"--image=docker-daemon:{scenario.image}", *options
+    )
     point = json.loads((scenario.folder / name / "bench.json").read_text())["single_stream"]
     return [point["output_tokens"] / point["requests"] / seconds for seconds in point["samples"]["seconds"]]
 
@@ -62,9 +82,14 @@ def on_the_cpu(folder):
         with quietly():
             sweep = {f"depth {depth}": swept(scenario, depth) for depth in DEPTHS}
     for each in report["candidates"]:
-        show(f"  {each['name']}: tok/s in the search, in the sweep", f"{each['tokens_per_second']:.2f}, {statistics.geometric_mean(sweep[each['name']]):.2f}")
+        show(
+            f"  {each['name']}: tok/s in the search, in the sweep",
+            f"{each['tokens_per_second']:.2f}, {statistics.geometric_mean(sweep[each['name']]):.2f}",
+        )
     best = max(sweep, key=lambda name: statistics.geometric_mean(sweep[name]))
-    agrees = report["leader"] == best or ratio_interval(sweep[best], sweep[report["leader"]], 0.95, paired=True).low <= 1
+    agrees = (
+        report["leader"] == best or ratio_interval(sweep[best], sweep[report["leader"]], 0.95, paired=True).low <= 1
+    )
     show("the sweep's best", best, "the leader, or within the noise of it", agrees)
 
 

@@ -262,9 +262,10 @@ def test_the_commands_of_the_new_model_page(workspace):
     assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
 
 
+@pytest.mark.long
 def test_new_starts_from_the_smallest_layout_with_room_for_the_context(tmp_path):
     dry_runs.make_environment("0.5.14")
-    config = {**SMALL_LLAMA, "max_position_embeddings": 50_000_000}  # one GPU has room for 32 million tokens
+    config = {**models.LLAMA, "num_key_value_heads": 32, "max_position_embeddings": 800_000}  # 512 KiB a token
     dayzero("new", write_model(tmp_path / "small", config), "--offline")
     profiles = find_workspace().load("small-mi355x").profiles
     assert [profile.layout for profile in profiles.values()] == ["TP2", "TP2xDP4"]
@@ -276,6 +277,5 @@ def test_the_plan_of_a_search_for_glm_has_the_layouts_that_fit(tmp_path):
     model = checkpoints.write_glm(tmp_path / "glm", layers=78)
     plan = dayzero("search", "--dry-run", "--depths=0", "--model-path", model, "--offline", "--json").json
     left_out = {each["name"].removesuffix(", no speculation"): each["left_out"] for each in plan["candidates"]}
-    print(left_out, plan["not_checked"])
     assert left_out["TP4xDP2"] is None and left_out["TP8"] is None
     assert left_out["TP1xDP8"].startswith("memory: the weights take")

@@ -30,6 +30,7 @@ def base_with_compilers(folder, labels, context):
     tar = tar_of_folder(root)
     base = open_image(parse_reference(serving_base("0.5.14", folder)), context)
     env = {"PYTHONPATH": "/opt/compilers", "PATH": f"{base.environment['PATH']}:/opt/compilers/bin"}
+    env["LD_LIBRARY_PATH"] = "/opt/venv/lib"  # ninja needs libstdc++
     image = append_layer(base, gzip_stored(tar), digest_of(tar), labels=labels, env=env, comment="compilers")
     write_layout(image, folder / "base", "base", context.progress)
     return f"oci:{folder}/base"
@@ -48,7 +49,7 @@ profiles.deep = {{ tp = 8, speculation = {{ steps = 5, topk = 1, draft_tokens = 
 """)
     report = dayzero("build", docker.name, "--no-proofs", "--no-dry-run", "--load", "--json").json
     counts = report["contents"]["kernels"]["counts"]
-    assert counts["triton"] >= 5 and counts.get("tvm-ffi"), "\n".join(line for row in report["stages"] for line in row["details"])
+    assert counts["triton"] >= 5 and counts["tvm-ffi"] >= 1
     (folder,) = docker.run(
         report["loaded"],
         "sh",

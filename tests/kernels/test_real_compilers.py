@@ -66,5 +66,15 @@ def test_two_machines_compile_the_same_image_and_apptainer_finds_its_kernels(com
     assert compiling_toy.build("--out", "layout").digest == first.digest
     real = Path(tool("apptainer")).resolve()  # its helpers are beside it
     env = {"PATH": f"{os.environ['PATH']}:{real.parent}", "APPTAINER_CACHEDIR": str(Path.cwd() / "apptainer")}
-    said = sh(real, "exec", "--no-privs", f"--home={Path.cwd()}:/home/user", "oci:layout", "python3", "-c", HITS, env=os.environ | env)
+    said = sh(
+        real,
+        "exec",
+        "--no-privs",
+        f"--home={Path.cwd()}:/home/user",
+        "oci:layout",
+        "python3",
+        "-c",
+        HITS,
+        env=os.environ | env,
+    )
     assert "hits: [True, False, False]" in said  # those that the image lacks can be compiled too

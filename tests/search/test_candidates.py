@@ -22,7 +22,15 @@ def test_for_throughput_each_layout_fills_the_node_and_attention_dp_is_spelt_as_
     old = candidates(toy, "throughput", tp=[4, 8], depths=[0])
     layouts = [name.removesuffix(", no speculation") for name in old]
     assert layouts[0] == "TP4, depth 5"
-    assert sorted(layouts[1:]) == ["TP4", "TP4xDP2", "TP4xDP2, EP4", "TP8", "TP8, EP8", "TP8, attention DP8", "TP8, attention DP8, EP8"]
+    assert sorted(layouts[1:]) == [
+        "TP4",
+        "TP4xDP2",
+        "TP4xDP2, EP4",
+        "TP8",
+        "TP8, EP8",
+        "TP8, attention DP8",
+        "TP8, attention DP8, EP8",
+    ]
     assert {profile.gpus for name, profile in old.items() if not name.startswith("TP4,")} == {8}
     new = candidates(toy, "throughput", MOE._replace(has_attention_dp_size=True), tp=[4], depths=[0])
     assert new["TP4xDP2, attention DP4, no speculation"].args == ("--attn-dp-size", "4")
@@ -35,7 +43,9 @@ def test_a_dense_model_has_no_expert_parallelism_and_a_single_stream_no_replicas
 
 def test_a_profile_without_speculation_borrows_the_recipes_way_to_speculate(toy):
     deep = {"speculation": {"algorithm": "EAGLE3", "steps": 4, "topk": 1, "draft_tokens": 5}}
-    toy.set(profiles={"plain": {"args": ["--a"]}, "deep": {**deep, "args": ["--b", "--speculative-draft-model-path", "d"]}})
+    toy.set(
+        profiles={"plain": {"args": ["--a"]}, "deep": {**deep, "args": ["--b", "--speculative-draft-model-path", "d"]}}
+    )
     found = candidates(toy, "single-stream", ModelTraits(), "plain", tp=[1], depths=[2])["TP1, depth 2"]
     assert found.args == ("--a", "--speculative-draft-model-path", "d")
     assert (found.speculation.algorithm, found.speculation.draft_tokens) == ("EAGLE3", 3)
@@ -56,7 +66,11 @@ def test_a_profile_whose_kernels_cannot_go_deep_stays_below_the_gates_depth(toy)
         profiles={"fast": {"speculation": {"steps": 3, "topk": 1, "draft_tokens": 4}}},
         accept={"depth": [{"profile": "fast", "reason": "no kernel"}]},
     )
-    assert list(candidates(toy, "throughput", ModelTraits(), tp=[8])) == ["TP1, depth 3", "TP8, depth 3", "TP8, depth 2"]
+    assert list(candidates(toy, "throughput", ModelTraits(), tp=[8])) == [
+        "TP1, depth 3",
+        "TP8, depth 3",
+        "TP8, depth 2",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +95,11 @@ def test_what_cannot_be_searched_is_refused_before_any_work(toy, options, words)
 def test_small_servers_share_a_node_only_in_the_first_round_and_each_has_its_own_gpus():
     profiles = {str(tp): Profile(str(tp), tp) for tp in (8, 4, 2, 1)} | {"again": Profile("again", 4)}
     first = [Trial(name, "round 1") for name in profiles]
-    assert [[trial.candidate for trial in batch] for batch in batches_of(first, profiles, may_share=True)] == [["8"], ["4", "2", "1"], ["again"]]
+    assert [[trial.candidate for trial in batch] for batch in batches_of(first, profiles, may_share=True)] == [
+        ["8"],
+        ["4", "2", "1"],
+        ["again"],
+    ]
     assert len(batches_of(first, profiles, may_share=False)) == 5
     assert len(batches_of([Trial(name, "round 2") for name in profiles], profiles, may_share=True)) == 5
     placed = side_by_side([profiles[name] for name in "421"])
@@ -105,11 +123,19 @@ args = [
 def test_the_winner_is_written_with_the_comments_kept_and_the_recipe_still_builds(toy, name):
     del toy.recipe["profiles"]
     toy.set()
-    write_files(toy.root, {"manifests/toy.toml": (toy.manifest.read_text() + PARENT).replace("\n", "\r\n"), "manifests/child.toml": 'extends = "toy"\n'})
+    write_files(
+        toy.root,
+        {
+            "manifests/toy.toml": (toy.manifest.read_text() + PARENT).replace("\n", "\r\n"),
+            "manifests/child.toml": 'extends = "toy"\n',
+        },
+    )
     winner = Profile("fast", 8, ep=8, args=("--a", "--b", "2"), env={"MODE": "x"})
     (note,) = write_winner(api.open_recipe(name, workspace=toy.root), winner)
     assert "no longer has 16, 32" in note
     assert api.open_recipe(name, workspace=toy.root).manifest.profiles["fast"] == winner
     text = toy.manifest.read_bytes().decode()
-    assert all(f"# {words}\r\n" in text for words in ("measured", "for one user", "found by hand", "as published", "needed"))
+    assert all(
+        f"# {words}\r\n" in text for words in ("measured", "for one user", "found by hand", "as published", "needed")
+    )
     toy.run("build", name)

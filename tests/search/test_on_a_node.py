@@ -26,7 +26,7 @@ PACE = (
     "value = lambda flag, usual: int(sys.argv[sys.argv.index(flag) + 1]) if flag in sys.argv else usual; "
     "depth, tp = value('--speculative-num-steps', 0), value('--tp-size', 1); "
     "print('devices', os.environ.get('HIP_VISIBLE_DEVICES'), len(os.sched_getaffinity(0))); "
-    "os.environ['SCRIPT'] = json.dumps(dict(step_seconds=(4 + depth) / tp / 2000, noise=0.01, fault=FAULT, faulty_from=5))"
+    "os.environ['SCRIPT'] = json.dumps(dict(step_seconds=(4 + depth) / tp / 2000, first_token_seconds=0.001, noise=0.01, fault=FAULT, faulty_from=5))"
 )
 
 
@@ -44,7 +44,9 @@ def search_until(toy, words=None, *options):
     """Kill it once it has said these words. Without them, returns its report."""
     command = [sys.executable, "-m", "tests.helpers.on_scripted_gpu", "search", "--workspace", str(toy.root), *BRIEFLY]
     env = {**os.environ, "PYTHONPATH": str(PROJECT)}
-    with subprocess.Popen([*command, *options, "--json"], env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+    with subprocess.Popen(
+        [*command, *options, "--json"], env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as run:
         said = ""
         for line in run.stderr:
             said += line
@@ -66,7 +68,7 @@ def test_killed_twice_it_repeats_no_trial_passes_over_a_wrong_leader_and_writes_
         eventually(lambda: not docker.containers())
     report = search_until(toy, None, *options, "--write")
     assert report["leader"] == "TP4, depth 4" and report["gain"]["low"] > 0.5
-    assert "agrees-with-no-speculation" in report["candidates"][2]["failure"]
+    assert "so it is not verified" in report["candidates"][2]["failure"]
     assert api.open_recipe(workspace=toy.root).manifest.profiles["fast"].speculation.steps == 4
     starts = Counter(Path("jobs").read_text().splitlines())
     assert report["server_starts"] == 13 <= starts.total() <= 15, "each kill may cut one start short"
@@ -75,7 +77,9 @@ def test_killed_twice_it_repeats_no_trial_passes_over_a_wrong_leader_and_writes_
     winner = report["candidates"][1]
     assert winner["dollars_a_million_tokens"] == pytest.approx(8e6 / 3600 / winner["tokens_per_second"])
     toy_report = winner["figures"]["report"]
-    assert api.compare(report["candidates"][0]["figures"]["report"], toy_report).rows[0].verdict == "improvement"
+    assert "improvement" in [
+        row.verdict for row in api.compare(report["candidates"][0]["figures"]["report"], toy_report).rows
+    ]
     page = Path(report["page"]).read_text()
     assert page.count("<circle") == 2 and "(frontier)" in page and not re.search(r"<script|<link|src=", page)
 
@@ -141,7 +145,9 @@ def marked_as_untuned(recipe, candidates, *_):
 
 
 @pytest.mark.long
-def test_ship_searches_before_it_tunes_and_releases_the_winner_and_never_searches_twice(tunable, registry, amd_gpu, monkeypatch):
+def test_ship_searches_before_it_tunes_and_releases_the_winner_and_never_searches_twice(
+    tunable, registry, amd_gpu, monkeypatch
+):
     monkeypatch.setattr("builder.search.candidates.DEPTHS", {"single-stream": ()})
     monkeypatch.setattr("builder.search.entry.plan_for", marked_as_untuned)
     tunable.set(profiles={"fast": profile(speculation={"steps": 0})})

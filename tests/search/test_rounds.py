@@ -55,7 +55,9 @@ def test_a_small_budget_still_confirms_a_winner_among_those_that_it_could_try():
 
 
 def first_round(*speeds):
-    return [TrialResult(Trial(str(n), "round 1", 3), (speed, speed * 1.01, speed), 4, 1) for n, speed in enumerate(speeds)]
+    return [
+        TrialResult(Trial(str(n), "round 1", 3), (speed, speed * 1.01, speed), 4, 1) for n, speed in enumerate(speeds)
+    ]
 
 
 def test_an_untuned_candidate_that_is_somewhat_behind_is_tuned_with_the_present_one_and_measured_anew():
@@ -69,7 +71,11 @@ def test_an_untuned_candidate_that_is_somewhat_behind_is_tuned_with_the_present_
 
 
 def test_where_the_present_profile_fails_the_leader_wins_with_no_gain():
-    results = [TrialResult(Trial("0", "round 1", 3), failure="it stops"), *first_round(1, 50, 90)[1:], TrialResult(Trial("2", CHECK))]
+    results = [
+        TrialResult(Trial("0", "round 1", 3), failure="it stops"),
+        *first_round(1, 50, 90)[1:],
+        TrialResult(Trial("2", CHECK)),
+    ]
     assert next_step(Race(["0", "1", "2"], "0"), results) == Conclusion("2", is_winner=True)
 
 
