@@ -24,6 +24,9 @@ def walk(scenario):
     candidate, _ = scenario.publish()
     scenario.run("docker", "pull", candidate)
     scenario.dayzero("verify", candidate)
+    with scenario.deployed(candidate, "cpu-speculation") as (url, key, _):
+        scenario.chat(url, key)
+        scenario.chat(url)
 
 
 release = sys.argv[1] if sys.argv[1:] else RELEASES[0]

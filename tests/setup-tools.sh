@@ -5,15 +5,17 @@ set -euo pipefail
 tools="${DAYZERO_TEST_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/dayzero-test-tools}"
 mkdir -p "$tools/bin"
 
-from_conda=(buildah skopeo crane cosign actionlint apptainer)
+from_conda=(buildah skopeo crane cosign actionlint apptainer etcd docker-compose)
+kubernetes=(kubectl kube-apiserver kube-scheduler kube-controller-manager)
 if [ "$(cat "$tools/conda/.whole" 2>/dev/null)" != "${from_conda[*]}" ]; then
   if command -v micromamba >/dev/null; then
     rm -rf "$tools/conda"
-    micromamba create -q -y -p "$tools/conda" -c conda-forge "${from_conda[@]}" netavark >/dev/null
-    for name in "${from_conda[@]}"; do ln -sf "$tools/conda/bin/$name" "$tools/bin/$name"; done
+    micromamba create -q -y -p "$tools/conda" -c conda-forge "${from_conda[@]}" netavark \
+      kubernetes-client=1.34 kubernetes-server=1.34 >/dev/null
+    for name in "${from_conda[@]}" "${kubernetes[@]}"; do ln -sf "$tools/conda/bin/$name" "$tools/bin/$name"; done
     echo "${from_conda[*]}" >"$tools/conda/.whole"
   else
-    echo "micromamba is not installed, so ${from_conda[*]} are used only if they are on PATH" >&2
+    echo "micromamba is not installed, so ${from_conda[*]} ${kubernetes[*]} are used only if they are on PATH" >&2
   fi
 fi
 

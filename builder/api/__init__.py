@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from builder.audit.entry import audit
     from builder.bisect.entry import bisect
     from builder.bisect.trials.choice import TrialTest
+    from builder.deploy.entry import deploy
     from builder.gate.entry import smoke
     from builder.image.build.doctor import doctor
     from builder.image.build.lock import lock
@@ -91,6 +92,7 @@ _HOMES = {
     "publish_check": "release.entry:publish_check",
     "promote": "release.entry:promote",
     "verify": "release.verify:verify_image",
+    "deploy": "deploy.entry:deploy",
     "diff": "release.differences:diff",
     "bisect": "bisect.entry:bisect",
     "recover": "recipe.sources.opened_recipe:recover_workspace",
@@ -114,6 +116,7 @@ __all__ = [
     "build",
     "clean",
     "compare",
+    "deploy",
     "diff",
     "doctor",
     "evaluate",

@@ -101,7 +101,7 @@ def bisect(
         "push": push,
         "confidence": None if confidence == 0.95 else confidence,
         **{name.replace("command", "run"): value for name, value in _changed(chosen).items()},
-        **{name.replace("runners", "runner").replace("options", "option"): v for name, v in _changed(where).items()},
+        **{_flag_of(name): value for name, value in _changed(where).items()},
         "offline": context.offline,
     }
     return BisectResult(save_report(finding, test.metric, _reproduce(finding, flags)), in_words(finding))
@@ -114,9 +114,15 @@ def _workers(test: TrialTest, where: Where) -> list[Worker]:
         raise BadInput("proofs run on this machine", hint="leave out --runner")
     if is_on_gpus and not workers[0].uses_image:
         raise BadInput(
-            "this runner would test what the machine has installed", hint="use an engine, or a Slurm container"
+            "this runner would test what the machine has installed",
+            hint="use an engine, Kubernetes or a Slurm container",
         )
     return workers
+
+
+def _flag_of(field: str) -> str:
+    """An option that may be repeated has a field in the plural."""
+    return field.removesuffix("s") if Where._field_defaults[field] == () else field
 
 
 def _changed(values: TrialTest | Where) -> dict[str, Any]:

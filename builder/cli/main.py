@@ -40,6 +40,7 @@ COMMANDS = {
     "ship": "the GPU day: dry run, build, gate, tune, rebuild, measure and publish",
     "promote": "give a published candidate its release tag",
     "verify": "check an image's signature and evidence, and rebuild its layer",
+    "deploy": "print the Compose or Kubernetes files that serve a release",
     "diff": "say what differs between two images",
     "bisect": "find the commit, release, image, patch or row that broke or fixed something",
     "recover": "finish or undo a change to the workspace that was cut short",

@@ -44,9 +44,9 @@ class QuarkJobs:
         self.context = recipe.context
         self.device = device
         workers = workers_for(where, "local", may_share_machine=True)
-        if any(worker.host for worker in workers):
+        if not all(site_of(worker).shares_files for worker in workers):
             raise BadInput(
-                "quantize needs the weights and its output on a disk that this machine sees, so it cannot use ssh",
+                "quantize needs the weights and its output on a disk that this machine sees, so it cannot use ssh or Kubernetes",
                 hint="run it on that node, or use --runner slurm",
             )
         if device != "cpu" and not python:

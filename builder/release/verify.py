@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from builder.image.labels import BASE_DIGEST_LABEL
@@ -14,17 +14,15 @@ from builder.oci.stores import open_image
 from builder.recipe.accept import Accept
 from builder.recipe.sources.inputs import Inputs
 from builder.recipe.sources.opened_recipe import Recipe
-from builder.release.attached import PROVENANCE_TYPE, SBOM_TYPE, Evidence, attached_evidence, reports_among
+from builder.release.attached import PROVENANCE_TYPE, SBOM_TYPE, Evidence, attached_evidence
 from builder.release.base_checks import check_base, check_config, find_base
 from builder.release.cosign import Cosign, access_to, has_signature
 from builder.release.evidence import subject_of
-from builder.release.protection import is_candidate
+from builder.release.published import has_a_release_tag, promises_nothing, published_status
 from builder.release.rebuilt_layer import check_layer
-from builder.release.status import release_status
 from builder.support.context import Context
 from builder.support.errors import BadInput, CheckFailed
 from builder.support.json_records import JsonRecord
-from builder.support.reports import local_reports
 from builder.support.verdicts import Check, Verdict, judged, overall
 
 SIGNATURE = "signature"
@@ -135,27 +133,15 @@ def _check_smoke(
     attached: list[Evidence],
     context: Context,
 ) -> Iterator[Check]:
-    """Only trusted evidence can show a pass. A failure counts whoever reported it, this machine included."""
-    digest = recorded.image.digest
     try:
-        requirements = requirements_of(recorded)
+        needed = requirements_of(recorded).checks
     except CheckFailed as error:
         yield Check("smoke", "fail", error.message)
         return
-    shown = reports_among(trusted)
-    kind = str(recorded.label("kind"))
-    is_marked_incomplete = kind != "complete" and str(reference.tag).endswith(f"-{kind}")
-    promises_nothing = is_candidate(reference) or is_marked_incomplete
-    is_release = bool(reference.tag) and not promises_nothing
-    status = release_status(requirements, digest, shown, is_released=is_release)
-    known = release_status(
-        requirements, digest, [*shown, *local_reports(digest, context.cache)], reports_among(attached)
-    )
-    status = replace(status, failures={**known.failures, **status.failures})
+    status = published_status(recorded, reference, trusted, attached, context.cache)
+    kind = recorded.label("kind")
     if status.is_met and kind == "complete":
-        yield Check(
-            "smoke", "pass", status.note or f"the attached reports show all {len(requirements.checks)} needed checks"
-        )
-    elif status.failures or not promises_nothing:
+        yield Check("smoke", "pass", status.note or f"the attached reports show all {len(needed)} needed checks")
+    elif status.failures or not promises_nothing(recorded, reference):
         detail = "; ".join(status.lines()) or f"it is a {kind} image"
-        yield Check("smoke", "fail" if status.failures or is_release else "not-run", detail)
+        yield Check("smoke", "fail" if status.failures or has_a_release_tag(recorded, reference) else "not-run", detail)

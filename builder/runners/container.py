@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import docker.errors
 from docker.types import Mount
 
 from builder.oci.engine.client import Engine
 from builder.oci.engine.connection import SDK_ERRORS
+from builder.runners.container_settings import HUB_CACHE, MODEL_CACHE, SERVER_PORT, engine_settings
 from builder.runners.file_owners import node_time, return_to_owners
 from builder.runners.gpu_memory import VISIBLE_DEVICES
 from builder.runners.interface import OWN_WARNING, Job, JobLost, Running, filled, lost_if_unreachable
@@ -33,11 +33,7 @@ _LOG_LAG_SECONDS = 0.3
 _FETCH_SECONDS = 30
 _REMOVAL_SECONDS = 600
 _CREATION_SECONDS = 120
-DEVICES = ("/dev/kfd", "/dev/dri")
 WORK_FOLDER = "/dayzero-work"
-_MODEL_CACHE = "/dayzero-models"
-_HUB_CACHE = "/dayzero-hub"
-_PORT = 30000
 # They reach the container's environment and nothing else: no report and no log of ours.
 _PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", *VISIBLE_DEVICES)
 
@@ -91,17 +87,7 @@ class ContainerRunner:
             real[path] = found.path
             sources.update(found.mounts)
         mounts = [Mount(source, source, "bind", read_only=True) for source in sorted(sources)]
-        return mounts, [real.get(word, word) for word in filled(job.command, "0.0.0.0", _PORT)]
-
-    def _gpu_access(self) -> dict[str, Any]:
-        if not self._node.gpus:
-            return {}
-        return {
-            "devices": [f"{device}:{device}:rwm" for device in DEVICES],
-            "group_add": sorted({*self._node.device_groups, "video"}),
-            "security_opt": ["seccomp=unconfined"],
-            "cap_add": ["SYS_PTRACE"],
-        }
+        return mounts, [real.get(word, word) for word in filled(job.command, "0.0.0.0", SERVER_PORT)]
 
     def _create(self, job: Job, name: str, volume: str | None) -> None:
         api = self._engine.api
@@ -110,23 +96,21 @@ class ContainerRunner:
         env = {"PYTHONUNBUFFERED": "1"}
         if not job.is_isolated:
             env |= {variable: os.environ[variable] for variable in _PASSED_ON if variable in os.environ}
-            mounts.append(Mount(_MODEL_CACHE, node.model_cache, "bind"))
-            env["HF_HOME"] = _MODEL_CACHE
+            mounts.append(Mount(MODEL_CACHE, node.model_cache, "bind"))
+            env["HF_HOME"] = MODEL_CACHE
         if node.hub_cache and not job.is_isolated:
-            mounts.append(Mount(_HUB_CACHE, node.hub_cache, "bind"))
-            env["HF_HUB_CACHE"] = _HUB_CACHE
+            mounts.append(Mount(HUB_CACHE, node.hub_cache, "bind"))
+            env["HF_HUB_CACHE"] = HUB_CACHE
         if not self._engine.link:
             mounts.append(Mount(WORK_FOLDER, str(job.folder), "bind"))
         if volume:
             mounts.append(Mount(KERNELS_AT, volume))
             command = with_kernels_in(KERNELS_AT, command, job.start_with)
         host_config = api.create_host_config(
-            ipc_mode=None if job.is_isolated else "host",  # the ranks exchange tensors through shared memory
             network_mode="none" if job.is_isolated else None,
             mounts=mounts,
-            port_bindings={_PORT: ("127.0.0.1",)} if job.serves else None,
-            init=True,
-            **self._gpu_access(),
+            port_bindings={SERVER_PORT: ("127.0.0.1",)} if job.serves else None,
+            **engine_settings(has_gpus=bool(node.gpus), device_groups=node.device_groups),
         )
         if node.gpus and self._engine.is_podman:
             # `--group-add keep-groups`, which the API takes only in this form. With no root, /dev/kfd needs the user's groups.
@@ -138,7 +122,7 @@ class ContainerRunner:
             entrypoint=command[:1],
             environment={**env, **job.env},
             working_dir=WORK_FOLDER,
-            ports=[_PORT] if job.serves else None,
+            ports=[SERVER_PORT] if job.serves else None,
             host_config=host_config,
             labels={"dayzero.job": "1"},
         )
@@ -180,7 +164,7 @@ class ContainerRunner:
         return b"".join(output or b"" for output, _ in pieces)
 
     def _url(self, name: str) -> str:
-        port = int(self._engine.api.port(name, _PORT)[0]["HostPort"])
+        port = int(self._engine.api.port(name, SERVER_PORT)[0]["HostPort"])
         return f"http://127.0.0.1:{self._engine.link.forward(port) if self._engine.link else port}"
 
     @contextmanager
@@ -252,7 +236,7 @@ class ContainerRunner:
                 with ThreadPoolExecutor(1) as apart:  # where Ctrl-C cannot cut the request short
                     apart.submit(create, volume).result()
                 engine.api.start(name)
-                url = self._url(name) if job.serves and engine.api.port(name, _PORT) else None
+                url = self._url(name) if job.serves and engine.api.port(name, SERVER_PORT) else None
             copier.start()
             yield Running(exit_code, url, settle, partial(self._compiled, name) if volume else None)
 

@@ -23,7 +23,7 @@ STILL_BUSY_ADVICE = "stop what uses them, choose others with HIP_VISIBLE_DEVICES
 # An idle MI355X shows up to 4% and a draining one over 50%, by the measurements in InferenceX's scripts.
 _IDLE_PERCENT = 10
 
-# For `sh`, since it runs on the node: here, over ssh, or in a Slurm job.
+# For `sh`, since it runs on the node: here, over ssh, in a Slurm job or in a pod.
 _SCRIPT = r"""
 count=$1 topology=$2 drm=$3 idle=$4
 minors=$(ls "$topology" 2>/dev/null | sort -n | while read -r node; do
@@ -53,6 +53,24 @@ def busy_gpus_command(count: int, visible: Mapping[str, str]) -> str:
     return shlex.join(["env", *settings, "sh", "-c", _SCRIPT, "busy-gpus", *arguments])
 
 
+def wait_for_free_gpus(job: Job, visible: Mapping[str, str], shell: Shell, progress: Progress) -> None:
+    """`visible` has the variables that choose among the GPUs that the shell sees."""
+    command = busy_gpus_command(job.gpus, visible)
+    started = time.monotonic()
+    patience = gpu_wait()
+    busy = shell(command).strip()
+    if busy not in ("", UNKNOWN):
+        progress.say(f"{busy}; waiting up to {patience:g} s for the GPUs to be free")
+    while busy not in ("", UNKNOWN):
+        waited = time.monotonic() - started
+        if waited > patience:
+            raise JobLost(f"the GPUs were not free within {patience:g} s: {busy}", hint=STILL_BUSY_ADVICE)
+        time.sleep(min(0.1 + waited / 10, 5))
+        busy = shell(command).strip()
+    if busy == UNKNOWN:
+        progress.say(f"warning: {CANNOT_TELL}")
+
+
 class WhenGpusAreFree:
     """A runner whose servers wait for their GPUs."""
 
@@ -61,26 +79,11 @@ class WhenGpusAreFree:
         self._shell = shell
         self._progress = progress
 
-    def _wait(self, job: Job) -> None:
-        command = busy_gpus_command(job.gpus, {**dict.fromkeys(VISIBLE_DEVICES, ""), **os.environ, **job.env})
-        started = time.monotonic()
-        patience = gpu_wait()
-        busy = self._shell(command).strip()
-        if busy not in ("", UNKNOWN):
-            self._progress.say(f"{busy}; waiting up to {patience:g} s for the GPUs to be free")
-        while busy not in ("", UNKNOWN):
-            waited = time.monotonic() - started
-            if waited > patience:
-                raise JobLost(f"the GPUs were not free within {patience:g} s: {busy}", hint=STILL_BUSY_ADVICE)
-            time.sleep(min(0.1 + waited / 10, 5))
-            busy = self._shell(command).strip()
-        if busy == UNKNOWN:
-            self._progress.say(f"warning: {CANNOT_TELL}")
-
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
         if job.serves and job.gpus:
             with lost_if_unreachable():
-                self._wait(job)
+                visible = {**dict.fromkeys(VISIBLE_DEVICES, ""), **os.environ, **job.env}
+                wait_for_free_gpus(job, visible, self._shell, self._progress)
         with self._runner.start(job) as running:
             yield running

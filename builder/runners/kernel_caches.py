@@ -41,10 +41,15 @@ def _in_the_image(script: str) -> list[str]:
     return ["python3", "-c", Path(__file__).with_name(script).read_text()]
 
 
+def within_its_cpus(command: Sequence[str]) -> list[str]:
+    """The command, run inside an image so that sglang asks for no CPU that its container lacks."""
+    return [*_in_the_image("cpu_affinity.py"), *command]
+
+
 def with_kernels_in(folder: str, command: Sequence[str], start_with: StartWith = "kept") -> list[str]:
     """The command, run inside an image with its kernel caches in that folder, or in a temporary one if it is empty."""
     sets_caches = [*_in_the_image("kernel_folders.py"), "run", folder, start_with]
-    return [*sets_caches, *_in_the_image("cpu_affinity.py"), *command]
+    return [*sets_caches, *within_its_cpus(command)]
 
 
 def packing(folder: str, names_only: bool) -> list[str]:

@@ -1,6 +1,5 @@
 """What a container needs to know about the machine that its engine runs on."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +44,7 @@ def describe_node(link: SshLink | None) -> Node:
         'hub="${HF_HUB_CACHE:-${HUGGINGFACE_HUB_CACHE:-$models/hub}}"; '
         'mkdir -p "$models" "$hub"; echo "models $models"; echo "hub $hub"; '
         "stat -c 'group %g' /dev/kfd /dev/dri/renderD* 2>/dev/null; "
-        f"grep -hs '^gfx_target_version' {shlex.quote(str(gpus.KFD_TOPOLOGY))}/*/properties; true"
+        f"{gpus.list_architectures_command()}; true"
     )
     pairs = [line.partition(" ")[::2] for line in said.splitlines()]
     groups = [value for name, value in pairs if name == "group"]

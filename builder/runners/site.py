@@ -17,7 +17,7 @@ from builder.support.errors import Unavailable
 class Target:
     runner: Runner
     digest: str | None  # None where the job does not run in an image that we can name
-    gpus: list[str] | None  # None until Slurm has chosen a node
+    gpus: list[str] | None  # None until a cluster has chosen a node
     no_gpu: Unavailable | None = None  # why the job cannot have the recipe's GPU
     image: Image | None = None
 
@@ -46,6 +46,7 @@ class Site(ABC):
     queues_jobs: ClassVar[bool] = False  # so one of it may be given any number of jobs at once
     runs_processes_here: ClassVar[bool] = False
     takes_slurm_options: ClassVar[bool] = False
+    takes_kubernetes_options: ClassVar[bool] = False
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -62,6 +63,16 @@ class Site(ABC):
     @property
     def is_this_machine(self) -> bool:
         return not (self.worker.host or self.queues_jobs)
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether its jobs see this machine's folders, at the same paths."""
+        return self.is_this_machine
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a job finds the models that an earlier one fetched."""
+        return True
 
     @abstractmethod
     def open(self, wanted: ImageToRun, context: Context, needs_gpu: bool) -> Target:

@@ -30,6 +30,10 @@ class SlurmSite(Site):
     def uses_image(self) -> bool:
         return self.worker.container != "none"
 
+    @property
+    def shares_files(self) -> bool:
+        return True
+
     def for_command(self, wanted: ImageToRun, context: Context) -> CommandPlace:
         return CommandPlace(SlurmRunner(self.worker.slurm_options, Container(), context.progress), {})
 

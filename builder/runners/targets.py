@@ -31,6 +31,8 @@ def workers_for(where: Where, default: str = "engine", *, may_share_machine: boo
     site = site_of(workers[0])
     if not site.takes_slurm_options and (where.slurm_options or where.slurm_container != "auto"):
         raise BadInput("the Slurm options go with --runner slurm", hint="add it")
+    if where.has_kubernetes_options and not site.takes_kubernetes_options:
+        raise BadInput("the Kubernetes options go with --runner kubernetes", hint="add it")
     if where.workers is None or where.workers == len(workers):
         return workers
     if not 1 <= where.workers <= MAX_WORKERS:
@@ -39,6 +41,6 @@ def workers_for(where: Where, default: str = "engine", *, may_share_machine: boo
         machines = counted(len(workers), "machine")
         raise BadInput(
             f"--workers {where.workers} does not fit {machines}: each takes one GPU job at a time",
-            hint="leave it out and give --runner ssh://HOST for each node, or use --runner slurm",
+            hint="leave it out and give --runner ssh://HOST for each node, or use --runner slurm or kubernetes",
         )
     return workers * where.workers

@@ -4,7 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from builder.runners.interface import JobLost
@@ -27,9 +28,28 @@ class Where(NamedTuple):
     workers: int | None = None  # jobs at a time; by default one for each runner
     slurm_options: Sequence[str] = ()
     slurm_container: SlurmContainer = "auto"
+    kube_context: str | None = None
+    kube_namespace: str | None = None
+    kube_claim: str | None = None  # the PersistentVolumeClaim for the weights
+    kube_secrets: Sequence[str] = ()  # their entries become variables
+    kube_pull_secrets: Sequence[str] = ()
+    kube_pod_template: str | Path | None = None
+
+    @property
+    def has_kubernetes_options(self) -> bool:
+        return any(value for name, value in self._asdict().items() if name.startswith("kube_"))
 
 
 HERE = Where()
+
+
+class KubernetesOptions(NamedTuple):
+    context: str | None = None
+    namespace: str | None = None
+    claim: str | None = None
+    secrets: tuple[str, ...] = ()
+    pull_secrets: tuple[str, ...] = ()
+    pod_template: str = "{}"  # as JSON, since a worker is a key
 
 
 @dataclass(frozen=True)
@@ -40,6 +60,7 @@ class Worker:
     host: str | None = None  # its address, such as ssh://...
     container: SlurmContainer = "auto"
     slurm_options: tuple[str, ...] = ()
+    kubernetes: KubernetesOptions = field(default_factory=KubernetesOptions)
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ from builder.recipe.sources.weights import identify_weights
 from builder.release.entry import publish_check, publish_image
 from builder.runners.interface import Runner
 from builder.runners.server.profile import Profile
-from builder.runners.targets import workers_for
+from builder.runners.targets import site_of, workers_for
 from builder.runners.workers import Pool, Worker
 from builder.search.entry import SECONDS_A_RATE
 from builder.search.entry import search as search_profiles
@@ -88,6 +88,11 @@ def weights(recipe: Recipe, ship_options: ShipOptions, image: str) -> ShipStep:
             details=[found.why_not or f"the recipe's model is {manifest.model}"],
         )
     models = hub_models_of(ship_options.model_path or manifest.model, ship_options.profiles)
+    if models and not site_of(workers[0]).keeps_weights:
+        raise BadInput(
+            f"each server would fetch {models[0].name} anew, while it holds its GPUs",
+            hint="name a volume for the weights with --kube-claim",
+        )
 
     def fetch_all(worker: Worker) -> list[str]:
         causes = {model.name: fetch_onto(runner_on(worker), model, context) for model in models}

@@ -21,6 +21,7 @@ CONTENT_KINDS = {
 # A subclass of builder.runners.site.Site, under the word that --runner takes.
 RUNNERS = {
     "engine": "builder.runners.engine_site:EngineSite",
+    "kubernetes": "builder.runners.kubernetes.site:KubernetesSite",
     "local": "builder.runners.local_site:LocalSite",
     "slurm": "builder.runners.slurm_site:SlurmSite",
 }

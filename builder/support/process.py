@@ -24,6 +24,7 @@ class Finished(NamedTuple):
     stdout: str
     stderr: str
     timed_out: bool = False
+    output: bytes = b""  # `stdout` as it was written, from `run`
 
     def last_lines(self, count: int = 5) -> list[str]:
         lines = [line for line in redact(self.stderr or self.stdout).splitlines() if line.strip()]
@@ -84,7 +85,8 @@ def run(
             stdout = expired.stdout or b""
             stderr = expired.stderr or b""
             timed_out = True
-    return Finished(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out)
+    texts = [each.decode(errors="replace") for each in (stdout, stderr)]
+    return Finished(process.returncode, texts[0], texts[1], timed_out, stdout)
 
 
 def run_while_heard(

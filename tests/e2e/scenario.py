@@ -173,12 +173,35 @@ class Scenario:
         print(repr(text))
         return text
 
-    def chat(self, url):
+    def chat(self, url, key=None):
+        """The answer, or the status of a refusal."""
         body = {"model": MODEL, "messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 8}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         with requests.Session() as session:
             session.trust_env = False
-            reply = session.post(f"{url}/v1/chat/completions", json=body, timeout=300).json()
-        return reply["choices"][0]["message"]["content"]
+            reply = session.post(f"{url}/v1/chat/completions", json=body, headers=headers, timeout=300)
+        answer = reply.json()["choices"][0]["message"]["content"] if reply.ok else reply.status_code
+        print(f"\nPOST {url}/v1/chat/completions, with{'' if key else 'out'} a key: {answer!r}")
+        return answer
+
+    @contextlib.contextmanager
+    def deployed(self, image, profile="cpu"):
+        """By the steps in the file's header. Yields the server's address, its key, and `docker compose`."""
+        port = free_port()
+        options = ["--to=compose", f"--profile={profile}", f"--port={port}", "--allow-unreleased"]
+        text = self.run(
+            "sh", "-c", '"$@" > compose.yaml && grep "^#" compose.yaml', "sh", "dayzero", "deploy", image, *options
+        )
+        self.run("sh", "-c", re.search(r"make the key.*: (.*)", text)[1])
+
+        def compose(*words):
+            return self.run(tool("docker-compose"), "--progress=plain", *words)
+
+        try:
+            compose("up", "--wait", "--wait-timeout=900")
+            yield f"http://127.0.0.1:{port}", (self.folder / "api-key").read_text().strip(), compose
+        finally:
+            compose("down", "--timeout=1")
 
     def smoke(self):
         return self.report("smoke", "smoke", "--profile", "cpu-speculation", codes=(3,))

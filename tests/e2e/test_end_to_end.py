@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import shutil
 import sys
 from pathlib import Path
@@ -9,12 +10,16 @@ from pathlib import Path
 import pytest
 
 from builder.dryrun.simulator.events import GPU_LIBRARIES
+from tests.e2e.models import MODEL_CACHE
 from tests.e2e.scenario import scenario_in
 from tests.helpers import checkpoints, releases
+from tests.helpers.cli import dayzero
 from tests.helpers.images import SGLANG_AT
+from tests.helpers.kubelet import stand_in_kubelet
+from tests.helpers.kubernetes import Namespace, real_cluster
 from tests.helpers.questions import write_gpqa, write_tau2
 from tests.helpers.repos import read_files
-from tests.helpers.tools import sh
+from tests.helpers.tools import eventually, sh
 
 pytestmark = [pytest.mark.engine, pytest.mark.upstream]
 
@@ -27,6 +32,13 @@ HASHES_THE_SOURCES = """
 import hashlib, pathlib
 files = sorted(str(f) for f in pathlib.Path().rglob("*") if f.is_file() and f.suffix not in (".pyc", ".so"))
 print(len(files), hashlib.sha256(repr([(f, open(f, "rb").read()) for f in files]).encode()).hexdigest())
+"""
+ASKS_WITH_KEYS = """
+import requests, sys
+body = {"model": "a", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+for key in sys.argv[1:]:
+    url = "http://127.0.0.1:30000/v1/chat/completions"
+    print(requests.post(url, json=body, headers={"Authorization": f"Bearer {key}"}).status_code)
 """
 PARSES_EACH_PROFILE = """
 import argparse, json
@@ -180,6 +192,35 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
     assert "verdict: pass" in scenario.dayzero("verify", candidate)
     refusal = scenario.dayzero("promote", candidate, codes=(1,))
     assert "needs a passing full smoke report" in refusal and "missing: gpu" in refusal
+
+
+def test_the_compose_file_turns_healthy_and_answers_only_with_its_key(scenario):
+    with scenario.deployed(scenario.publish()[0]) as (url, key, compose):
+        assert "(healthy)" in compose("ps")
+        assert "Paris" in scenario.chat(url, key)
+        assert scenario.chat(url) == scenario.chat(url, key[::-1]) == 401
+        shown = compose("logs") + compose("top") + compose("config")
+    assert "api_key='(hidden)'" in shown and key not in shown
+
+
+@pytest.mark.long
+def test_the_deployments_pod_answers_only_with_its_key(scenario, tmp_path):
+    candidate, _ = scenario.publish()
+    options = ["--to=kubernetes", "--profile=cpu", "--kube-claim=weights", "--key-secret=key", "--allow-unreleased"]
+    files = dayzero("deploy", candidate, *options).out
+    key = secrets.token_hex()
+    with real_cluster() as cluster, stand_in_kubelet(Namespace(cluster), scenario.docker, tmp_path) as kubelet:
+        namespace = kubelet.namespace
+        kubelet.add_node()
+        namespace.claim("weights", MODEL_CACHE)
+        namespace.create("secrets", "key", stringData={"api-key": f"{key}\n"})
+        cluster.kubectl("apply", "--namespace", namespace.name, "--filename=-", input=files)
+        pod = eventually(lambda: kubelet.started)[0]["metadata"]["name"]
+        eventually(lambda: b"fired up" in scenario.docker.api.logs(pod), 900)
+        said = cluster.kubectl(
+            "exec", "-i", "--namespace", namespace.name, pod, "--", "python3", "-c", ASKS_WITH_KEYS, key, "other"
+        )
+        assert said.split() == ["200", "401"] and key.encode() not in scenario.docker.api.logs(pod)
 
 
 @pytest.mark.long

@@ -22,4 +22,4 @@ def use_idle_gpu(folder, monkeypatch):
     write_gpus(folder, [1])
     monkeypatch.setattr("builder.runners.gpus.KFD_TOPOLOGY", folder / "kfd")
     monkeypatch.setattr("builder.runners.gpus.DRM_DEVICES", folder / "drm")
-    monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/full",))
+    monkeypatch.setattr("builder.runners.container_settings.DEVICES", ("/dev/full",))

@@ -19,7 +19,7 @@ _UNUSED = shutil.ignore_patterns(
     "test", "tests", "site-packages", "dist-packages", "__pycache__", "idlelib", "tkinter", "config-*", "ensurepip",
     "_test*", "_tkinter*", "EXTERNALLY-MANAGED", "sitecustomize.py",
 )  # fmt: skip
-_PROGRAMS = ("sh", "env", "cp", "rm", "touch", "cat", "stat", "mv", "grep", "sleep")
+_PROGRAMS = ("sh", "env", "cp", "rm", "touch", "cat", "stat", "mv", "grep", "sleep", "ls", "sort", "awk", "head", "tr")
 
 
 def python_layer(folder):

@@ -75,7 +75,7 @@ def test_the_last_lines_of_a_crash_are_kept_when_the_followed_log_ends_short(scr
 
 
 def test_a_missing_device_is_no_verdict(scripted_toy, amd_gpu, monkeypatch):
-    monkeypatch.setattr("builder.runners.container.DEVICES", ("/dev/no-kfd",))
+    monkeypatch.setattr("builder.runners.container_settings.DEVICES", ("/dev/no-kfd",))
     scripted_toy.build()
     (check,) = scripted_toy.run("smoke", "--json", code=3).json["checks"]
     assert "/dev/no-kfd" in check["detail"]

@@ -5,9 +5,10 @@ from builder import api
 from builder.cli.options import REF_HELP, add_common, given, open_recipe
 from builder.cli.output import Outcome, columns, exit_code_of
 from builder.image.build.results import Build
+from builder.runners.container_settings import docker_run_options
 
 DOCKER_RUN = (
-    "docker run --rm --device /dev/kfd --device /dev/dri --group-add video --ipc host --security-opt seccomp=unconfined"
+    f"docker run --rm {' '.join(docker_run_options())}"
     " -p 127.0.0.1:30000:30000 -e HF_HUB_OFFLINE=1"
     ' --mount "type=bind,src=$HOME/.cache/huggingface/hub,dst=/root/.cache/huggingface/hub,readonly"'
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from builder.recipe.sources import fetch_weights
 from builder.recipe.sources.fetch_weights import FETCHED, TOTAL
 from builder.runners.interface import Job, LogReader, Runner, last_lines
-from builder.runners.server.launch import is_folder_path
+from builder.runners.server.command import is_folder_path
 from builder.runners.server.profile import Profile
 from builder.support.context import Context
 

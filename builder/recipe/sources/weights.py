@@ -11,7 +11,7 @@ from msgspec import Struct
 from builder.recipe.sources import hub, weight_hashes
 from builder.recipe.sources.weight_hashes import ANSWER, REQUEST, WEIGHTS, FolderHashes, hash_folder
 from builder.runners.interface import Job, Runner, last_lines
-from builder.runners.server.launch import is_folder_path
+from builder.runners.server.command import is_folder_path
 from builder.runners.server.profile import Profile
 from builder.runners.targets import site_of
 from builder.runners.workers import Pool, Worker
@@ -140,7 +140,7 @@ def identify_weights(
 
     def hash_on(worker: Worker) -> FolderHashes:
         site = site_of(worker)
-        is_here = site.is_this_machine or (site.queues_jobs and os.path.isdir(os.path.expanduser(path)))
+        is_here = site.is_this_machine or (site.shares_files and os.path.isdir(os.path.expanduser(path)))
         return _hashes_of(path, worker.host, None if is_here else runner_on(worker), context)
 
     hashes, *others = (Pool([worker], context.progress).run([hash_on])[0] for worker in dict.fromkeys(workers))

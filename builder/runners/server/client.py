@@ -12,7 +12,7 @@ from typing import Any
 
 import requests
 
-from builder.runners.server.timeouts import REQUEST_SECONDS
+from builder.runners.server.timeouts import HEALTH_SECONDS, REQUEST_SECONDS
 from builder.support import http
 from builder.support.errors import CheckFailed, Unavailable
 from builder.support.secrets import redact
@@ -105,7 +105,7 @@ class Server:
     def health(self) -> int | None:
         """The status of /health, or None when nothing answers."""
         try:
-            return self._send("GET", "/health", min(self.request_timeout, 30)).status_code
+            return self._send("GET", "/health", min(self.request_timeout, HEALTH_SECONDS)).status_code
         except http.Interrupted:
             return None
 

@@ -1,21 +1,16 @@
 """Starting a server through a runner, or attaching to one, and waiting until it is ready."""
 
-import os
 import re
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 from builder.runners.interface import (
-    HOST,
     OWN_LINE,
     OWN_WARNING,
-    PORT,
     Job,
     Runner,
     Running,
@@ -23,8 +18,8 @@ from builder.runners.interface import (
     last_lines,
     own_lines,
 )
-from builder.runners.server.benchmark_switches import refuse_switches, switches_in
 from builder.runners.server.client import Server
+from builder.runners.server.command import server_command
 from builder.runners.server.profile import Profile
 from builder.support.errors import CheckFailed, DayzeroError, Unavailable
 from builder.support.files import text_lines
@@ -58,29 +53,6 @@ def wait_until_ready(server: Server, seconds: float, progress: Progress, running
             time.sleep(min(_POLL_SECONDS + waited / 20, 2))
 
 
-def is_folder_path(model: str) -> bool:
-    """Or else it is a hub id. The folder may be on another machine."""
-    return os.path.exists(model) or model.startswith(("/", ".", "~"))
-
-
-def _takes_a_key(profile: Profile) -> bool:
-    """sglang stops if it is given one with several tokenizer workers."""
-    return profile.value_of("--tokenizer-worker-num") in (None, "1")
-
-
-def _with_absolute_models(arguments: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments, and the folders among their models. A job has another working folder than ours."""
-    words = list(arguments)
-    folders = []
-    for place, (flag, model) in enumerate(pairwise(arguments), 1):
-        is_path = is_folder_path(model)
-        # A draft's path that is not here may be the image's own.
-        if (flag == "--model-path" and is_path) or (flag == "--speculative-draft-model-path" and os.path.exists(model)):
-            words[place] = os.path.abspath(os.path.expanduser(model))
-            folders.append(Path(words[place]))
-    return words, folders
-
-
 def _cause_in(log: Path) -> str:
     """When a rank fails, sglang's last lines are only about stopping the others."""
     raised = deque((line.strip() for line in text_lines(log) if EXCEPTION.match(line)), maxlen=1)
@@ -107,19 +79,24 @@ def launched(
 
     `when_ready` gets the seconds since the job began, without its wait for a node.
     """
-    profile.require_one_server()
-    refuse_switches(switches_in(profile), f"the profile {profile.name}")
-    arguments, reads = _with_absolute_models(profile.server_args(model))
-    command = ["python3", "-m", "sglang.launch_server", *arguments, "--host", HOST, "--port", PORT]
+    serving = server_command(profile, model)
+    command = ["python3", "-m", "sglang.launch_server", *serving.arguments]
     # A cluster's network, and the other containers of an engine, can reach the port.
-    key = f"sk-{secrets.token_hex(24)}" if _takes_a_key(profile) else None
+    key = f"sk-{secrets.token_hex(24)}" if serving.takes_a_key else None
     if key:
         command += ["--api-key", key]
-    # Without SGLANG_HOST_IP, sglang probes an outside address to learn its own.
-    env = {"SGLANG_HOST_IP": "127.0.0.1", **profile.env}
-    gpus = 0 if profile.on_cpu else profile.gpus
-    job = Job(command, log.parent, log, env, serves=True, reads=reads, gpus=gpus, loopback_only=key is None)
-    with runner.start(replace(job, start_with=start_with)) as running:
+    job = Job(
+        command,
+        log.parent,
+        log,
+        serving.env,
+        serves=True,
+        reads=serving.folders,
+        gpus=serving.gpus,
+        loopback_only=key is None,
+        start_with=start_with,
+    )
+    with runner.start(job) as running:
         began = time.monotonic()
         try:
             if running.url is None:

@@ -2,3 +2,4 @@
 
 READY_SECONDS = 3600
 REQUEST_SECONDS = 300
+HEALTH_SECONDS = 30  # /health generates a token

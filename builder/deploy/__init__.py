@@ -1,0 +1,1 @@
+"""`dayzero deploy`: the files that serve a profile of a published image."""

@@ -1,0 +1,1 @@
+"""`--runner kubernetes`, and the pod that it has in common with `deploy`."""
