@@ -3,7 +3,6 @@
 import os
 import statistics
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -89,7 +88,6 @@ class SearchRun:
     def _tune(self, trials: Sequence[Trial], python: str | Path | None, push: Push | None) -> None:
         recipe = self.recipe
         choice = self._trials.choice
-        began = time.monotonic()
         self._state.is_tuning = True
         self._state.save(self._state_file)
         seconds = self._seconds_left * _SHARE_FOR_TUNING / len(self._workers)
@@ -101,7 +99,7 @@ class SearchRun:
             model_path=choice.model_path,
             python=python,
         )
-        seconds = (time.monotonic() - began) * len(self._workers)
+        seconds = tuned.seconds * len(self._workers)
         if tuned.missing:
             self.notes.append(f"{len(tuned.missing)} of the finalists' {tuned.asked} shapes are still untuned")
         tables_add(recipe, tuned.files)

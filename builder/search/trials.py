@@ -88,7 +88,7 @@ class TrialRunner:
             choice.timeout,
             choice.request_timeout,
             self.recipe.context.progress,
-            when_ready=lambda _, seconds: began.append(time.monotonic() - seconds),
+            when_started=lambda: began.append(time.monotonic()),
         )
 
     def _single_stream(
@@ -146,7 +146,6 @@ class TrialRunner:
 
     def _trial(self, trial: Trial, profile: Profile, worker: Worker, rate: float, turn: Turns) -> Measured:
         began: list[float] = []
-        asked = time.monotonic()
         try:
             target = self._target(profile, worker)
             with self._started(profile, target, self._folder_of(trial) / "server.log", began) as server:
@@ -155,7 +154,7 @@ class TrialRunner:
                 scores, figures = self._measure(server, trial, target, rate)
                 turn.wait_for_the_others()
         except CheckFailed as error:
-            seconds = (time.monotonic() - (began or [asked])[0]) / turn.count
+            seconds = (time.monotonic() - began[0]) / turn.count if began else 0.0
             return TrialResult(trial, seconds=seconds, failure=redact(error.message)), None
         finally:
             turn.leave()

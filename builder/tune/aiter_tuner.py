@@ -1,17 +1,15 @@
 """aiter's own tuner for one kind of table, on the missing shapes, shared out among the workers."""
 
 import json
-import math
 import re
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from builder.recipe.sources.inputs import Inputs
-from builder.runners.interface import Job, LogReader, Runner
+from builder.runners.interface import Job, Runner
 from builder.runners.workers import Pool, Worker
 from builder.support.errors import BadInput
 from builder.support.files import text_lines, write_atomic
@@ -19,6 +17,7 @@ from builder.tables.kinds import MOE, TableKind
 from builder.tables.merge import MergedTable, merge_tables, tuner_input
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Key, Row, Table, read_table
+from builder.tune.budget import Budget
 
 _RAW = "tuned.csv"
 # Both are logged by aiter/utility/base_tuner.py.
@@ -74,18 +73,6 @@ def status_of_a_tuner(log: Path, code: int) -> int:
     return code or int(bool(lines))
 
 
-def run_until(deadline: float, job: Job, runner: Runner, show: Callable[[str], None]) -> int:
-    """The job's status, or 0 if it was stopped for the time. Its log is shown as it comes."""
-    log = LogReader(job.log)
-
-    def relay() -> None:
-        for line in log.new_lines():
-            show(line)
-
-    with runner.start(job) as running:
-        return running.wait(max(deadline - time.monotonic(), 0.001), relay) or 0
-
-
 def tune(
     inputs: Inputs,
     keys: Sequence[Key],
@@ -95,9 +82,9 @@ def tune(
     runner_on: Callable[[Worker], Runner],
     *,
     kind: TableKind = MOE,
-    deadline: float = math.inf,
+    budget: Budget | None = None,
 ) -> TunerResult:
-    """Tune the keys that `output` lacks, in their order, until `deadline` on the monotonic clock.
+    """Tune the keys that `output` lacks, in their order, within the budget.
 
     What an interrupted run or a lost job finished is taken in first.
     """
@@ -107,6 +94,7 @@ def tune(
         return result
     for raw in earlier:
         raw.unlink()
+    budget = budget or Budget()
     count = min(pool.size, len(result.missing))
     progress = inputs.context.progress
     writing = threading.Lock()
@@ -115,7 +103,7 @@ def tune(
     def run_shard(place: Path, shard: Sequence[Key], worker: Worker) -> int:
         with writing:
             missing = _harvest(inputs, kind, shard, output, [place / _RAW]).missing
-        if not missing or time.monotonic() >= deadline:
+        if not missing or budget.is_spent:
             return 0
         (place / _RAW).unlink(missing_ok=True)  # the tuner skips every shape that its output has, even one that failed
         write_atomic(place / "untuned.csv", tuner_input(kind, missing))
@@ -128,7 +116,7 @@ def tune(
             progress.say(f"{place.name}: {line}" if count > 1 else line)
             advance(bool(_ONE_IS_DONE.search(line)))
 
-        return status_of_a_tuner(job.log, run_until(deadline, job, runner_on(worker), show))
+        return status_of_a_tuner(job.log, budget.run(job, runner_on(worker), show))
 
     # Dealt out in turn, since neighbouring keys take about as long.
     shards = [partial(run_shard, place, result.missing[index::count]) for index, place in enumerate(places)]

@@ -1,7 +1,6 @@
 """Tuning on the simulated GPU. Its rows have made-up times, so they are for the caller's scratch folder alone."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from builder.runners.workers import Pool, Worker
 from builder.support.files import write_atomic
 from builder.support.progress import Progress
 from builder.tables.kinds import TRITON, TableKind
+from builder.tune.budget import Budget
 from builder.tune.gaps import Gap
 from builder.tune.tune import TablesTuning, Tuning, tables_in
 
@@ -70,7 +70,7 @@ def _rehearse(inputs: Inputs, gaps: Sequence[Gap], jobs: SimulatedJobs, scratch:
     name = gaps[0].kind.name
     result = TablesTuning()
     pool = Pool([Worker()], inputs.context.progress)
-    Tuning(inputs, result, scratch / "tables", scratch / "work", "", pool, lambda _: jobs, math.inf).run(gaps)
+    Tuning(inputs, result, scratch / "tables", scratch / "work", "", pool, lambda _: jobs, Budget()).run(gaps)
     real = [error for error in jobs.errors if isinstance(error, Error) and error.kind != "ours"]
     if jobs.errors and not real:
         done.not_rehearsed[name] = f"the simulator could not run it: {jobs.errors[0].message}"

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,7 +24,8 @@ from builder.tables.loading import load_table, require_tables
 from builder.tables.recipe_checkers import RecipeCheckers
 from builder.tables.table import Problem
 from builder.tune import triton_tuner
-from builder.tune.aiter_tuner import run_until, tune
+from builder.tune.aiter_tuner import tune
+from builder.tune.budget import Budget
 from builder.tune.check import Files
 from builder.tune.gaps import Gap, accept_entries
 from builder.tune.needs import needs_of
@@ -45,6 +45,7 @@ class TablesTuning(JsonRecord):
     rejected: list[Problem] = field(default_factory=list)
     failures: dict[Path, int] = field(default_factory=dict)  # the log of each tuner that ended badly, with its status
     out_of_time: bool = False
+    seconds: float = 0.0  # without the time in a cluster's queue
     not_checked: list[str] = field(default_factory=list)
 
     json_omits = ("asked", "failures")
@@ -71,7 +72,7 @@ class Tuning:
     model: str
     pool: Pool
     runner_on: Callable[[Worker], Runner]
-    deadline: float
+    budget: Budget
 
     def of_aiter(self, gaps: Sequence[Gap]) -> list[Gap]:
         """Returns those that are still missing."""
@@ -80,11 +81,11 @@ class Tuning:
         folder.mkdir(parents=True, exist_ok=True)
         keys = [gap.key for gap in gaps]
         output = self.out / f"{kind.name}.csv"
-        done = tune(self.inputs, keys, output, folder, self.pool, self.runner_on, kind=kind, deadline=self.deadline)
+        done = tune(self.inputs, keys, output, folder, self.pool, self.runner_on, kind=kind, budget=self.budget)
         self.result.rejected += [problem for problem in done.merged.rejected if problem not in self.result.rejected]
         self.result.failures |= done.failures
         missing = [gap for gap in gaps if gap.key in done.missing]
-        if not done.failures and time.monotonic() < self.deadline:
+        if not done.failures and not self.budget.is_spent:
             self.result.untunable += missing
         return missing
 
@@ -94,10 +95,10 @@ class Tuning:
         place = self.work / f"{TRITON.name}-{content_key(config)[:12]}"
         list(triton_tuner.harvest(place, config, gpu, self.out))  # what an interrupted run finished
         for profile in {each.layout: each for each in gap.profiles}.values():
-            if triton_tuner.tuned_config(config, self.out) or time.monotonic() >= self.deadline:
+            if triton_tuner.tuned_config(config, self.out) or self.budget.is_spent:
                 return
             job = triton_tuner.job_for(config, profile, self.model, place)
-            if code := run_until(self.deadline, job, self.runner_on(worker), self.inputs.context.progress.say):
+            if code := self.budget.run(job, self.runner_on(worker), self.inputs.context.progress.say):
                 self.result.failures[job.log] = code
             self.result.rejected += triton_tuner.harvest(place, config, gpu, self.out)
 
@@ -110,13 +111,14 @@ class Tuning:
         missing = []
         while waiting:
             turn = [gap for gap in waiting if gap.kind.name == waiting[0].kind.name]
-            if time.monotonic() < self.deadline < math.inf:
+            if self.budget.seconds < math.inf and not self.budget.is_spent:
                 turn = turn[: _KEYS_A_TURN * self.pool.size]
             waiting = [gap for gap in waiting if gap not in turn]
             missing += (self.of_triton if turn[0].kind == TRITON else self.of_aiter)(turn)
         self.result.missing = [gap for gap in gaps if gap in missing]
-        self.result.out_of_time = bool(missing) and time.monotonic() >= self.deadline
+        self.result.out_of_time = bool(missing) and self.budget.is_spent
         self.result.files = tables_in(self.out)
+        self.result.seconds = self.budget.spent()
 
 
 def _own_folder(recipe: Recipe) -> Path:
@@ -169,10 +171,9 @@ def tables_tune(
 
     with context.cache.lock(f"tune-{recipe.work_folder.name}"):
         pool = Pool(workers, context.progress)
-        deadline = time.monotonic() + (budget or math.inf)
         work = recipe.work_folder / "tune"
         model = model_path or manifest.model
-        Tuning(recipe.inputs, result, folder, work, model, pool, runner_on, deadline).run(needs.gaps)
+        Tuning(recipe.inputs, result, folder, work, model, pool, runner_on, Budget(budget or math.inf)).run(needs.gaps)
     result.out = folder if needs.gaps or result.files else None
     result.rows = sum(load_table(_pin_of(file), context).table.row_count for file in result.files)
     return result

@@ -126,7 +126,9 @@ def test_users_text_reaches_the_server_as_it_was_written(toy, registry):
     assert env.items() <= {(each["name"], expanded(each["value"], {"HOME": "/"})) for each in container["env"]}
     assert (service["metadata"]["name"], service["metadata"]["namespace"]) == ("toy-a-b-1", "123")
     assert service["spec"]["type"] == "ClusterIP" and not pod["enableServiceLinks"]
-    assert {"name": "dayzero-weights", "persistentVolumeClaim": {"claimName": "1e3"}} in pod["volumes"]
+    assert {"name": "dayzero-weights", "persistentVolumeClaim": {"claimName": "1e3", "readOnly": True}} in pod[
+        "volumes"
+    ]
     assert all(each.get("readOnly") for each in container["volumeMounts"] if each["mountPath"] != "/dev/shm")
 
     read = as_compose_reads(dayzero("deploy", reference, "--to=compose", options[0]).out, d="D", e="E")["services"][

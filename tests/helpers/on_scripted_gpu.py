@@ -1,13 +1,16 @@
 """As a program: `dayzero` in a process that can be killed, with the GPU that the tests' fixtures give.
 
-It notes each GPU job that it starts in the file `jobs` of the current folder.
+It notes each GPU job that it starts in the file `jobs` of the current folder, and is killed as it says the words in KILLED_AT.
 """
 
+import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
+from builder.cli import output
 from builder.cli.main import main
 from builder.runners.container import ContainerRunner
 from tests.helpers.gpus import use_idle_gpu
@@ -27,6 +30,14 @@ def noting(runner, job):
     return start(runner, job)
 
 
+def telling(message, *more):
+    tell(message, *more)
+    if (words := os.environ.get("KILLED_AT")) and words in message:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+tell = output.tell
+patches.setattr(output, "tell", telling)
 use_idle_gpu(Path.cwd(), patches)
 use_scripted_clock(patches)
 patches.setattr(ContainerRunner, "start", noting)

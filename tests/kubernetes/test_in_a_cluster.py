@@ -16,17 +16,19 @@ from builder import api
 from builder.image.on_workers import open_target
 from builder.runners.interface import Job, JobLost
 from builder.runners.kubernetes.kubectl import RIGHTS
+from builder.runners.kubernetes.runner import KubernetesRunner
 from builder.runners.targets import workers_for
 from builder.support.context import Context
 from builder.support.progress import Progress
 from tests.helpers.cli import COMMAND, dayzero
 from tests.helpers.gpus import write_gpus
-from tests.helpers.images import Folder
+from tests.helpers.images import Folder, under
 from tests.helpers.kubelet import GPUS, stand_in_kubelet
 from tests.helpers.kubernetes import USER, Namespace, documented_role, real_cluster
 from tests.helpers.reports import smoke_report
 from tests.helpers.repos import read_files, write_files
 from tests.helpers.scripted_image import scripted_base
+from tests.helpers.scripted_tuners import AITER_TUNERS
 from tests.helpers.tools import PROJECT, eventually, tool
 from tests.helpers.toy import base_layer
 
@@ -131,6 +133,41 @@ def test_the_gate_runs_on_two_workers_and_survives_an_eviction(scripted_toy, reg
     assert {each["image"] for each in containers} == {f"{registry.host}/image@{result.json['image_digest']}"}
     assert "--api-key" not in json.dumps(kubelet.started)
     assert list(tmp_path.glob("claim/dayzero-kernels/*/site-packages"))
+
+
+@pytest.mark.long
+def test_ship_tunes_captures_gates_and_releases_with_a_budget_shorter_than_the_queue(
+    toy, docker, python_in_docker, registry, namespace, kubelet, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    top = base_layer() | under("sgl-workspace/aiter", AITER_TUNERS)
+    compiles = "os.makedirs(at := os.environ['TRITON_CACHE_DIR'] + '/KEY', exist_ok=True); "
+    compiles += "os.path.exists(at + '/a.hsaco') or open(at + '/a.hsaco', 'w').write('code')"
+    toy.set(
+        base={"image": scripted_base(toy.folder / "scripted", python_in_docker, docker.labels, top)},
+        profiles={"plain": {"tp": 4, "env": {"BEFORE": compiles, "SCRIPT": '{"first_token_seconds": 0.001}'}}},
+        kernels={"ahead_of_time": []},
+    )
+    write_gpus(tmp_path, [1] * 8)
+    namespace.claim("weights", tmp_path / "claim")
+    write_files(".", {"pod.yaml": "spec: {containers: [{env: [{name: HF_HOME, value: /dayzero-models}]}]}"})
+    kubelet.add_node()
+    start = KubernetesRunner.start
+
+    def after_a_queue(runner, job):
+        time.sleep(12 if job.tunes else 0)
+        return start(runner, job)
+
+    monkeypatch.setattr(KubernetesRunner, "start", after_a_queue)
+    target = f"{registry.host}/image:1"
+    briefly = ["--input-tokens=50", "--output-tokens=40", "--rates=20", "--seconds=0.3", "--requests=3"]
+    options = [target, *ON_KUBERNETES, "--kube-pod-template=pod.yaml", "--budget=10s", *briefly, "--json"]
+    assert "--kube-claim" in toy.run("ship", *options, code=2).out
+    report = toy.run("ship", *options, "--kube-claim=weights").json
+    assert report["ref"] == target
+    assert len((tmp_path / "claim/tuned").read_text().split()) == 14
+    assert "captured" in toy.manifest.read_text()
+    assert json.loads(dayzero("deploy", target, "--to=kubernetes", "--json").out)["is_release"]
 
 
 def test_a_job_waits_in_the_queue_says_why_and_gets_its_folder_and_words_as_they_are(runner_with, kubelet):

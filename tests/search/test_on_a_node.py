@@ -43,19 +43,10 @@ def no_hub(monkeypatch):
 def search_until(toy, words=None, *options):
     """Kill it once it has said these words. Without them, returns its report."""
     command = [sys.executable, "-m", "tests.helpers.on_scripted_gpu", "search", "--workspace", str(toy.root), *BRIEFLY]
-    env = {**os.environ, "PYTHONPATH": str(PROJECT)}
-    with subprocess.Popen(
-        [*command, *options, "--json"], env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as run:
-        said = ""
-        for line in run.stderr:
-            said += line
-            if words and words in line:
-                run.kill()
-                break
-        report = "" if words else run.stdout.read()
-    assert run.returncode == (-signal.SIGKILL if words else 0), said + report
-    return report and json.loads(report)
+    env = {**os.environ, "PYTHONPATH": str(PROJECT), "KILLED_AT": words or ""}
+    run = subprocess.run([*command, *options, "--json"], env=env, capture_output=True, text=True)
+    assert run.returncode == (-signal.SIGKILL if words else 0), run.stderr + run.stdout
+    return run.stdout and json.loads(run.stdout)
 
 
 def test_killed_twice_it_repeats_no_trial_passes_over_a_wrong_leader_and_writes_the_winner(scripted_toy, docker):

@@ -53,17 +53,10 @@ def statuses(report):
 def ship_until(toy, target, words=None):
     """Kill it once it has said these words. Without them, returns its report."""
     command = [sys.executable, "-m", "tests.helpers.on_scripted_gpu", "ship", target, "--workspace", str(toy.root)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    env, said = {**os.environ, "PYTHONPATH": str(PROJECT)}, ""
-    with subprocess.Popen([*command, *BRIEFLY, "--json"], env=env, **pipes) as run:
-        for line in run.stderr:
-            said += line
-            if words and words in line:
-                run.kill()
-                break
-        report = run.stdout.read() if not words else ""
-    assert run.returncode == (-signal.SIGKILL if words else 0), said + report
-    return report and json.loads(report)
+    env = {**os.environ, "PYTHONPATH": str(PROJECT), "KILLED_AT": words or ""}
+    run = subprocess.run([*command, *BRIEFLY, "--json"], env=env, capture_output=True, text=True)
+    assert run.returncode == (-signal.SIGKILL if words else 0), run.stderr + run.stdout
+    return run.stdout and json.loads(run.stdout)
 
 
 def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_work(shippable, docker, registry):
@@ -90,8 +83,8 @@ def test_killed_at_every_step_it_ends_in_a_release_and_repeats_no_finished_gpu_w
     jobs = Counter(Path("jobs").read_text().splitlines())
     # The tuner and the gate of `deep` were killed half-way. The benches and the eval start no server.
     assert jobs.pop("full-gate-deep at 3") in (1, 2)
-    assert jobs.pop("quick checks") in (4, 5)  # a kill may come just after the step's first job has begun
     assert jobs == {
+        "quick checks": 4,
         "tuner": 2,
         "full-gate-deep at 4": 1,
         "full-gate-deep at 0": 1,

@@ -65,7 +65,9 @@ def pod_for(
     more: Document,
 ) -> Document:
     """A pod template. `more` is laid over it, and then the user's template."""
-    weights: Document = {"persistentVolumeClaim": {"claimName": options.claim}} if options.claim else {"emptyDir": {}}
+    weights: Document = {"emptyDir": {}}
+    if options.claim:
+        weights = {"persistentVolumeClaim": {"claimName": options.claim, "readOnly": not may_write_weights}}
     variables = {"PYTHONUNBUFFERED": "1", "HF_HUB_CACHE": f"{MODEL_CACHE}/hub", **env}
     container: Document = {
         "name": CONTAINER,

@@ -60,15 +60,15 @@ class RunningPod:
             if time.monotonic() > deadline or self._is_over.wait(1):
                 raise JobLost(f"the pod {self.name} was lost: it does not answer", details=finished.last_lines(1))
 
-    def output_of(self, command: Sequence[str]) -> bytes:
-        answer = self._ask("call", json.dumps(command).encode(), _TRANSFER_SECONDS)
+    def output_of(self, command: Sequence[str], seconds: float = _TRANSFER_SECONDS) -> bytes:
+        answer = self._ask("call", json.dumps(command).encode(), seconds)
         if int(answer["status"]):
             complaint = answer["stderr"].decode(errors="replace").splitlines()[-1:]
             raise JobLost(f"a command of dayzero's failed in the pod {self.name}", details=complaint)
         return answer["stdout"]
 
     def shell(self, script: str) -> str:
-        return self.output_of(["sh", "-c", script]).decode(errors="replace")
+        return self.output_of(["sh", "-c", script], COMMAND_SECONDS).decode(errors="replace")
 
     def submit(self, command: Sequence[str], kernels: str | None) -> None:
         """`kernels` is the folder in which it keeps what it compiles."""

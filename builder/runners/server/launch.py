@@ -73,6 +73,7 @@ def launched(
     before_stop: Callable[[Running], object] = lambda running: None,
     *,
     start_with: StartWith = "kept",
+    when_started: Callable[[], object] = lambda: None,
     when_ready: Callable[[Running, float], object] = lambda running, seconds: None,
 ) -> Iterator[Server]:
     """`before_stop` sees the whole log, without what sglang says when it is stopped.
@@ -98,6 +99,7 @@ def launched(
     )
     with runner.start(job) as running:
         began = time.monotonic()
+        when_started()
         try:
             if running.url is None:
                 raise NeverReady(f"the server stopped with status {running.exit_code()} before it was ready")
