@@ -30,7 +30,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.engine)
         if not {"docker", "registry"}.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.outside)
-    items.sort(key=lambda item: item.path.parent.name != "e2e")  # it is the longest, so it starts first
+    # The longest start first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: (item.path.parent.name != "e2e", item.path.parent.name != "ship"))
 
 
 def pytest_sessionfinish(session):

@@ -37,7 +37,7 @@ class ModelTraits(NamedTuple):
     has_attention_dp_size: bool = False  # of its sglang
 
 
-class Candidate(NamedTuple):
+class CandidateProfile(NamedTuple):
     name: str  # as people read it
     profile: Profile  # its own name is fit for a file
 
@@ -163,7 +163,7 @@ def candidates_for(
     tp: Sequence[int] = (),
     depths: Sequence[int] = (),
     varied: Sequence[Varied] = (),
-) -> list[Candidate]:
+) -> list[CandidateProfile]:
     """The present profile first, and then those that are most like it."""
     if any(size not in (1, 2, 4, 8) for size in tp) or any(not 0 <= depth <= MAX_DEPTH for depth in depths):
         raise BadInput(
@@ -187,6 +187,6 @@ def candidates_for(
             )
     ordered = sorted(by_name.items(), key=lambda pair: _distance(pair[1], present))
     return [
-        Candidate(name, replace(profile, name=f"candidate-{number}"))
+        CandidateProfile(name, replace(profile, name=f"candidate-{number}"))
         for number, (name, profile) in enumerate(ordered, 1)
     ]

@@ -16,7 +16,7 @@ from builder.recipe.manifest import Manifest
 from builder.recipe.sources.checkpoint import load_checkpoint
 from builder.recipe.sources.opened_recipe import Recipe
 from builder.runners.server.profile import Profile
-from builder.search.candidates import Candidate, ModelTraits
+from builder.search.candidates import CandidateProfile, ModelTraits
 from builder.support.errors import Unavailable
 from builder.tune.shapes import model_here
 
@@ -94,7 +94,7 @@ def _untuned(profile: Profile, found: Audit) -> tuple[str, ...]:
 
 def plan_for(
     recipe: Recipe,
-    candidates: Sequence[Candidate],
+    candidates: Sequence[CandidateProfile],
     workload: Workload,
     model_path: str | None,
     python: str | Path | None,

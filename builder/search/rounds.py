@@ -36,7 +36,7 @@ _NOISE_BETWEEN_STARTS = 0.005  # assumed at least, since one start cannot show i
 _GAIN_OF_TUNING = math.log(1.35)  # from 1944 to 2626 tok/s in the case that the first recipe reproduces
 
 
-class Trial(NamedTuple):
+class ServerTrial(NamedTuple):
     candidate: str
     stage: str  # a round's name, TUNE, CHECK, or PAIR with its number and the leader
     measurements: int = 0
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialResult:
-    trial: Trial
+    trial: ServerTrial
     scores: tuple[float, ...] = ()  # tokens a second, for each measurement
     seconds: float = 0  # of a node's time, its start included
     start_seconds: float = 0
@@ -79,19 +79,19 @@ class _Budget:
             [max(result.seconds - result.start_seconds, 0) / len(result.scores) for result in measured] or [0]
         )
 
-    def _cost(self, trial: Trial) -> float:
+    def _cost(self, trial: ServerTrial) -> float:
         if trial.stage == CHECK:
             return CHECK_STARTS * (self._start + self._measurement)
         return self._start + trial.measurements * self._measurement
 
-    def covers(self, trials: Sequence[Trial]) -> bool:
+    def covers(self, trials: Sequence[ServerTrial]) -> bool:
         return self._left > 0 and sum(map(self._cost, trials)) <= self._left
 
-    def share_of(self, trials: Sequence[Trial]) -> list[Trial]:
+    def share_of(self, trials: Sequence[ServerTrial]) -> list[ServerTrial]:
         """As many as leave enough to confirm a winner."""
         if not self._is_known and self._race.budget < math.inf:
             return list(trials[: self._race.workers]) if self._left > 0 else []
-        confirmation = [Trial("", CHECK), *[Trial("", PAIR, PAIR_MEASUREMENTS)] * 2 * LOOKS[0][0]]
+        confirmation = [ServerTrial("", CHECK), *[ServerTrial("", PAIR, PAIR_MEASUREMENTS)] * 2 * LOOKS[0][0]]
         count = len(trials)
         while count and not self.covers([*trials[:count], *confirmation]):
             count -= 1
@@ -122,12 +122,12 @@ def _could_be_best(results: Sequence[TrialResult], candidates: Sequence[str], be
     ]
 
 
-def _pairs(leader: str, present: str, count: int, measurements: int) -> list[list[Trial]]:
+def _pairs(leader: str, present: str, count: int, measurements: int) -> list[list[ServerTrial]]:
     stages = [f"{PAIR} {number} of {leader}" for number in range(1, count + 1)]
-    return [[Trial(candidate, stage, measurements) for candidate in (leader, present)] for stage in stages]
+    return [[ServerTrial(candidate, stage, measurements) for candidate in (leader, present)] for stage in stages]
 
 
-def _length_of_pairs(race: Race, leader: str, done: Mapping[Trial, TrialResult], budget: _Budget) -> int:
+def _length_of_pairs(race: Race, leader: str, done: Mapping[ServerTrial, TrialResult], budget: _Budget) -> int:
     if begun := [trial for trial in done if trial.stage.startswith(PAIR) and trial.stage.endswith(f" of {leader}")]:
         return begun[0].measurements
     new, old = (
@@ -139,9 +139,11 @@ def _length_of_pairs(race: Race, leader: str, done: Mapping[Trial, TrialResult],
     return LONG_PAIR_MEASUREMENTS if is_small and budget.covers(long_ones) else PAIR_MEASUREMENTS
 
 
-def _confirm(race: Race, leader: str, done: Mapping[Trial, TrialResult], budget: _Budget) -> list[Trial] | Conclusion:
+def _confirm(
+    race: Race, leader: str, done: Mapping[ServerTrial, TrialResult], budget: _Budget
+) -> list[ServerTrial] | Conclusion:
     """Each start gives one value, since a server's measurements share its luck."""
-    check = Trial(leader, CHECK)
+    check = ServerTrial(leader, CHECK)
     if check not in done:
         return [check] if budget.covers([check]) else Conclusion(leader, ran_out=True)
     has_failed = any(result.failure for trial, result in done.items() if trial.candidate == race.present)
@@ -161,7 +163,7 @@ def _confirm(race: Race, leader: str, done: Mapping[Trial, TrialResult], budget:
     return Conclusion(leader, is_winner=bool(gain and gain.low > 1), gain=gain)
 
 
-def next_step(race: Race, results: Sequence[TrialResult]) -> list[Trial] | Conclusion:
+def next_step(race: Race, results: Sequence[TrialResult]) -> list[ServerTrial] | Conclusion:
     """The trials may run side by side, but those of one pair on one node."""
     done = {result.trial: result for result in results}
     failed = {result.trial.candidate for result in results if result.failure}
@@ -171,7 +173,7 @@ def next_step(race: Race, results: Sequence[TrialResult]) -> list[Trial] | Concl
     is_cut_short = False
     for each in ROUNDS:
         is_first = each == ROUNDS[0]
-        trials = [Trial(candidate, each.name, each.measurements) for candidate in alive[: each.at_most]]
+        trials = [ServerTrial(candidate, each.name, each.measurements) for candidate in alive[: each.at_most]]
         if len(trials) < 2 and not is_first:
             break
         missing = [trial for trial in trials if trial not in done]
@@ -186,11 +188,11 @@ def next_step(race: Race, results: Sequence[TrialResult]) -> list[Trial] | Concl
         alive = _could_be_best(counted, [result.trial.candidate for result in measured], race.to_tune if tunes else ())
         if tunes:
             finalists = dict.fromkeys([*alive[: ROUNDS[1].at_most], race.present])
-            tunings = [Trial(candidate, TUNE) for candidate in finalists if candidate in race.to_tune]
+            tunings = [ServerTrial(candidate, TUNE) for candidate in finalists if candidate in race.to_tune]
             if missing := [trial for trial in tunings if trial not in done and trial.candidate not in failed]:
                 return missing if budget.covers([]) else Conclusion(alive[0], ran_out=True)
             counted = []  # they were of another image
-    leader = alive[0] if alive and Trial(alive[0], ROUNDS[0].name, ROUNDS[0].measurements) in done else None
+    leader = alive[0] if alive and ServerTrial(alive[0], ROUNDS[0].name, ROUNDS[0].measurements) in done else None
     if is_cut_short or leader is None or leader == race.present:
         return Conclusion(leader, ran_out=is_cut_short)
     return _confirm(race, leader, done, budget)

@@ -15,7 +15,7 @@ from builder.runners.server.profile import GPUS_IN_A_NODE
 from builder.runners.targets import site_of
 from builder.runners.workers import Pool, Worker
 from builder.search.plan import with_profiles
-from builder.search.rounds import CHECK, PAIR, TUNE, Conclusion, Race, Trial, TrialResult, next_step
+from builder.search.rounds import CHECK, PAIR, TUNE, Conclusion, Race, ServerTrial, TrialResult, next_step
 from builder.search.sharing import batches_of
 from builder.search.state import SearchState
 from builder.search.trials import Measured, TrialRunner
@@ -71,7 +71,7 @@ class SearchRun:
                 f"{result.trial.stage}: {result.trial.candidate}: {result.failure or found}"
             )
 
-    def _run_batch(self, batch: Sequence[Trial], worker: Worker) -> None:
+    def _run_batch(self, batch: Sequence[ServerTrial], worker: Worker) -> None:
         """After a lost job it comes here again, and goes on with what is left."""
         is_a_pair = batch[0].stage.startswith(PAIR)
         for together in [[trial] for trial in batch] if is_a_pair else [batch]:
@@ -85,7 +85,7 @@ class SearchRun:
             else:
                 self._keep(self._trials.measure(together, worker, self._rate_for(together[0].candidate)))
 
-    def _tune(self, trials: Sequence[Trial], python: str | Path | None, push: Push | None) -> None:
+    def _tune(self, trials: Sequence[ServerTrial], python: str | Path | None, push: Push | None) -> None:
         recipe = self.recipe
         choice = self._trials.choice
         self._state.is_tuning = True

@@ -11,15 +11,17 @@ from builder.runners.cpu_affinity import SHARE_VARIABLE
 from builder.runners.interface import JobLost
 from builder.runners.server.profile import GPUS_IN_A_NODE, Profile
 from builder.runners.workers import Pool, Worker
-from builder.search.rounds import PAIR, ROUNDS, Trial
+from builder.search.rounds import PAIR, ROUNDS, ServerTrial
 from builder.support.progress import Progress
 
 T = TypeVar("T")
 
 
-def batches_of(trials: Sequence[Trial], profiles: Mapping[str, Profile], *, may_share: bool) -> list[list[Trial]]:
+def batches_of(
+    trials: Sequence[ServerTrial], profiles: Mapping[str, Profile], *, may_share: bool
+) -> list[list[ServerTrial]]:
     """The two of a pair run one after the other. Those of the first round run at once, as many as the GPUs hold."""
-    batches: list[list[Trial]] = []
+    batches: list[list[ServerTrial]] = []
     for trial in trials:
         for batch in batches:
             gpus = sum(profiles[each.candidate].gpus for each in (*batch, trial))

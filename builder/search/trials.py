@@ -30,7 +30,7 @@ from builder.runners.site import Target
 from builder.runners.workers import Worker
 from builder.search.candidates import Aim
 from builder.search.knee import LatencyLimit, knees
-from builder.search.rounds import Trial, TrialResult
+from builder.search.rounds import ServerTrial, TrialResult
 from builder.search.sharing import Turns, at_once, side_by_side
 from builder.search.state import Figures
 from builder.support.errors import CheckFailed
@@ -66,10 +66,10 @@ class TrialRunner:
         recipe = self.recipe
         return open_target(recipe.manifest, self.choice.image, worker, recipe.context, needs_gpu=not profile.on_cpu)
 
-    def gpus_of(self, trial: Trial, worker: Worker) -> list[str]:
+    def gpus_of(self, trial: ServerTrial, worker: Worker) -> list[str]:
         return self._target(self.profiles[trial.candidate], worker).gpus or []
 
-    def _folder_of(self, trial: Trial) -> Path:
+    def _folder_of(self, trial: ServerTrial) -> Path:
         stage = re.sub(r"\W+", "-", trial.stage.partition(" of ")[0])
         rival = self.profiles.get(trial.stage.partition(" of ")[2])
         return self.folder / self.profiles[trial.candidate].name / (f"{stage}-of-{rival.name}" if rival else stage)
@@ -92,7 +92,7 @@ class TrialRunner:
         )
 
     def _single_stream(
-        self, server: Server, trial: Trial, report: dict[str, Any]
+        self, server: Server, trial: ServerTrial, report: dict[str, Any]
     ) -> tuple[list[float], dict[str, Any]]:
         work = self.work
         count = trial.measurements * work.requests
@@ -105,7 +105,7 @@ class TrialRunner:
         return [work.workload.output_tokens / statistics.fmean(group) for group in groups], point
 
     def _throughput(
-        self, server: Server, trial: Trial, report: dict[str, Any], rate: float
+        self, server: Server, trial: ServerTrial, report: dict[str, Any], rate: float
     ) -> tuple[list[float], dict[str, Any]]:
         work = self.work
         prompts = self._prompts(server)
@@ -128,7 +128,9 @@ class TrialRunner:
     def _prompts(self, server: Server) -> Prompts:
         return TextPrompts(self.work.text, server) if self.work.text else load.RANDOM
 
-    def _measure(self, server: Server, trial: Trial, target: Target, rate: float) -> tuple[tuple[float, ...], Figures]:
+    def _measure(
+        self, server: Server, trial: ServerTrial, target: Target, rate: float
+    ) -> tuple[tuple[float, ...], Figures]:
         if wrong := full.wrong_answers(server):
             raise CheckFailed(f"it answers wrongly: {wrong}")
         work = self.work
@@ -144,7 +146,7 @@ class TrialRunner:
         pace = point["decode_tokens_per_second"]
         return tuple(scores), Figures(point["ttft"]["p95"], pace and 1 / pace, point.get("rate"), str(path))
 
-    def _trial(self, trial: Trial, profile: Profile, worker: Worker, rate: float, turn: Turns) -> Measured:
+    def _trial(self, trial: ServerTrial, profile: Profile, worker: Worker, rate: float, turn: Turns) -> Measured:
         began: list[float] = []
         try:
             target = self._target(profile, worker)
@@ -161,7 +163,7 @@ class TrialRunner:
         seconds = time.monotonic() - began[0]
         return TrialResult(trial, scores, seconds / turn.count, start_seconds / turn.count), figures
 
-    def measure(self, trials: Sequence[Trial], worker: Worker, rate: float) -> list[Measured]:
+    def measure(self, trials: Sequence[ServerTrial], worker: Worker, rate: float) -> list[Measured]:
         """Several share the node. None is measured while another loads its weights or is stopped."""
         profiles = side_by_side([self.profiles[trial.candidate] for trial in trials])
         turns = Turns(len(trials))
@@ -172,7 +174,7 @@ class TrialRunner:
         ]
         return at_once(tasks)
 
-    def check(self, trial: Trial, worker: Worker) -> Measured:
+    def check(self, trial: ServerTrial, worker: Worker) -> Measured:
         """The gate's checks on tokens and on the log. Its report is not the gate's, so a failure is not the image's."""
         manifest = self.recipe.manifest
         profile = with_full_log(self.profiles[trial.candidate])

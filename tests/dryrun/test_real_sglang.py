@@ -258,7 +258,7 @@ def test_the_commands_of_the_new_model_page(workspace):
         dayzero(*shlex.split(words), "--offline", code=3 if words.startswith("audit") else int(code or 0))
     assert (workspace / "manifests/moe/qwen3-235b-mi355x-untuned.csv").is_file()
     drafted = (workspace / "manifests/qwen3-235b-mi355x.toml").read_text()
-    assert "inter_dim = 1536" in drafted and "pad_to = 128" in drafted
+    assert "inter_dim = 1536" in drafted and set(re.findall(r"^tp = (\d)", drafted, re.MULTILINE)) == {"4"}
     assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
 
 

@@ -207,9 +207,9 @@ class Scenario:
         return self.report("smoke", "smoke", "--profile", "cpu-speculation", codes=(3,))
 
     def ship(self):
-        """Its report, and its output."""
+        """Its report, and its output. The CPU's server compiles nothing, so there is nothing to capture."""
         workload = ["--requests=2", "--input-tokens=200", "--output-tokens=8", "--rates=2", "--seconds=1"]
-        options = ["--profile", "cpu-depth-4", *workload, "--out", "reports/ship"]
+        options = ["--profile", "cpu-depth-4", "--skip=capture", *workload, "--out", "reports/ship"]
         said = self.dayzero("ship", f"{self.registry.host}/team/sglang:shipped", *options, codes=(1,))
         return json.loads((self.folder / "reports/ship/ship.json").read_text()), said
 

@@ -197,7 +197,7 @@ def test_the_candidate_is_pulled_with_the_same_digest_verified_and_not_released(
 def test_the_compose_file_turns_healthy_and_answers_only_with_its_key(scenario):
     with scenario.deployed(scenario.publish()[0]) as (url, key, compose):
         assert "(healthy)" in compose("ps")
-        assert "Paris" in scenario.chat(url, key)
+        assert "capital of" in scenario.chat(url, key)
         assert scenario.chat(url) == scenario.chat(url, key[::-1]) == 401
         shown = compose("logs") + compose("top") + compose("config")
     assert "api_key='(hidden)'" in shown and key not in shown

@@ -81,13 +81,14 @@ class InstantGpu:
         return [Check(name, "fail" if name == self.failing else "pass", "scripted") for name in names]
 
     @contextlib.contextmanager
-    def launched(self, runner, profile, model, log, seconds, request_timeout, progress, before_stop):
+    def launched(self, runner, profile, model, log, seconds, request_timeout, progress, before_stop, **how):
         name = server_id(profile.name, own_depth(profile))
         if self.lost_at == name:
             raise Unavailable("the node is gone")
         if self.lost_at == f"Ctrl-C at {name}":
             raise KeyboardInterrupt
         Path(log).write_text("The server is fired up\n")
+        how["when_ready"](Running(lambda: None), 1.0)
         server, _, kind = (self.failing or "").rpartition("/")
         yield InstantServer(own_depth(profile), kind if server == name else None)
         before_stop(Running(lambda: None))

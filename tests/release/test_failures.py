@@ -125,10 +125,10 @@ def test_a_failed_gate_reaches_the_registry(toy, candidate, machine, gpu, is_nam
 def test_a_failure_is_attached_before_the_next_server_starts(toy, candidate, machine, gpu, monkeypatch):
     launched, seen = gpu.launched, []
 
-    def look_first(*arguments):
+    def look_first(*arguments, **options):
         command = [*COMMAND, "promote", candidate, "--dry-run"]
         seen.append(subprocess.run(command, env={"DAYZERO_CACHE": str(toy.folder / "third")}).returncode)
-        return launched(*arguments)
+        return launched(*arguments, **options)
 
     monkeypatch.setattr("builder.gate.smoke.launched", look_first)
     gpu.failing, gpu.lost_at = CHECK, "Ctrl-C at fast/depth-5"

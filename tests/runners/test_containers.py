@@ -40,7 +40,7 @@ def test_a_server_gets_the_gpus_and_shared_memory_and_its_port_is_on_loopback(sc
     )
     assert "in the group video: True" in served(scripted_toy, "print('in the group video:', 44 in os.getgroups())")
     ((host, ports),) = [(each["HostConfig"], each["NetworkSettings"]["Ports"]) for each in seen]
-    assert ([device["PathOnHost"] for device in host["Devices"]], host["IpcMode"]) == (["/dev/full"], "host")
+    assert ([device["PathOnHost"] for device in host["Devices"]], host["ShmSize"]) == (["/dev/full"], 32 << 30)
     assert [binding["HostIp"] for binding in ports["30000/tcp"]] == ["127.0.0.1"]
 
 

@@ -3,7 +3,7 @@ import pytest
 from builder import api
 from builder.runners.server.profile import Profile
 from builder.search.candidates import ModelTraits, candidates_for, parse_varied
-from builder.search.rounds import Trial
+from builder.search.rounds import ServerTrial
 from builder.search.sharing import batches_of, side_by_side
 from builder.search.writing import write_winner
 from tests.helpers.repos import write_files
@@ -94,14 +94,14 @@ def test_what_cannot_be_searched_is_refused_before_any_work(toy, options, words)
 
 def test_small_servers_share_a_node_only_in_the_first_round_and_each_has_its_own_gpus():
     profiles = {str(tp): Profile(str(tp), tp) for tp in (8, 4, 2, 1)} | {"again": Profile("again", 4)}
-    first = [Trial(name, "round 1") for name in profiles]
+    first = [ServerTrial(name, "round 1") for name in profiles]
     assert [[trial.candidate for trial in batch] for batch in batches_of(first, profiles, may_share=True)] == [
         ["8"],
         ["4", "2", "1"],
         ["again"],
     ]
     assert len(batches_of(first, profiles, may_share=False)) == 5
-    assert len(batches_of([Trial(name, "round 2") for name in profiles], profiles, may_share=True)) == 5
+    assert len(batches_of([ServerTrial(name, "round 2") for name in profiles], profiles, may_share=True)) == 5
     placed = side_by_side([profiles[name] for name in "421"])
     assert [profile.env["HIP_VISIBLE_DEVICES"] for profile in placed] == ["0,1,2,3", "4,5", "6"]
 

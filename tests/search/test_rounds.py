@@ -8,7 +8,7 @@ import pytest
 
 from builder.search.knee import LatencyLimit, knees
 from builder.search.page import frontier
-from builder.search.rounds import CHECK, PAIR, TUNE, Conclusion, Race, Trial, TrialResult, next_step
+from builder.search.rounds import CHECK, PAIR, TUNE, Conclusion, Race, ServerTrial, TrialResult, next_step
 from tests.helpers.simulated_search import all_alike, layouts_depths_and_flags, searched, spread_evenly
 
 pytestmark = pytest.mark.quick
@@ -56,25 +56,26 @@ def test_a_small_budget_still_confirms_a_winner_among_those_that_it_could_try():
 
 def first_round(*speeds):
     return [
-        TrialResult(Trial(str(n), "round 1", 3), (speed, speed * 1.01, speed), 4, 1) for n, speed in enumerate(speeds)
+        TrialResult(ServerTrial(str(n), "round 1", 3), (speed, speed * 1.01, speed), 4, 1)
+        for n, speed in enumerate(speeds)
     ]
 
 
 def test_an_untuned_candidate_that_is_somewhat_behind_is_tuned_with_the_present_one_and_measured_anew():
     results = first_round(100, 80, 50, 130)
     names = ["0", "1", "2", "3"]
-    assert next_step(Race(names, "0"), results) == [Trial("3", CHECK)]
+    assert next_step(Race(names, "0"), results) == [ServerTrial("3", CHECK)]
     race = Race(names, "0", to_tune=["0", "2"])
-    assert next_step(race, results) == [Trial("0", TUNE)]
-    results.append(TrialResult(Trial("0", TUNE)))
-    assert next_step(race, results) == [Trial("3", "round 2", 9), Trial("0", "round 2", 9)]
+    assert next_step(race, results) == [ServerTrial("0", TUNE)]
+    results.append(TrialResult(ServerTrial("0", TUNE)))
+    assert next_step(race, results) == [ServerTrial("3", "round 2", 9), ServerTrial("0", "round 2", 9)]
 
 
 def test_where_the_present_profile_fails_the_leader_wins_with_no_gain():
     results = [
-        TrialResult(Trial("0", "round 1", 3), failure="it stops"),
+        TrialResult(ServerTrial("0", "round 1", 3), failure="it stops"),
         *first_round(1, 50, 90)[1:],
-        TrialResult(Trial("2", CHECK)),
+        TrialResult(ServerTrial("2", CHECK)),
     ]
     assert next_step(Race(["0", "1", "2"], "0"), results) == Conclusion("2", is_winner=True)
 
