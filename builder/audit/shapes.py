@@ -14,7 +14,7 @@ from builder.tables.lookup import Coverage, lookup_key
 from builder.tables.rules import JUNE_2026_RULES
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-_PADDINGS = (None, 128, 256)
+PADDINGS = (128, 256)
 _QUANT_KINDS = ("none", "mxfp4", "fp8-block", "fp8-channel", "fp8-tensor")
 
 
@@ -86,7 +86,7 @@ def shape_behind(
     activation, dtype = (str(key[name]).rpartition(".")[2] for name in ("act_type", "dtype"))
     recorded = inter_dim * profile.tp // profile.ep
     stored = checkpoint.number("moe_intermediate_size", "intermediate_size") or recorded
-    widths = [*((stored, step) for step in _PADDINGS), (recorded, None)]
+    widths = [*((stored, step) for step in (None, *PADDINGS)), (recorded, None)]
     for (width, step), quant, fused in product(widths, _QUANT_KINDS, (experts % 2, 1 - experts % 2)):
         sizes = (width, (experts - fused) * profile.ep, topk - fused)
         shape = MoeShape(model_dim, *sizes, quant, fused, activation, dtype, step)

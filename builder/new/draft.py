@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from builder.audit import shapes
@@ -17,6 +18,7 @@ from builder.dryrun.recipe_runner import runner_for
 from builder.new.base import base_for_a_draft, with_its_aiter
 from builder.new.guards import DraftedGuard, draft_guard
 from builder.new.layouts import LayoutSearch
+from builder.new.moe_shape import shape_for_any_layout
 from builder.new.untunable import accept_untunable
 from builder.patches.edit.series_repo import slug_of
 from builder.patches.model import Patch
@@ -256,8 +258,10 @@ def draft_recipe(
     result.files |= _series_files(patches, folder)
     manifest = replace(manifest, accept=Accept())
     if options.dry:
-        manifest = replace(manifest, accept=accept_untunable(audit, inputs, options.dry[1], notes))
-        audit.shape = shapes.shape_behind(audit.coverage, checkpoint, manifest)
+        files, place = options.dry
+        manifest = replace(manifest, accept=accept_untunable(audit, inputs, place, notes))
+        dry_run = partial(dry_audit, files, inputs, stock.with_patches(patches), place)
+        audit.shape = shape_for_any_layout(audit, manifest, dry_run, notes)
         if audit.keys_to_tune and not audit.shape:
             notes.append("no [moe.shape] gives the recorded keys: hand the file of untuned shapes to aiter's tuner")
     tables = _useful_tables(inputs, audit, recipe.manifest.moe_shape == audit.shape, notes)

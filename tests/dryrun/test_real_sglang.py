@@ -258,7 +258,9 @@ def test_the_commands_of_the_new_model_page(workspace):
         dayzero(*shlex.split(words), "--offline", code=3 if words.startswith("audit") else int(code or 0))
     assert (workspace / "manifests/moe/qwen3-235b-mi355x-untuned.csv").is_file()
     drafted = (workspace / "manifests/qwen3-235b-mi355x.toml").read_text()
-    assert "inter_dim = 1536" in drafted and set(re.findall(r"^tp = (\d)", drafted, re.MULTILINE)) == {"4"}
+    manifest = find_workspace().load("qwen3-235b-mi355x")
+    assert [profile.layout for profile in manifest.profiles.values()] == ["TP1", "TP1xDP8"]  # 118 GiB of 288 GB
+    assert (manifest.moe_shape.inter_dim, manifest.moe_shape.pad_to) == (1536, 128)  # which only TP8 shows
     assert "speculation" not in drafted and "glm4" not in drafted and '"--watchdog-timeout", "1800"' in drafted
 
 
