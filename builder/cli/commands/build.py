@@ -7,11 +7,13 @@ from builder.cli.output import Outcome, columns, exit_code_of
 from builder.image.build.results import Build
 from builder.runners.container_settings import docker_run_options
 
-DOCKER_RUN = (
-    f"docker run --rm {' '.join(docker_run_options())}"
-    " -p 127.0.0.1:30000:30000 -e HF_HUB_OFFLINE=1"
-    ' --mount "type=bind,src=$HOME/.cache/huggingface/hub,dst=/root/.cache/huggingface/hub,readonly"'
-)
+
+def _docker_run() -> str:
+    return (
+        f"docker run --rm {' '.join(docker_run_options())}"
+        " -p 127.0.0.1:30000:30000 -e HF_HUB_OFFLINE=1"
+        ' --mount "type=bind,src=$HOME/.cache/huggingface/hub,dst=/root/.cache/huggingface/hub,readonly"'
+    )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -110,5 +112,5 @@ def _ending(build: Build, args: argparse.Namespace) -> list[str]:
     elif not name:
         lines.append(f"next: {_same_command(args)} --load")
     elif build.manifest.profiles:
-        lines.append(f"next: {DOCKER_RUN} --entrypoint /dayzero/serve {name} {next(iter(build.manifest.profiles))}")
+        lines.append(f"next: {_docker_run()} --entrypoint /dayzero/serve {name} {next(iter(build.manifest.profiles))}")
     return lines
