@@ -20,6 +20,7 @@ from builder.oci.engine.connection import SDK_ERRORS
 from builder.runners.container_settings import HUB_CACHE, MODEL_CACHE, SERVER_PORT, engine_settings
 from builder.runners.file_owners import node_time, return_to_owners
 from builder.runners.gpu_memory import VISIBLE_DEVICES
+from builder.runners.hidden_key import with_hidden_key
 from builder.runners.interface import OWN_WARNING, Job, JobLost, Running, filled, lost_if_unreachable
 from builder.runners.kernel_caches import KERNELS_AT, KernelCaches, packing, with_kernels_in
 from builder.runners.kernel_volumes import kernel_volume
@@ -169,6 +170,7 @@ class ContainerRunner:
 
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
+        job = with_hidden_key(job)
         engine = self._engine
         name = f"dayzero-{uuid.uuid4().hex[:12]}"
         fetched = time.monotonic()

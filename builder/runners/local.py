@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from builder.runners.hidden_key import with_hidden_key
 from builder.runners.interface import Job, Running, filled
 from builder.support import process
 from builder.support.lifelines import tied
@@ -17,6 +18,7 @@ _SECONDS_TO_CLEAN_UP = 5
 class LocalRunner:
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
+        job = with_hidden_key(job)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         with process.background(filled(job.command, "127.0.0.1", port), job.log, cwd=job.folder, env=job.env) as child:

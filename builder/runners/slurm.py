@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from builder.runners.gpu_memory import CANNOT_TELL, STILL_BUSY_ADVICE, UNKNOWN, busy_gpus_command
+from builder.runners.hidden_key import KEY_VARIABLE, with_hidden_key
 from builder.runners.interface import HOST, OWN_LINE, OWN_WARNING, PORT, Job, JobLost, Running, last_lines, own_lines
 from builder.runners.kernel_caches import KernelCaches
 from builder.runners.slurm_containers import Container
@@ -70,10 +71,14 @@ done"""
 
 def batch_script(job: Job, container: Container) -> str:
     """The first own line is printed inside the container, so one that cannot start is told from a failed command."""
-    settings = [f"{name}={value}" for name, value in {"PYTHONUNBUFFERED": "1", **container.env, **job.env}.items()]
+    env = {"PYTHONUNBUFFERED": "1", **container.env, **job.env}
+    key = env.pop(KEY_VARIABLE, None)  # the others stand on srun's command line
+    settings = [f"{name}={value}" for name, value in env.items()]
     announced = ["sh", "-c", f'echo "{_STARTED}"; exec "$@"', "job", "env", *settings, *container.command(job)]
     words = [{HOST: '"$host"', PORT: '"$port"'}.get(word) or shlex.quote(word) for word in announced]
     lines = ["#!/bin/sh", f"cd {shlex.quote(str(job.folder))} || exit"]
+    if key:
+        lines.append(f"export {container.passed_in(KEY_VARIABLE)}={shlex.quote(key)}")
     if job.serves:
         lines += [
             r"""host=$(scontrol -o show node "$SLURMD_NODENAME" | sed -n 's/.* NodeAddr=\([^ ]*\).*/\1/p')""",
@@ -227,6 +232,7 @@ class SlurmRunner:
 
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
+        job = with_hidden_key(job)
         name = f"dayzero-{uuid.uuid4().hex[:12]}"
         cancel = ["scancel", "--quiet", f"--name={name}"]  # by name, so that an interrupted sbatch is covered too
 

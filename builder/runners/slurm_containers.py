@@ -28,6 +28,10 @@ class Container:
     def env(self) -> dict[str, str]:
         return {} if self.kind == "none" else {"HF_HOME": str(model_cache()), "HF_HUB_CACHE": str(hub_cache())}
 
+    def passed_in(self, variable: str) -> str:
+        """What to export so that the job has this variable, even where Apptainer is set to clean the environment."""
+        return f"APPTAINERENV_{variable}" if self.kind == "apptainer" else variable
+
     def command(self, job: Job) -> Sequence[str]:
         """The job's command, as it runs after `prefix`."""
         if self.kind == "none":

@@ -72,7 +72,7 @@ def test_the_compose_file_has_what_the_gates_container_had(scripted_toy, registr
     assert (service["cap_drop"], service["cap_add"]) == (host["CapDrop"], host["CapAdd"])
     assert service["security_opt"] == host["SecurityOpt"] and service["group_add"] == host["GroupAdd"]
     arguments = service["entrypoint"][service["entrypoint"].index("--model-path") :]
-    assert gates["Args"][-len(arguments) - 2 : -1] == [*arguments, "--api-key"]
+    assert gates["Args"][-len(arguments) :] == arguments
     env = {f"{name}={value}" for name, value in service["environment"].items()}
     assert env - set(gates["Config"]["Env"]) == {"HF_HUB_OFFLINE=1"}
     assert [(each["host_ip"], each["published"]) for each in service["ports"]] == [("127.0.0.1", "30000")]

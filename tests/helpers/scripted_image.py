@@ -14,19 +14,28 @@ _SOURCES = [f"tests/helpers/{name}.py" for name in ("scripted_server", "scripted
 def python_in_image(python, project):
     """A `python3`. QUICK holds the results that are not a pass; BEFORE is Python that a server runs first.
 
-    A fetch of weights ends at once, with HUB_ERROR if that is set.
+    A fetch of weights ends at once, with HUB_ERROR if that is set. A server stops if `ps` would show its key.
     """
     return f"""#!{python}
-import json, os, sys
+import contextlib, glob, json, os, runpy, sys
+def serve(*module, **options):
+    if "--api-key" in sys.argv:
+        for file in glob.glob("/proc/[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                assert sys.argv[sys.argv.index("--api-key") + 1].encode() not in open(file, "rb").read(), "ps shows the key"
+    exec(os.environ.get("BEFORE", ""), globals())
+    sys.stdout.flush()
+    os.chdir({str(project)!r})
+    os.execv(sys.executable, [sys.executable, "-B", "-m", "tests.helpers.scripted_server", *sys.argv[3:]])
 if sys.argv[1:3] == ["-m", "checks.in_image"]:
     print(request := open("request.json").read())
     results = {{name: ["pass", "canned"] for name in json.loads(request)["checks"]}}
     json.dump(results | json.loads(os.environ.get("QUICK", "{{}}")), open("results.json", "w"))
 elif sys.argv[1:3] == ["-m", "sglang.launch_server"]:
-    exec(os.environ.get("BEFORE", ""))
-    sys.stdout.flush()
-    os.chdir({str(project)!r})
-    os.execv(sys.executable, [sys.executable, "-B", "-m", "tests.helpers.scripted_server", *sys.argv[3:]])
+    serve()
+elif sys.argv[1:2] == ["-c"] and "run_module('sglang.launch_server'" in sys.argv[2]:
+    runpy.run_module = serve
+    exec(sys.argv[2])
 elif "import huggingface_hub" in str(sys.argv):
     sys.exit(os.environ.get("HUB_ERROR"))
 else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from builder.runners import gpus
 from builder.runners.container_settings import MODEL_CACHE, SERVER_PORT
 from builder.runners.gpu_memory import wait_for_free_gpus
+from builder.runners.hidden_key import with_hidden_key
 from builder.runners.interface import Job, Running, filled
 from builder.runners.kernel_caches import KernelCaches, packing, with_kernels_in
 from builder.runners.kubernetes import in_pod, pod_status
@@ -145,6 +146,7 @@ class KubernetesRunner:
 
     @contextmanager
     def start(self, job: Job) -> Iterator[Running]:
+        job = with_hidden_key(job)
         name = f"dayzero-{uuid.uuid4().hex[:12]}"
         delete = self._kubectl.command("delete", "job", name, "--ignore-not-found", "--wait=false")
 
