@@ -42,7 +42,13 @@ def hub(monkeypatch):
 
 
 @pytest.mark.upstream
-def test_a_real_models_config_goes_into_the_hubs_cache_and_is_found_there_offline(context, tmp_path):
+def test_a_real_models_config_goes_into_the_hubs_cache_and_is_found_there_offline(context, tmp_path, monkeypatch):
+    # As if HF_ENDPOINT had named another hub when the client was first imported.
+    gone = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", gone)
+    monkeypatch.setattr(
+        "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", gone + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     try:
         online = load_checkpoint(MODEL, context)
     except Unavailable as error:

@@ -1,10 +1,10 @@
 """The model that the real server serves, and a draft for it."""
 
 import json
-import os
 import struct
 from pathlib import Path
 
+from builder.recipe.sources.hub import hub_endpoint
 from builder.support.files import sha256_file, write_atomic
 from tests.helpers.tools import TOOLS, lacking
 
@@ -17,11 +17,6 @@ _FILES = (
     *("merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"),
 )
 _GROUP = 32  # weights that share a scale
-
-
-def hub_endpoint():
-    """The library reads the variable once, at its import, when another test may have set it."""
-    return os.environ.get("HF_ENDPOINT", "https://huggingface.co")
 
 
 def small_model():

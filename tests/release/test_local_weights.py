@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.models import MODEL, hub_endpoint, small_model
+from tests.e2e.models import MODEL, small_model
 from tests.helpers.instant_gpu import InstantGpu
 from tests.helpers.repos import write_files
 from tests.helpers.servers import serving
@@ -124,7 +124,6 @@ def test_ship_stops_before_the_gpu_for_a_failure_that_its_gate_cannot_resolve(to
 @pytest.mark.upstream
 def test_a_real_models_download_is_known_by_the_hub_and_by_the_hubs_cache(toy, tmp_path, monkeypatch):
     snapshot = small_model()
-    monkeypatch.setenv("HF_ENDPOINT", hub_endpoint())
     toy.set(model=MODEL)
     toy.build()
     copy = shutil.copytree(snapshot, tmp_path / "copy")

@@ -14,8 +14,9 @@ from builder.support.secrets import redact
 from builder.support.settings import connect_timeout, hub_cache, stall_timeout
 
 
-def _endpoint() -> str | None:
-    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+def hub_endpoint() -> str:
+    """Always given to the client, whose own default is what HF_ENDPOINT was when it was first imported."""
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
 
 
 def is_hub_id(model: str) -> bool:
@@ -41,7 +42,7 @@ def listing(model: str, context: Context) -> tuple[str, list[str]]:
     key = content_key(model)
     if (known := context.cache.recall("hub-files", key)) is None:
         with _getting(f"the files of {model}", context):
-            api = hub.HfApi(endpoint=_endpoint())
+            api = hub.HfApi(endpoint=hub_endpoint())
             found = api.model_info(repository, revision=revision or None, timeout=stall_timeout())
         known = [found.sha, [file.rfilename for file in found.siblings or ()]]
         context.cache.remember("hub-files", content_key(f"{repository}@{found.sha}"), known)
@@ -59,7 +60,7 @@ def download(model: str, filename: str, context: Context) -> None:
 
     repository, _, revision = model.partition("@")
     with _getting(f"{filename} of {model}", context), disable_progress_bars():
-        hub.hf_hub_download(repository, filename, revision=revision, endpoint=_endpoint(), cache_dir=hub_cache())
+        hub.hf_hub_download(repository, filename, revision=revision, endpoint=hub_endpoint(), cache_dir=hub_cache())
 
 
 def _hash_in_the_cache(repository: str, revision: str, filename: str) -> str | None:
@@ -78,9 +79,9 @@ def file_hash(model: str, filename: str, context: Context) -> str | None:
     repository, _, revision = model.partition("@")
     try:
         with _getting(f"{filename} of {model}", context):
-            url = hub.hf_hub_url(repository, filename, revision=revision or None, endpoint=_endpoint())
+            url = hub.hf_hub_url(repository, filename, revision=revision or None, endpoint=hub_endpoint())
             try:
-                return hub.get_hf_file_metadata(url, timeout=connect_timeout(), endpoint=_endpoint()).etag
+                return hub.get_hf_file_metadata(url, timeout=connect_timeout(), endpoint=hub_endpoint()).etag
             except errors.HfHubHTTPError as error:
                 if error.response.status_code != 404:
                     raise
@@ -102,7 +103,7 @@ def headers_by_file(model: str, files: Sequence[str], context: Context) -> dict[
     import huggingface_hub as hub
 
     repository, _, revision = model.partition("@")
-    api = hub.HfApi(endpoint=_endpoint())
+    api = hub.HfApi(endpoint=hub_endpoint())
 
     def header(file: str) -> dict[str, tuple[str, list[int]]]:
         tensors = api.parse_safetensors_file_metadata(repository, file, revision=revision or None).tensors
@@ -120,7 +121,7 @@ def read_from_hub(model: str, filename: str, limit: int, context: Context) -> by
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = model.partition("@")
-    endpoint = _endpoint()
+    endpoint = hub_endpoint()
     what = f"{filename} of {model}"
 
     def fetched(*, only_cached: bool) -> bytes:
